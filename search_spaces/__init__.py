@@ -1,0 +1,1 @@
+"""The built-in kernels' spaces, one TOML file each."""

@@ -1,0 +1,1 @@
+"""The built-in workloads, one TOML file each."""

@@ -1,0 +1,45 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+# Triton reads this when it is imported. Tests that need a card or the compiler start processes of their own.
+os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _private_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_STORE", str(tmp_path / "store"))
+    monkeypatch.delenv("TUNER_CONFIG_DIR", raising=False)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in the test's folder, as a user would, and checks its exit code."""
+
+    def run(*args, code=0, **variables):
+        env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
+        command = [sys.executable, *map(str, args)]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def cli(python):
+    """Runs `tuner ...` in a process of its own."""
+
+    def run(*args, **options):
+        done = python("-m", "tuner", *args, **options)
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run

@@ -1,0 +1,23 @@
+"""Find the fastest correct config of a GPU kernel, and call the kernel with it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tuner.core.errors import NoValidConfig, TunerError
+
+if TYPE_CHECKING:
+    from tuner.runtime.device import gpu_of
+    from tuner.runtime.kernel import template
+
+__version__ = "0.1.0"
+__all__ = ["NoValidConfig", "TunerError", "gpu_of", "template"]
+
+# These need torch, which takes seconds to import and which the command's own process never uses.
+_LAZY = {"gpu_of": "tuner.runtime.device", "template": "tuner.runtime.kernel"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_LAZY[name]), name)
+    return globals()[name]

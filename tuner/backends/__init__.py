@@ -1,0 +1,1 @@
+"""Everything that reaches into Triton's or torch's internals."""

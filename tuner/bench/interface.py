@@ -1,0 +1,67 @@
+"""What a search needs from whatever measures for it: a local card, the interpreter or a recording."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from tuner.core.domain import Domain
+from tuner.core.measurement import Measurement
+from tuner.core.task import Config, Task
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A task, with the configs that it may try."""
+
+    task: Task
+    domain: Domain
+    default: Config | None = None  # always tried and raced; it need not be in the domain
+    first: Sequence[Config] = ()  # earlier winners, tried before any proposal
+    flops: float | None = None
+
+
+@dataclass(frozen=True)
+class Room:
+    """How many more trials would keep a bench busy without queueing for long."""
+
+    trials: int
+    new_configs: int  # at most this many of them should need a compile
+
+
+@dataclass(frozen=True)
+class Race:
+    """Interleaved timings in microseconds: the same number for each entrant that finished."""
+
+    samples: list[list[float]]  # in the order of the configs; empty for those in `failures`
+    failures: dict[int, Measurement] = field(default_factory=dict)  # by position
+    baseline: list[float] = field(default_factory=list)
+    traffic_bytes: int | None = None
+    warning: str | None = None  # the card stayed unwell while these were taken
+
+
+class Unmeasurable(Exception):
+    """No config can be judged on this task: it is too large for the card, or its reference fails."""
+
+
+class Bench(ABC):
+    """Calls return at once. A config's failure is a result; a future raises only `Unmeasurable` or `TunerError`."""
+
+    timing: str  # the regime: cold | interpreter | replay
+    rounds: int  # timings of each entrant in one heat of the finals; 0 where another timing says nothing new
+
+    @abstractmethod
+    def room(self) -> Room:
+        """What to submit now, given what is in flight."""
+
+    @abstractmethod
+    def trial(self, task: Task, config: Config) -> Future[Measurement]:
+        """Compile, pass the quick gate, and time. Cancelling the future drops work that has not started."""
+
+    @abstractmethod
+    def race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Future[Race]:
+        """Time configs that passed their trials against each other, and against the baseline if asked."""
+
+    @abstractmethod
+    def check(self, task: Task, config: Config) -> Future[Measurement]:
+        """The full gate, on this shape and on the neighbours that the config would serve."""

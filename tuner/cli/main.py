@@ -1,0 +1,33 @@
+"""Assembles the commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import tuner
+from tuner.cli.console import error
+from tuner.core.errors import TunerError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(tuner.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find the fastest correct config of a GPU kernel, record it, and export it as JSON."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="tuner")
+    except TunerError as problem:
+        error(str(problem))
+        sys.exit(2)

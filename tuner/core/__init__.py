@@ -1,0 +1,1 @@
+"""Data and rules that every other package shares."""

@@ -1,0 +1,97 @@
+"""The exported JSON that kernels read: one file per kernel and GPU."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuner.core.errors import TunerError
+from tuner.core.files import check_format, read_text, write_atomically
+from tuner.core.space import check_value
+from tuner.core.task import Config, Shape
+
+FORMAT = 1
+MAX_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Entry:
+    dtype: str
+    shape: Shape
+    config: Config
+    notes: dict[str, Any] = field(default_factory=dict)  # every other key: latency_us, run_id, ...
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """Sorts by dtype, then by shape with numbers in their own order. Equal for entries of one task."""
+        return self.dtype, [(name, isinstance(value, str), value) for name, value in sorted(self.shape.items())]
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    kernel: str
+    gpu: str
+    entries: list[Entry]
+    source: str | None = None
+    triton: str | None = None
+    arch: str | None = None
+    template: str | None = None  # `module:name`
+    notes: dict[str, Any] = field(default_factory=dict)  # keys that this version does not know
+
+    def is_foreign(self, template: str, source: str) -> bool:
+        """Whether the file belongs to another template of the same name. A moved or an edited one is no other."""
+        return self.source != source and self.template not in (None, template)
+
+
+def config_path(directory: Path, kernel: str, gpu: str) -> Path:
+    kernel, gpu = (re.sub(r"^\.|[\s/\\\0]", "_", name) for name in (kernel, gpu))
+    return directory / kernel / f"{gpu}.json"
+
+
+def read_config_file(path: Path) -> ConfigFile:
+    try:
+        data = json.loads(read_text(path, MAX_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise TunerError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise TunerError(f"{path} is not a config file: it must hold one JSON object")
+    check_format(path, data.pop("format", None), FORMAT)
+    try:
+        kernel, gpu = _take(data, "kernel", str), _take(data, "gpu", str)
+        entries = [_entry(number, item) for number, item in enumerate(_take(data, "entries", list), 1)]
+        labels = {key: _take(data, key, str | None) for key in ("source", "triton", "arch", "template")}
+    except TunerError as error:
+        raise TunerError(f"{path} is not a valid config file: {error}") from None
+    return ConfigFile(kernel, gpu, entries, **labels, notes=data)
+
+
+def write_config_file(path: Path, file: ConfigFile) -> None:
+    """Sorted, and one entry to a line, so that it diffs well."""
+    head = {"format": FORMAT, **{k: v for k, v in vars(file).items() if k not in ("entries", "notes")}, **file.notes}
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items() if value is not None]
+    entries = [
+        "    " + json.dumps({"dtype": entry.dtype, "shape": entry.shape, "config": entry.config, **entry.notes})
+        for entry in sorted(file.entries, key=lambda entry: entry.order)
+    ]
+    write_atomically(path, "\n".join(["{", *lines, '  "entries": [', ",\n".join(entries), "  ]", "}\n"]).encode())
+
+
+def _take(data: dict[str, Any], key: str, kind: Any) -> Any:
+    value = data.pop(key, None)
+    if not isinstance(value, kind):
+        raise TunerError(f"{key!r} is missing" if value is None else f"{key!r} cannot be {value!r:.60}")
+    return value
+
+
+def _entry(number: int, item: Any) -> Entry:
+    try:
+        if not isinstance(item, dict):
+            raise TunerError("it is not an object")
+        dtype, shape, config = _take(item, "dtype", str), _take(item, "shape", dict), _take(item, "config", dict)
+        for name, value in shape.items():
+            if not isinstance(value, int | str):
+                raise TunerError(f"dimension {name} cannot be {value!r:.60}")
+        return Entry(dtype, shape, {name: check_value(name, value) for name, value in config.items()}, item)
+    except TunerError as error:
+        raise TunerError(f"entry {number}: {error}") from None

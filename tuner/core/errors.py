@@ -1,0 +1,30 @@
+"""The errors that users are meant to read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TunerError(Exception):
+    """Bad usage or input. The command prints the message as one line and exits 2."""
+
+
+class NoValidConfig(TunerError):
+    """No config obeys the template's rules for this call."""
+
+
+def choices(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the likely one, and what there is."""
+    by_lower = {option.lower(): option for option in known}
+    close = get_close_matches(name.lower(), by_lower, n=1)
+    guess = f"did you mean {by_lower[close[0]]}? " if close else ""
+    return f"{guess}Known: {', '.join(by_lower.values()) or 'none'}"
+
+
+def summary(error: BaseException, limit: int = 400) -> str:
+    """Someone else's exception as one line. Compilers put the cause last, so a long text keeps its end."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = " ".join(str(error).split())
+    if len(text) > limit:
+        text = "..." + text[-limit:]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

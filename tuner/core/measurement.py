@@ -1,0 +1,34 @@
+"""What trying one config gives."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tuner.core.task import Config, Task
+
+Status = Literal["ok", "wrong", "out_of_bounds", "flaky", "compile_error", "out_of_resources", "crashed", "timeout"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A config's verdict on one task. Only an `ok` one has a latency, and the gate alone gives none."""
+
+    status: Status
+    reason: str | None = None
+    latency_us: float | None = None
+    samples: int = 0  # how many timings the latency is the median of
+    binary: str | None = None  # equal for trials that ran the same compiled code
+    compile_s: float | None = None  # what that code took to compile, whichever trial paid for it
+    shared_bytes: int | None = None
+    registers: int | None = None
+    spills: int | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: Task
+    config: Config
+    measurement: Measurement

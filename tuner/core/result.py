@@ -1,0 +1,56 @@
+"""What a search found for one task, and the conditions that it holds under."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from tuner.core.measurement import Status
+from tuner.core.task import Config, Task
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The template, software and card behind a set of trials."""
+
+    template: str  # `module:name`; tells apart templates that share a name
+    file: str  # the template's file on the machine that searched
+    source: str  # hash of the host function and the kernels that it reaches
+    harness: str  # hash of `inputs`, `reference` and `compare`
+    arch: str
+    timing: str  # cold | interpreter | replay
+    triton: str
+    torch: str
+    driver: str
+
+
+@dataclass(frozen=True)
+class Rejection:
+    config: Config
+    status: Status
+    reason: str
+
+
+@dataclass(frozen=True)
+class Result:
+    task: Task
+    status: Literal["ok", "failed"]
+    config: Config | None = None
+    latency_us: float | None = None
+    default_us: float | None = None
+    baseline_us: float | None = None
+    timing: str | None = None
+    trials: int = 0
+    reused: int = 0
+    rejected: list[Rejection] = field(default_factory=list)
+    reason: str | None = None  # why a failed result has no winner
+    warning: str | None = None  # why its timings are in doubt
+    # 95% intervals of the medians, under the keys `latency_us`, `default_us` and `baseline_us`.
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
+    flops: float | None = None  # of one call
+    traffic_bytes: int | None = None  # the least that one call must read and write
+    curve: list[tuple[int, float]] = field(default_factory=list)  # (trial number, latency) of each new best
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self)
+        return fields.pop("task") | fields  # type: ignore[no-any-return]

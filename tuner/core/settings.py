@@ -1,0 +1,19 @@
+"""Every environment variable that the project reads."""
+
+import os
+from pathlib import Path
+
+
+def store_dir() -> Path:
+    """Where the journal and the embedded MLflow database live."""
+    return Path(os.environ.get("TUNER_STORE") or ".tuner").expanduser().resolve()
+
+
+def config_dir() -> str | None:
+    """Exported configs that take precedence over those beside a template."""
+    return os.environ.get("TUNER_CONFIG_DIR") or None
+
+
+def tracking_uri() -> str | None:
+    """An MLflow store to use in place of the embedded one."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or None

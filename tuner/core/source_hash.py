@@ -1,0 +1,177 @@
+"""A hash of some functions and the code that they reach, the same on every Python and Triton.
+
+Triton's own cache key changes with line numbers and versions, so this one is built from syntax trees, less
+comments, docstrings and layout.
+"""
+
+import ast
+import hashlib
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+# Their versions are recorded beside the hash; their code stays out of it.
+_LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
+_UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
+
+
+def source_hash(*roots: object) -> str:
+    walk = _Walk()
+    for root in roots:
+        walk.value(root, root=True)
+    return hashlib.sha256("\n".join(walk.parts).encode()).hexdigest()[:16]
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+        self._seen: set[object] = set()
+
+    def _first_visit(self, key: object) -> bool:
+        new = key not in self._seen
+        self._seen.add(key)
+        return new
+
+    def value(self, value: Any, root: bool = False) -> None:
+        if isinstance(value, bool | int | float | str | None):
+            self.parts.append(ascii(value))
+        elif isinstance(value, tuple):
+            for item in value:
+                self.value(item)
+        elif not self._first_visit(id(value)):
+            return
+        elif isinstance(value, list | dict):  # may be a cache that fills as the program runs: only its code counts
+            for item in filter(_is_code, value.values() if isinstance(value, dict) else value):
+                self.value(item)
+        elif isinstance(value, partial):
+            self.value((value.func, value.args, tuple(sorted(value.keywords.items()))))
+        elif type(value).__name__ == "constexpr":
+            self.value(value.value)
+        elif (inner := _wrapped(value)) is not None:
+            self.value(inner, root)
+        elif isinstance(value, FunctionType) and (root or _is_users(value.__module__)):
+            self._function(value, root)
+        elif isinstance(value, type) and _is_users(value.__module__):
+            self.value(tuple(filter(_is_code, vars(value).values())))
+        elif _is_users(type(value).__module__):
+            self.value(type(value))
+
+    def _function(self, function: FunctionType, root: bool) -> None:
+        code = function.__code__
+        lines = linecache.getlines(code.co_filename, function.__globals__)
+        module = _parse("".join(lines))
+        nodes = [node for node in ast.walk(module) if _defines(node, code.co_name, code.co_firstlineno)]
+        if not nodes:  # typed at a prompt
+            self.parts.append(f"{code.co_name} {code.co_code.hex()}")
+        for node in nodes:
+            # A template's own decorator holds its space, which may change without making trials stale.
+            fields = [field for name, field in ast.iter_fields(node) if not (root and name == "decorator_list")]
+            self._code(fields, function.__globals__, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not yet assigned
+                self.value(cell.cell_contents)
+
+    def _code(self, tree: Any, scope: dict[str, Any], module: ast.Module, local: set[str]) -> None:
+        self.parts.append(_dump(tree))
+        nodes = list(_nodes(tree))
+        local = local | {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        for node in nodes:
+            if isinstance(node, ast.Name) and node.id not in local and node.id in scope:
+                self._global(node.id, scope, module)
+            elif isinstance(node, ast.Attribute):
+                owner = _module_at(node.value, scope, local)
+                if owner is not None and _is_users(owner.__name__):
+                    self.value(vars(owner).get(node.attr))
+
+    def _global(self, name: str, scope: dict[str, Any], module: ast.Module) -> None:
+        if not self._first_visit((id(scope), name)):
+            return
+        # A constant counts as written, since its value may depend on the machine.
+        assigned = [statement.value for statement in module.body if _assigns(statement, name)]  # type: ignore[attr-defined]
+        if assigned:
+            self._code(assigned, scope, module, set())
+        if not assigned or _is_code(scope[name]) or isinstance(scope[name], list | dict):
+            self.value(scope[name])
+
+
+def _is_users(module: str | None) -> bool:
+    parts = (module or "").split(".")
+    if parts[0] == "tuner":
+        return parts[1:2] == ["kernels"]
+    return parts[0] == "__main__" or parts[0] not in _LIBRARIES
+
+
+def _wrapped(value: Any) -> Any:
+    """The function inside a Triton kernel, autotuner or heuristic, a template, a method or a decorator."""
+    if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
+        return value.__func__
+    if isinstance(value, ModuleType | type):
+        return None
+    attributes = getattr(value, "__dict__", {})
+    return attributes.get("fn") if "arg_names" in attributes else attributes.get("__wrapped__")
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, FunctionType | partial) or _wrapped(value) is not None
+
+
+def _module_at(node: ast.expr, scope: dict[str, Any], local: set[str]) -> ModuleType | None:
+    found = None
+    if isinstance(node, ast.Name) and node.id not in local:
+        found = scope.get(node.id)
+    elif isinstance(node, ast.Attribute) and (owner := _module_at(node.value, scope, local)):
+        found = vars(owner).get(node.attr)
+    return found if isinstance(found, ModuleType) else None
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:  # edited since it was imported
+        return ast.parse("")
+
+
+def _defines(node: ast.AST, name: str, line: int) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return node.name == name and min(part.lineno for part in (node, *node.decorator_list)) == line
+    return isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line
+
+
+def _assigns(statement: ast.stmt, name: str) -> bool:
+    if isinstance(statement, ast.Assign):
+        targets: Any = statement.targets
+    elif isinstance(statement, ast.AnnAssign | ast.AugAssign):
+        targets = statement.target
+    else:
+        return False
+    return any(isinstance(node, ast.Name) and node.id == name for node in _nodes(targets))
+
+
+def _nodes(tree: Any) -> Iterator[ast.AST]:
+    if isinstance(tree, ast.AST):
+        yield tree
+        tree = list(ast.iter_child_nodes(tree))
+    if isinstance(tree, list):
+        for item in tree:
+            yield from _nodes(item)
+
+
+def _dump(tree: Any) -> str:
+    """Like `ast.dump`, whose output differs between Python versions."""
+    if isinstance(tree, list):
+        return "".join(map(_dump, tree))
+    if not isinstance(tree, ast.AST):
+        return "" if tree is None else f"{tree!a},"
+    if isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
+        return ""  # a docstring
+    fields = {name: value for name, value in ast.iter_fields(tree) if name not in _UNSTABLE_FIELDS}
+    if isinstance(tree, ast.JoinedStr):  # some versions pad f-strings with empty pieces
+        fields["values"] = [part for part in tree.values if getattr(part, "value", None) != ""]
+    dumped = ((name, _dump(value)) for name, value in sorted(fields.items()))
+    return f"{type(tree).__name__}({''.join(f'{name}={text}' for name, text in dumped if text)})"

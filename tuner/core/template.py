@@ -1,0 +1,128 @@
+"""A host function, with everything that is needed to tune it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from tuner.core.errors import TunerError, choices
+from tuner.core.gpu import Gpu
+from tuner.core.source_hash import source_hash
+from tuner.core.space import Space, check_value
+from tuner.core.task import Config, Shape
+
+Function = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+RESERVED = ("config", "dtype", "device")
+
+
+@dataclass(frozen=True)
+class Template:
+    """See `tuner.template` for the fields."""
+
+    name: str
+    function: Function
+    space: Space
+    default: Config | Function
+    shape: Function
+    inputs: Function
+    reference: Function
+    shapes: tuple[Shape, ...] | Path = ()
+    dtypes: tuple[str, ...] = ()
+    exact: tuple[str, ...] = ()
+    baseline: Function | None = None
+    compare: Function | None = None
+    vary: tuple[str, ...] | None = None
+    flops: Function | None = None
+
+    @cached_property
+    def file(self) -> Path:
+        return Path(inspect.getfile(inspect.unwrap(self.function))).resolve()
+
+    @cached_property
+    def identity(self) -> str:
+        """`module:name`, the same whether the file is imported or run as a script."""
+        module = self.function.__module__
+        return f"{module_name(self.file)[1] if module == '__main__' else module}:{self.name}"
+
+    @cached_property
+    def source(self) -> str:
+        return source_hash(self.function)
+
+    @cached_property
+    def harness(self) -> str:
+        """Changes when a config's verdict might, although the kernel is the same."""
+        return source_hash(self.inputs, self.reference, self.compare, self.vary, self.exact)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """The host function's, without `config`."""
+        whole = inspect.signature(self.function)
+        return whole.replace(parameters=[p for p in whole.parameters.values() if p.name != "config"])
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """A call's arguments with defaults applied, as `shape` and `reference` get them."""
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+    def make_inputs(self, shape: Shape, dtype: Any, device: Any) -> Arguments:
+        """Bound arguments for one call at this shape. The caller seeds torch."""
+        made = call_with(self.inputs, {**shape, "dtype": dtype, "device": device}, "inputs")
+        if isinstance(made, Mapping):
+            return self.bind((), dict(made))
+        if not isinstance(made, tuple | list):
+            raise TunerError(f"inputs must return a tuple of arguments or a dict, not a {type(made).__name__}")
+        return self.bind(tuple(made), {})
+
+    def shape_of(self, arguments: Arguments) -> Shape:
+        return check_shape(self.shape(*arguments[0], **arguments[1]))
+
+    def default_for(self, shape: Shape, dtype: Any, gpu: Gpu) -> Config:
+        config = self.default
+        if callable(config):
+            config = call_with(config, {"gpu": gpu, **shape, "dtype": dtype}, "default")
+        if not isinstance(config, Mapping):
+            raise TunerError(f"the default of {self.name} must be a dict, not {config!r}")
+        for name in self.space.values.keys() - config.keys():
+            raise TunerError(f"the default of {self.name} has no value for {name}")
+        return {name: check_value(name, value) for name, value in config.items()}
+
+
+def call_with(function: Function, offered: Mapping[str, Any], role: str) -> Any:
+    """Call a user's function with those of the offered keywords that it takes."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    missing = [name for name, p in named.items() if p.default is p.empty and name not in offered]
+    if missing:
+        given = [name for name in offered if name not in RESERVED]
+        for name in given:
+            if name not in named and role == "inputs":
+                raise TunerError(f"unknown dimension {name}; {choices(name, [n for n in named if n not in RESERVED])}")
+        raise TunerError(f"the shape lacks {', '.join(missing)}, which `{role}` needs")
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return function(**{k: v for k, v in offered.items() if k in named or (takes_all and not isinstance(v, Gpu))})
+
+
+def check_shape(shape: Any) -> Shape:
+    if not isinstance(shape, Mapping):
+        raise TunerError(f"a shape must be a dict of dimensions, not {shape!r}")
+    checked: Shape = {}
+    for name, value in shape.items():
+        if not isinstance(name, str) or name in RESERVED:
+            raise TunerError(f"{name!r} cannot name a dimension; {', '.join(RESERVED)} are reserved")
+        if not isinstance(value, Integral | str):
+            raise TunerError(f"dimension {name} is {value!r}; a shape holds integers, booleans and strings")
+        checked[name] = value if isinstance(value, bool | str) else int(value)
+    return checked
+
+
+def module_name(file: Path) -> tuple[Path, str]:
+    """The folder from which a file is imported, and its dotted name from there."""
+    root, parts = file.parent, [] if file.stem == "__init__" else [file.stem]
+    while (root / "__init__.py").exists() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    return root, ".".join(parts)

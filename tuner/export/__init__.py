@@ -1,0 +1,1 @@
+"""Files written from recorded results."""

@@ -1,0 +1,1 @@
+"""The callable that `@template` returns, and its config lookup."""

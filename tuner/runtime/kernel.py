@@ -1,0 +1,171 @@
+"""`tuner.template`, and the callable that it returns."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuner.core import settings
+from tuner.core.config_file import Entry
+from tuner.core.dtypes import dtype_name
+from tuner.core.errors import NoValidConfig, TunerError
+from tuner.core.gpu import Gpu
+from tuner.core.space import Space, facts_of
+from tuner.core.space_file import read_space
+from tuner.core.task import Config, Shape, text_of
+from tuner.core.template import Function, Template, check_shape
+from tuner.runtime.device import gpu_at
+from tuner.runtime.exported import load_entries
+from tuner.runtime.lookup import nearest_first
+
+# A service that sees a new length with each request must not grow for ever.
+_MAX_REMEMBERED = 16384
+_NO_TENSOR = torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+class Kernel:
+    """A host function that picks its own config."""
+
+    def __init__(self, template: Template) -> None:
+        functools.update_wrapper(self, template.function)
+        self.template = template
+        parameters = template.signature.parameters.values()
+        plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self._arity = len(parameters) if plain else -1
+        self._entries: dict[tuple[Gpu, str | None], list[Entry]] = {}
+        self._chosen: dict[tuple[Any, ...], Config] = {}
+
+    def __call__(self, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+        return self.template.function(*args, **kwargs, config=self._config(args, kwargs, config))
+
+    def config_for(self, *args: Any, **kwargs: Any) -> Config:
+        """The config that this call would use."""
+        return self._config(args, kwargs, None)
+
+    def _config(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Mapping[str, Any] | None) -> Config:
+        if kwargs or len(args) != self._arity:
+            args, kwargs = self.template.bind(args, kwargs)
+        shape = self.template.shape(*args, **kwargs)
+        tensor = leading_tensor((*args, *kwargs.values()))
+        choice = settings.config_dir() if given is None else tuple(given.items())
+        key = (tensor.dtype, tensor.device, choice, *shape.items())
+        config = self._chosen.get(key)
+        if config is None:
+            if len(self._chosen) >= _MAX_REMEMBERED:
+                self._chosen.clear()
+            config = self._chosen[key] = self.choose(check_shape(shape), tensor.dtype, gpu_at(tensor.device), given)
+        return config.copy()  # host functions often pop from it
+
+    def choose(self, shape: Shape, dtype: torch.dtype, gpu: Gpu, given: Mapping[str, Any] | None = None) -> Config:
+        """The given config, else the nearest exported one, else the default; whichever it is obeys the rules."""
+        template, name = self.template, str(dtype).removeprefix("torch.")
+        space, facts = template.space.for_arch(gpu.arch), facts_of(shape, name, gpu)
+        if given is None:
+            for entry in nearest_first(self._exported(gpu), shape, name, template.exact):
+                if space.broken_rule(entry.config, facts) is None:
+                    return entry.config
+        config = template.default_for(shape, dtype, gpu) if given is None else dict(given)
+        if rule := space.broken_rule(config, facts):
+            which = "no exported config fits, and the default" if given is None else "the config"
+            raise NoValidConfig(f"{template.name} at {text_of(shape)}: {which} {text_of(config)} breaks {rule!r}")
+        return config
+
+    def _exported(self, gpu: Gpu) -> list[Entry]:
+        key = gpu, settings.config_dir()
+        if key not in self._entries:
+            self._entries[key] = load_entries(self.template, *key)
+        return self._entries[key]
+
+
+def leading_tensor(values: Iterable[Any]) -> torch.Tensor:
+    """The tensor that gives a call its dtype and device: the first floating one, else the first."""
+    first = _NO_TENSOR
+    for value in values:
+        if isinstance(value, tuple | list | dict):
+            value = leading_tensor(value.values() if isinstance(value, dict) else value)
+        if isinstance(value, torch.Tensor) and value is not _NO_TENSOR:
+            if value.is_floating_point():
+                return value
+            if first is _NO_TENSOR:
+                first = value
+    return first
+
+
+def template(
+    *,
+    space: Mapping[str, Iterable[Any]] | str | os.PathLike[str],
+    default: Mapping[str, Any] | Function,
+    shape: Function,
+    inputs: Function,
+    reference: Function,
+    rules: Sequence[str] = (),
+    name: str | None = None,
+    shapes: Sequence[Mapping[str, Any]] | str | os.PathLike[str] = (),
+    dtypes: Sequence[str | torch.dtype] = (),
+    exact: Sequence[str] = (),
+    baseline: Function | None = None,
+    compare: Function | None = None,
+    vary: Sequence[str] | None = None,
+    flops: Function | None = None,
+    features: Mapping[str, str] | None = None,
+) -> Callable[[Function], Kernel]:
+    """Make a host function tunable. It takes its config as the keyword argument `config`.
+
+    Args:
+        space: each parameter's values, or the path of a TOML file. Paths are relative to the function's file.
+        default: the config to use when none is exported, or a function of the dimensions (and `dtype`, `gpu`).
+        shape: maps a call's arguments to its dimensions: integers, booleans and strings.
+        inputs: maps the dimensions, `dtype` and `device` to a tuple of arguments or a dict of keywords.
+        reference: computes the right result from a call's arguments.
+        rules: conditions that a config must meet, such as `"BLOCK >= N"`.
+        name: the kernel's name, if not the function's.
+        shapes: what to tune when no shape is given, or the path of a study.
+        dtypes: what to tune when no dtype is given.
+        exact: dimensions for which a config never serves another value.
+        baseline: what to beat, if not the reference.
+        compare: judges `(got, expected)` in place of the built-in tolerance.
+        vary: the arguments that the gate may rescale, if not all the floating ones.
+        flops: maps the dimensions to the floating-point operations of one call.
+        features: derived numbers that help the sampler, written as rules are.
+    """
+
+    def decorate(function: Function) -> Kernel:
+        title = name or function.__name__
+        if "config" not in inspect.signature(function).parameters:
+            raise TunerError(
+                f"{title} must take its config as a keyword argument: def {function.__name__}(..., *, config)"
+            )
+        for role, given in {"shape": shape, "inputs": inputs, "reference": reference}.items():
+            if not callable(given):
+                raise TunerError(f"the {role} of {title} must be a function, not {given!r}")
+        folder = Path(inspect.getfile(inspect.unwrap(function))).resolve().parent
+        declared = read_space(folder / space) if isinstance(space, str | os.PathLike) else Space.parse(space)
+        if not declared.values:
+            raise TunerError(f"the space of {title} is empty: it has no parameters")
+        made = Template(
+            name=title,
+            function=function,
+            space=declared.merged(Space.parse({}, rules, features)),
+            default=dict(default) if isinstance(default, Mapping) else default,
+            shape=shape,
+            inputs=inputs,
+            reference=reference,
+            shapes=folder / shapes if isinstance(shapes, str | os.PathLike) else tuple(map(check_shape, shapes)),
+            dtypes=tuple(map(dtype_name, _listed(dtypes))),
+            exact=_listed(exact),
+            baseline=baseline,
+            compare=compare,
+            vary=None if vary is None else _listed(vary),
+            flops=flops,
+        )
+        return Kernel(made)
+
+    return decorate
+
+
+def _listed(items: Any) -> tuple[Any, ...]:
+    return (items,) if isinstance(items, str | torch.dtype) else tuple(items)

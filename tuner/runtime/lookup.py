@@ -1,0 +1,28 @@
+"""Choosing among exported entries. Every process makes the same choice, and nothing is measured."""
+
+from collections.abc import Collection, Iterable
+from fractions import Fraction
+
+from tuner.core.config_file import Entry
+from tuner.core.task import Shape
+
+
+def nearest_first(entries: Iterable[Entry], shape: Shape, dtype: str, exact: Collection[str]) -> list[Entry]:
+    """The entries that may serve a shape: its own, then by distance, with ties to the smaller shape."""
+    sizes = sorted(name for name, value in shape.items() if type(value) is int and name not in exact)
+    fixed = [name for name in shape if name not in sizes]
+    ranked = []
+    for entry in entries:
+        tuned = entry.shape
+        if entry.dtype != dtype or tuned.keys() != shape.keys() or any(tuned[name] != shape[name] for name in fixed):
+            continue
+        if any(type(tuned[name]) is not int for name in sizes):
+            continue
+        # The product of the ratios orders as the sum of their logs does, and has no rounding to break a tie.
+        distance, volume = Fraction(1), 1
+        for name in sizes:
+            theirs, ours = max(abs(int(tuned[name])), 1), max(abs(int(shape[name])), 1)
+            distance *= Fraction(max(theirs, ours), min(theirs, ours))
+            volume *= theirs
+        ranked.append(((tuned != shape, distance, volume, entry.order), entry))
+    return [entry for _, entry in sorted(ranked, key=lambda pair: pair[0])]

@@ -1,0 +1,1 @@
+"""Optuna studies, samplers, budgets and finals."""

@@ -1,0 +1,1 @@
+"""What to tune, read from flags and files."""
