@@ -1,10 +1,12 @@
 """Reading files as people save them, and writing them so that a crash leaves the old one whole."""
 
 import codecs
+import fcntl
 import os
 import tomllib
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,7 @@ def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
     return data
 
 
-def check_format(path: Path, found: object, newest: int) -> None:
+def check_format(path: Path | str, found: object, newest: int) -> None:
     if type(found) is not int or found < 1:
         raise TunerError(f"{path} needs a format number, such as {newest}, not {found!r}")
     if found > newest:
@@ -72,3 +74,18 @@ def write_atomically(path: Path, data: bytes) -> None:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise TunerError(f"cannot write {path}: {error.strerror}") from None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Creates the folder and holds it against other processes. The lock is no file, and ends with its process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise TunerError(f"cannot write in {folder}: {error.strerror}") from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,53 @@
+"""Which MLflow store to use, and how to speak of it without giving away a password."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from tuner.core import settings
+
+_SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Address:
+    uri: str
+    database: Path | None  # the file, if the store is SQLite
+
+    @classmethod
+    def of(cls, store: Path) -> "Address":
+        uri = settings.tracking_uri()
+        if uri is None:
+            return cls.of_file(store / "mlflow.db")
+        if uri.startswith(_SQLITE) and "?" not in uri:
+            return cls.of_file(Path(unquote(uri.removeprefix(_SQLITE))))
+        return cls(uri, None)
+
+    @classmethod
+    def of_file(cls, database: Path) -> "Address":
+        database = database.resolve()
+        return cls(_SQLITE + quote(bytes(database)), database)
+
+    def __str__(self) -> str:
+        return str(self.database) if self.database else re.split("[?#]", self._split()[0])[0]
+
+    def scrub(self, text: str) -> str:
+        """Someone else's message, without the URI's user, password and query."""
+        if self.database:
+            return text
+        public, login = self._split()
+        query = public.partition("?")[2]
+        text = text.replace(self.uri, str(self)).replace(f"{login}@", "")
+        # A parser that trips on a password's `/` or `#` quotes only a piece of it.
+        secrets = {login, query, *re.split("[:/?#@]", login), *re.findall("=([^&]+)", query)}
+        for secret in sorted(secrets | set(map(unquote, secrets)), key=len, reverse=True):
+            if secret:
+                text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+        return text
+
+    def _split(self) -> tuple[str, str]:
+        """The URI without its login, and that login."""
+        scheme, slashes, rest = self.uri.partition("://") if "://" in self.uri else ("", "", self.uri)
+        login, _, place = rest.rpartition("@")
+        return scheme + slashes + place, login

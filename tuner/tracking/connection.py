@@ -1,0 +1,63 @@
+"""What the courier's process does with MLflow."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from tuner.core.errors import TunerError
+from tuner.tracking.address import Address
+from tuner.tracking.client import connect, ensure_experiment, find_experiment
+from tuner.tracking.delivery import deliver
+from tuner.tracking.layout import RECORD_TAG
+from tuner.tracking.outbox import Outbox
+
+_PAGE = 1000
+
+
+class Connection:
+    def __init__(self, store: Path, progress: Callable[[], None]) -> None:
+        self._address = Address.of(store)
+        self._outbox = Outbox(store)
+        self._progress = progress
+
+    @cached_property
+    def _client(self) -> MlflowClient:
+        return connect(self._address)
+
+    @cached_property
+    def _experiment(self) -> str:
+        return ensure_experiment(self._client)
+
+    def deliver(self) -> None:
+        """Empties the outbox. A result that is unreadable or refused stays, and does not hold up the others."""
+        experiment = self._experiment
+        problems: list[Exception] = []
+        for path in self._outbox.waiting():
+            self._progress()
+            with self._outbox.turn():
+                try:
+                    if path.exists():
+                        deliver(self._client, experiment, self._outbox.read(path), self._progress)
+                        path.unlink()
+                except (TunerError, MlflowException) as error:
+                    if isinstance(error, MlflowException) and error.error_code != "INVALID_PARAMETER_VALUE":
+                        raise
+                    problems.append(error)
+        if problems:
+            raise problems[0]
+
+    def fetch(self) -> dict[str, dict[str, str]]:
+        records: dict[str, dict[str, str]] = {}
+        experiment, token = find_experiment(self._client), None
+        while experiment:
+            self._progress()
+            page = self._client.search_runs([experiment], "status != 'RUNNING'", max_results=_PAGE, page_token=token)
+            for run in page:
+                if tags := {key: value for key, value in run.data.tags.items() if key.startswith(RECORD_TAG)}:
+                    records[run.info.run_id] = tags
+            if not (token := page.token):
+                break
+        return records

@@ -1,0 +1,124 @@
+"""A run as MLflow's params, metrics and tags.
+
+People read and filter those. MLflow makes text of every param and refuses many names, so the tuner itself reads
+only the `tuner.record.N` tags, which hold the whole run as JSON.
+"""
+
+import hashlib
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import count, takewhile
+
+from tuner.core.result import Rejection
+from tuner.core.task import Value, text_of
+from tuner.tracking.run import Run
+
+EXPERIMENT = "tuner"
+ID_TAG = "tuner.id"
+SLOT_TAG = "tuner.slot"
+RECORD_TAG = "tuner.record."
+
+# Under MLflow's limits of 6,000 characters for a param, 8,000 for a tag and 250 for a key or a run's name.
+_MAX_VALUE = 5000
+_MAX_NAME = 240
+# Every run is read by `show`, so each keeps only a sample of a long list. The journal has them all.
+MAX_REJECTED_CHARACTERS = 12_000
+
+
+def name_of(run: Run) -> str:
+    return _storable(str(run.result.task))[:_MAX_NAME]
+
+
+def params_of(run: Run) -> dict[str, str]:
+    return {_key(name): _text(value) for name, value in (run.result.config or {}).items()}
+
+
+def metrics_of(run: Run) -> list[tuple[str, float, int]]:
+    """Each as (key, value, step)."""
+    result, latency = run.result, run.result.latency_us
+    values = {
+        "latency_us": latency,
+        "default_us": result.default_us,
+        "baseline_us": result.baseline_us,
+        "speedup_default": _ratio(result.default_us, latency),
+        "speedup_baseline": _ratio(result.baseline_us, latency),
+        "tflops": _ratio(result.flops, latency and latency * 1e6),
+        "gbps": _ratio(result.traffic_bytes, latency and latency * 1e3),
+        "trials": result.trials,
+        "reused": result.reused,
+        "rejected": len(result.rejected),
+    }
+    metrics = [(key, float(value), 0) for key, value in values.items() if value is not None]
+    metrics += [("best_us", float(best), number) for number, best in result.curve]
+    return [metric for metric in metrics if math.isfinite(metric[1])]
+
+
+def tags_of(run: Run) -> dict[str, str]:
+    result, task = run.result, run.result.task
+    kept = _sample(result.rejected)
+    omitted = len(result.rejected) - len(kept)
+    causes = Counter(rejection.status for rejection in result.rejected)
+    labels: dict[str, Value] = {
+        "kernel": task.kernel,
+        "gpu": task.gpu,
+        "dtype": task.dtype,
+        "shape": text_of(task.shape),
+        **{f"shape.{name}": value for name, value in task.shape.items()},
+        **vars(run.origin),
+        "search_id": run.search_id,
+        "status": result.status,
+        "reason": result.reason,
+        "warning": result.warning,
+        "rejected": ", ".join(f"{number} {cause}" for cause, number in causes.most_common()) or None,
+        "rejected_omitted": omitted or None,
+    }
+    tags = {_key(name): _text(value) for name, value in labels.items() if value is not None}
+    record = json.dumps(replace(run, result=replace(result, rejected=kept), rejected_omitted=omitted).to_json())
+    for number, start in enumerate(range(0, len(record), _MAX_VALUE)):
+        tags[f"{RECORD_TAG}{number}"] = record[start : start + _MAX_VALUE]
+    return tags
+
+
+def run_from_tags(tags: Mapping[str, str], mlflow_id: str) -> Run:
+    keys = takewhile(tags.__contains__, (f"{RECORD_TAG}{number}" for number in count()))
+    return Run.from_json(json.loads("".join(tags[key] for key in keys)), mlflow_id)
+
+
+def _sample(rejected: list[Rejection]) -> list[Rejection]:
+    """As many as fit, in their order. Causes take turns, so that one wrong result outlives a thousand spills."""
+    seen: Counter[str] = Counter()
+    turns = []
+    for position, rejection in enumerate(rejected):
+        seen[rejection.status] += 1
+        turns.append((seen[rejection.status], position))
+    room, kept = MAX_REJECTED_CHARACTERS, []
+    for _, position in sorted(turns):
+        if (size := len(json.dumps(vars(rejected[position])))) <= room:
+            room -= size
+            kept.append(position)
+    return [rejected[position] for position in sorted(kept)]
+
+
+def _ratio(above: float | None, below: float | None) -> float | None:
+    return above / below if above and below else None
+
+
+def _key(name: str) -> str:
+    """The name if MLflow takes it, else a likeness that no other name has."""
+    if re.fullmatch(rf"\w[\w.\- ]{{0,{_MAX_NAME}}}", name):
+        return name
+    digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
+    return re.sub(r"^\W|[^\w.]", "_", name)[:_MAX_NAME] + f"-{digest}"
+
+
+def _text(value: Value) -> str:
+    return _storable(str(value).lower() if isinstance(value, bool) else str(value))[:_MAX_VALUE]
+
+
+def _storable(text: str) -> str:
+    """Databases refuse NUL and lone surrogates, which a compiler's message or a file's name may hold."""
+    return text.encode(errors="replace").decode().replace("\0", "?")

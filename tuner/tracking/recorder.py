@@ -1,0 +1,50 @@
+"""Records a search's results in MLflow without ever making the search wait for it."""
+
+import time
+import uuid
+from pathlib import Path
+
+from tuner.core.errors import TunerError
+from tuner.core.result import Origin, Result
+from tuner.tracking.courier import Courier
+from tuner.tracking.outbox import Outbox
+from tuner.tracking.run import Run
+
+_PATIENCE_S = 2.0  # for one answer of a server, once the search is over
+
+
+class Recorder:
+    def __init__(self, store: Path) -> None:
+        """Starts to open the MLflow store in the background, and to deliver what earlier commands left."""
+        self._outbox = Outbox(store)
+        self._courier = Courier(store)
+        self._courier.nudge()
+        self._last_ns = 0
+
+    def record(self, origin: Origin, result: Result, search_id: str) -> None:
+        """The result is safe on disk when this returns, and reaches MLflow later."""
+        self._last_ns = max(time.time_ns(), self._last_ns + 1)
+        self._outbox.put(Run(f"{self._last_ns:020}-{uuid.uuid4().hex[:12]}", search_id, origin, result))
+        self._courier.nudge()
+
+    def close(self) -> str | None:
+        """Waits for delivery, and returns a warning if some results stay in the outbox."""
+        try:
+            return flush(self._courier, self._outbox, _PATIENCE_S)
+        finally:
+            self._courier.stop()
+
+
+def flush(courier: Courier, outbox: Outbox, patience_s: float) -> str | None:
+    """Delivers the outbox, or says why not."""
+    try:
+        if outbox.waiting():
+            courier.deliver(patience_s)
+    except TunerError as error:
+        if count := len(outbox.waiting()):
+            results = "1 result has" if count == 1 else f"{count} results have"
+            return (
+                f"{results} not reached MLflow at {courier.address} ({error}); "
+                f"the next search, show or export delivers what waits in {outbox.folder}"
+            )
+    return None
