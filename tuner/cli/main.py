@@ -7,9 +7,13 @@ import typer
 
 import tuner
 from tuner.cli.console import error
+from tuner.cli.export import export
+from tuner.cli.show import show
 from tuner.core.errors import TunerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(show)
+app.command()(export)
 
 
 def _print_version(wanted: bool) -> None:

@@ -45,7 +45,9 @@ def print_rows(rows: Sequence[Row], as_json: bool) -> None:
     if width is None:
         sys.stdout.writelines("".join(text for text, _ in line) + "\n" for line in lines)
     elif lines:
-        console().print(Text.assemble(*(cell for line in lines for cell in [*line, "\n"])), end="", soft_wrap=True)
+        console().print(
+            Text.assemble(*(cell for line in lines for cell in [*line, ("\n", "")])), end="", soft_wrap=True
+        )
 
 
 def _json(row: Row) -> dict[str, Any]:
@@ -84,7 +86,8 @@ def _fitted(keys: list[Column], configs: list[Config], figures: list[Column], wi
     layouts = [[[*keys, *chosen, *figures]] for chosen in (winners, tight)]
     layouts = [layout for layout in layouts if width_of(layout[0]) <= width]
     layouts += [panels(keys, figures, width) + panels(keys, chosen, width) for chosen in (winners, tight)]
-    for number, columns in enumerate(min(layouts, key=len)):
+    fewest = min(layouts, key=len)
+    for number, columns in enumerate(fewest):
         if number:
             yield []
         yield from lines_of(columns, ruled=True)

@@ -85,7 +85,10 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise TunerError(f"cannot write in {folder}: {error.strerror}") from None
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            raise TunerError(f"cannot lock {folder}: {error.strerror}") from None
         yield
     finally:
         os.close(descriptor)

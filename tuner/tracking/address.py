@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from tuner.core import settings
 
@@ -12,22 +12,17 @@ _SQLITE = "sqlite:///"
 
 @dataclass(frozen=True)
 class Address:
-    uri: str
+    uri: str  # empty for the embedded store
     database: Path | None  # the file, if the store is SQLite
 
     @classmethod
     def of(cls, store: Path) -> "Address":
         uri = settings.tracking_uri()
         if uri is None:
-            return cls.of_file(store / "mlflow.db")
+            return cls("", store.resolve() / "mlflow.db")
         if uri.startswith(_SQLITE) and "?" not in uri:
-            return cls.of_file(Path(unquote(uri.removeprefix(_SQLITE))))
+            return cls(uri, Path(unquote(uri.removeprefix(_SQLITE))).resolve())
         return cls(uri, None)
-
-    @classmethod
-    def of_file(cls, database: Path) -> "Address":
-        database = database.resolve()
-        return cls(_SQLITE + quote(bytes(database)), database)
 
     def __str__(self) -> str:
         return str(self.database) if self.database else re.split("[?#]", self._split()[0])[0]

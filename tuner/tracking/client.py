@@ -1,7 +1,9 @@
 """Opening an MLflow store. This takes seconds and changes the process, so only the courier does it."""
 
 import os
+import sqlite3
 from pathlib import Path
+from urllib.parse import quote
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
@@ -16,9 +18,15 @@ _KIND = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def connect(address: Address) -> MlflowClient:
-    if address.database:
-        _create_database(address.database)
-    return MlflowClient(address.uri)
+    if address.database is None:
+        return MlflowClient(address.uri)
+    with locked(address.database.parent):
+        # From inside the folder its name needs no escaping, on which SQLAlchemy's versions disagree.
+        os.chdir(address.database.parent)
+        if not address.database.exists() or not address.database.stat().st_size:
+            _create_database(address.database)
+    sqlite3.connect(address.database).close()  # MLflow would retry a file that cannot be opened for 100 s
+    return MlflowClient(f"sqlite:///{quote(address.database.name)}")
 
 
 def find_experiment(client: MlflowClient) -> str | None:
@@ -42,13 +50,8 @@ def ensure_experiment(client: MlflowClient) -> str:
 
 def _create_database(database: Path) -> None:
     """MLflow's migrations are not atomic, and a half-migrated store never opens. So build it aside."""
-    with locked(database.parent):
-        if database.exists() and database.stat().st_size:
-            return
-        scratch = database.with_name(f".{database.name}.new")
-        for leftover in (scratch, scratch.with_name(f"{scratch.name}-journal")):
-            leftover.unlink(missing_ok=True)
-        ensure_experiment(MlflowClient(Address.of_file(scratch).uri))
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
-        scratch.replace(database)
+    scratch = database.with_name(".new-mlflow.db")
+    for leftover in (scratch, scratch.with_name(f"{scratch.name}-journal")):
+        leftover.unlink(missing_ok=True)
+    ensure_experiment(MlflowClient(f"sqlite:///{scratch.name}"))
+    scratch.replace(database)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -20,8 +21,11 @@ _PAGE = 1000
 class Connection:
     def __init__(self, store: Path, progress: Callable[[], None]) -> None:
         self._address = Address.of(store)
-        self._outbox = Outbox(store)
+        self._outbox = Outbox(store.resolve())
         self._progress = progress
+        if self._address.uri.startswith(("postgresql", "mysql", "mssql")):
+            # Left to MLflow, the seconds of this import would look like a database that does not answer.
+            import_module("mlflow.store.tracking.sqlalchemy_store")
 
     @cached_property
     def _client(self) -> MlflowClient:

@@ -37,17 +37,19 @@ def _serve(store: Path, orders: SimpleQueue[bytes], report: Callable[..., None],
     gc.disable()  # the import makes no garbage worth the passes over it
     from tuner.tracking.connection import Connection
 
+    connection = Connection(store, progress)
     gc.freeze()
     gc.enable()
-    report()
-    connection = Connection(store, progress)
+    report()  # from here on, silence is the server's
     while True:
         if (order := orders.get()) == b"n":
             with suppress(Exception):  # tried again, and reported, when the command asks
                 connection.deliver()
             continue
         try:
-            report(answer=connection.fetch() if order == b"f" else connection.deliver())
+            if order == b"d":
+                connection.deliver()
+            report(answer=connection.fetch() if order == b"f" else None)
         except Exception as error:
             report(error=_cause(error))
 

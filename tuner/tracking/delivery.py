@@ -7,6 +7,7 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 
 from tuner.core.errors import TunerError
 from tuner.tracking import layout
+from tuner.tracking.owner import Stamp, owners
 from tuner.tracking.run import DAMAGE, Run
 
 _BATCH = 100  # MLflow's limit on the params, and on the tags, of one request
@@ -53,7 +54,7 @@ def _supersede(client: MlflowClient, experiment: str, run: Run, mlflow_id: str, 
             other = layout.run_from_tags(found.data.tags, found.info.run_id)
         except (TunerError, *DAMAGE):
             continue
-        if len({run.home, other.home} - {None}) <= 1:
+        if len(set(owners([Stamp.of(each.origin, each.result.task) for each in (run, other)]).values())) == 1:
             rivals.append((other.id, found.info.run_id))
     for _, superseded in sorted(rivals)[:-1]:
         progress()

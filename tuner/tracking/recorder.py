@@ -2,9 +2,9 @@
 
 import time
 import uuid
+from contextlib import closing
 from pathlib import Path
 
-from tuner.core.errors import TunerError
 from tuner.core.result import Origin, Result
 from tuner.tracking.courier import Courier
 from tuner.tracking.outbox import Outbox
@@ -29,22 +29,5 @@ class Recorder:
 
     def close(self) -> str | None:
         """Waits for delivery, and returns a warning if some results stay in the outbox."""
-        try:
-            return flush(self._courier, self._outbox, _PATIENCE_S)
-        finally:
-            self._courier.stop()
-
-
-def flush(courier: Courier, outbox: Outbox, patience_s: float) -> str | None:
-    """Delivers the outbox, or says why not."""
-    try:
-        if outbox.waiting():
-            courier.deliver(patience_s)
-    except TunerError as error:
-        if count := len(outbox.waiting()):
-            results = "1 result has" if count == 1 else f"{count} results have"
-            return (
-                f"{results} not reached MLflow at {courier.address} ({error}); "
-                f"the next search, show or export delivers what waits in {outbox.folder}"
-            )
-    return None
+        with closing(self._courier):
+            return self._courier.flush(_PATIENCE_S)

@@ -3,13 +3,11 @@
 import hashlib
 import json
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 from tuner.core.files import check_format
 from tuner.core.result import Origin, Rejection, Result
 from tuner.core.task import Task
-from tuner.workload.kernel_target import builtin_kernels
 
 FORMAT = 1
 _RESULT_KEYS = {field.name for field in fields(Result)} - {"task", "rejected", "intervals", "curve"}
@@ -35,22 +33,6 @@ class Run:
         origin = self.origin
         key = [origin.template, origin.source, origin.triton, origin.timing, self.result.task.key]
         return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
-
-    @property
-    def is_builtin(self) -> bool:
-        module = builtin_kernels().get(self.result.task.kernel, "").partition(":")[0]
-        return module == self.origin.template.partition(":")[0]
-
-    @property
-    def home(self) -> str | None:
-        """The file that sets this template apart from others of its `module:name`.
-
-        A built-in is the same wherever it is installed, and a file that is gone may have moved to any other.
-        """
-        try:
-            return self.origin.file if not self.is_builtin and Path(self.origin.file).is_file() else None
-        except OSError:  # in a teammate's private folder
-            return None
 
     def to_json(self) -> dict[str, Any]:
         return {

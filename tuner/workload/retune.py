@@ -8,7 +8,6 @@ from tuner.core.errors import TunerError
 from tuner.workload.kernel_target import builtin_kernels
 from tuner.workload.plan import Job, Request
 from tuner.workload.shapes import distinct, located
-from tuner.workload.template_names import template_names
 
 
 def retune_job(path: Path) -> Job:
@@ -37,6 +36,5 @@ def _find_template(file: ConfigFile, path: Path) -> str:
     places += [Path.cwd() / f"{'/'.join(parts)}.py", Path.cwd().joinpath(*parts, "__init__.py")]
     for place in places:
         if place.is_file():
-            functions = {given: function for function, given in template_names(place).items()}
-            return f"{place.resolve()}:{functions.get(name, name)}"
+            return f"{place.resolve()}:{name}"
     return file.template
