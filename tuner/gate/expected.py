@@ -1,0 +1,118 @@
+"""What one result must be, a fast test for it, and the words for a failure."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tuner.gate.poison import poison
+from tuner.gate.storage import bits
+from tuner.gate.wording import Index, element, first_index, unravel
+
+# How many times the typical error one element may be off.
+PEAK = 7.0
+# Bounds the temporaries of a check.
+_CHUNK = 2**26
+
+
+class Expected(ABC):
+    held: list[Tensor]
+
+    @abstractmethod
+    def signals(self, got: Tensor) -> list[Tensor]:
+        """Booleans on the device, all true if `got` is right. Nothing waits for the device."""
+
+    @abstractmethod
+    def explain(self, label: str, got: Tensor, round_: int) -> str | None:
+        """Why `got` is wrong, if it is."""
+
+
+class Exact(Expected):
+    """Integers. An element may lie between `low` and `high` where honest rounding leaves a decision open."""
+
+    def __init__(self, truth: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> None:
+        self._truth, self._bounds = truth, bounds
+        self.held = [truth, *(bounds or ())]
+
+    def _right(self, got: Tensor) -> Tensor:
+        return got == self._truth if self._bounds is None else (got >= self._bounds[0]) & (got <= self._bounds[1])
+
+    def signals(self, got: Tensor) -> list[Tensor]:
+        return [self._right(got).all()]
+
+    def explain(self, label: str, got: Tensor, round_: int) -> str | None:
+        wrong = ~self._right(got)
+        if not wrong.any():
+            return None
+        index = first_index(wrong)
+        found = f"{element(label, index)} is {got[index].item()}, expected {self._truth[index].item()}"
+        return found + _extent(int(wrong.count_nonzero()), got) + _hint(got, index, round_)
+
+
+class Close(Expected):
+    """Floats: each within `peak` times its typical error, and all of them within that error on the whole."""
+
+    def __init__(self, truth: Tensor, typical: Tensor, finite: Tensor | None, peak: float) -> None:
+        self._truth, self._typical, self._peak = truth.view(-1), typical.view(-1), peak
+        self._finite = None if finite is None else finite.view(-1)
+        self.held = [truth, typical, *([] if finite is None else [finite])]
+        # Exact zeros would water the mean down. The constant leaves room for chance in a small result.
+        self._count = max(int(torch.count_nonzero(truth)), truth.numel() // 2, 1)
+        self._limit = self._count**0.5 + PEAK - 1
+
+    def _ratios(self, got: Tensor) -> Iterator[Tensor]:
+        """Errors in units of the typical one, a chunk at a time. A NaN or infinity that must not be gives one."""
+        values = got.reshape(-1)
+        for start in range(0, len(values), _CHUNK):
+            part = slice(start, start + _CHUNK)
+            found, truth = values[part], self._truth[part]
+            found = found.to(truth.dtype) if found.itemsize == 1 else found  # fp8 has no arithmetic
+            ratio = (found - truth).div_(self._typical[part])
+            if self._finite is not None:
+                ratio.masked_fill_(~self._finite[part] & ((found == truth) | (found.isnan() & truth.isnan())), 0)
+            yield ratio
+
+    def signals(self, got: Tensor) -> list[Tensor]:
+        signals, whole = [], None
+        for ratio in self._ratios(got):
+            signals.append(torch.linalg.vector_norm(ratio, torch.inf) <= self._peak)
+            norm = torch.linalg.vector_norm(ratio)
+            whole = norm if whole is None else torch.hypot(whole, norm)
+        return signals if whole is None else [*signals, whole <= self._limit]
+
+    def explain(self, label: str, got: Tensor, round_: int) -> str | None:
+        worst, position, wrong, squares = -1.0, 0, 0, 0.0
+        for number, ratio in enumerate(self._ratios(got)):
+            squares += float(torch.linalg.vector_norm(ratio)) ** 2
+            ratio.abs_().nan_to_num_(torch.inf, torch.inf)
+            wrong += int((ratio > self._peak).count_nonzero())
+            at = int(ratio.argmax())
+            if float(ratio[at]) > worst:
+                worst, position = float(ratio[at]), number * _CHUNK + at
+        if not wrong and squares**0.5 <= self._limit:
+            return None
+        index, truth = unravel(position, got.shape), float(self._truth[position])
+        digits = 5 if got.itemsize <= 2 else 8
+        found = f"{element(label, index)} is {float(got[index]):.{digits}g}, expected {truth:.{digits}g}"
+        if not wrong:
+            times = (squares / self._count) ** 0.5
+            return (
+                f"{label} is imprecise as a whole, with {times:.2f} times the error that is allowed; at worst {found}"
+            )
+        if abs(truth) < torch.inf and self._peak <= PEAK:
+            found += f" (allowed error {self._peak * float(self._typical[position]):.2g})"
+        return found + _extent(wrong, got) + _hint(got, index, round_)
+
+
+def _extent(wrong: int, got: Tensor) -> str:
+    return f"; {wrong} of {got.numel()} elements are wrong" if wrong > 1 else ""
+
+
+def _hint(got: Tensor, index: Index, round_: int) -> str:
+    value = got[index]
+    if got.itemsize > 1 and int(bits(value)) == poison(got.dtype, "fresh", round_):
+        return "; it comes from memory that was never written"
+    if got.is_floating_point() and not abs(float(value)) < 0.5 * torch.finfo(got.dtype).max:
+        return "; look for an overflow, or a read outside an input or of unwritten memory"
+    return ""

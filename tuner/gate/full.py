@@ -1,0 +1,144 @@
+"""The full gate, for winners: other seeds, poisons, magnitudes and shapes, and repeats for races."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+
+import torch
+
+from tuner.core.errors import TunerError
+from tuner.core.measurement import Measurement
+from tuner.core.task import Shape, text_of
+from tuner.core.template import Template
+from tuner.gate.case import Call, Case
+from tuner.gate.poison import ROUNDS
+from tuner.gate.reference import OUT_OF_MEMORY
+from tuner.gate.variation import Variation
+
+_MIN_REPEATS, _MAX_REPEATS = 8, 100
+_REPEAT_SECONDS = {"cuda": 0.025, "cpu": 0.75}
+# How often a failure is run again, to tell a race from a plain bug.
+_SECOND_OPINIONS = 3
+
+
+def full_gate(
+    template: Template,
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    call: Call,
+    seed: int,
+    neighbours: Sequence[Shape],
+    allowed: Callable[[Shape], bool] = lambda shape: True,
+) -> Measurement:
+    """The first failure, or `ok`.
+
+    When a neighbour cannot be made, its dimensions are tried one at a time, wherever `allowed` holds.
+    """
+    gate = _Gate(template, shape, dtype, device, call, seed)
+    return next((verdict for verdict in gate.verdicts(neighbours, allowed) if not verdict.ok), Measurement("ok"))
+
+
+class _Gate:
+    def __init__(
+        self, template: Template, shape: Shape, dtype: torch.dtype, device: torch.device, call: Call, seed: int
+    ) -> None:
+        self._template, self._shape, self._dtype, self._device, self._call = template, shape, dtype, device, call
+        self._seeds = count(seed + 1)
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._steep = False
+        self._too_much: set[Variation] = set()
+
+    def verdicts(self, neighbours: Sequence[Shape], allowed: Callable[[Shape], bool]) -> Iterator[Measurement]:
+        yield from self._repeated()
+        for number, ladder in enumerate(self._ladders()):
+            yield self._varied(self._shape, ladder, number % ROUNDS)
+        for number, near in enumerate(neighbours):
+            verdict = self._neighbour(near, number == 0)
+            if verdict is not None:
+                yield verdict
+                continue
+            singles = [{**self._shape, name: near[name]} for name in near if near[name] != self._shape.get(name)]
+            for single in filter(allowed, singles if len(singles) > 1 else ()):
+                yield self._neighbour(single, number == 0) or Measurement("ok")
+
+    def _case(self, shape: Shape, variation: Variation | None = None) -> Case:
+        return Case(self._template, shape, self._dtype, self._device, next(self._seeds), variation, self._dtypes)
+
+    def _check(self, case: Case, round_: int) -> Measurement:
+        verdict = case.check(self._call, round_)
+        if not verdict.ok and any(case.check(self._call, round_).ok for _ in range(_SECOND_OPINIONS)):
+            return _flaky(verdict)
+        return verdict
+
+    def _repeated(self) -> Iterator[Measurement]:
+        case = self._case(self._shape)
+        yield self._check(case, 0)
+        self._dtypes, self._steep = case.dtypes, case.steep
+        deadline = time.monotonic() + _REPEAT_SECONDS.get(self._device.type, 0)
+        for repeat in range(_MAX_REPEATS):
+            if repeat >= _MIN_REPEATS and time.monotonic() > deadline:
+                break
+            yield _flaky(case.check(self._call))
+        for round_ in range(1, ROUNDS):
+            yield _under("with other values in the guard bands and in unwritten memory", self._check(case, round_))
+
+    def _ladders(self) -> list[list[Variation]]:
+        """Of each ladder, the first variation under which the reference stays finite is used."""
+        # Scores grow with the square of the inputs, and kernels may mask them with a large finite number.
+        scales = (16, 4) if self._steep else (128, 8, 2)
+        ladders = [[Variation(scale=scale) for scale in scales], [Variation(scale=scale) for scale in (2**-8, 2**-3)]]
+        ladders += [self._offsets(1), self._offsets(-1)]
+        if self._steep:  # only offsets of opposite signs make every score very negative
+            ladders.append([replace(variation, alternate=True) for variation in self._offsets(1)])
+        return ladders
+
+    def _offsets(self, sign: int) -> list[Variation]:
+        # exp overflows at 89. Further out than 200, nothing would be left of bf16 data.
+        far = 200 if self._dtype == torch.bfloat16 else 1000
+        return [Variation(offset=sign * offset) for offset in ((16, 4) if self._steep else (far, 100, 8, 1))]
+
+    def _varied(self, shape: Shape, ladder: list[Variation], round_: int) -> Measurement:
+        for variation in ladder:
+            if variation in self._too_much:
+                continue
+            try:
+                case = self._case(shape, variation)
+            except TunerError:
+                self._too_much.add(variation)
+                continue
+            return _under(str(variation), self._check(case, round_), "if such values cannot occur, narrow `vary=`")
+        return Measurement("ok")
+
+    def _neighbour(self, shape: Shape, shifted: bool) -> Measurement | None:
+        """None if there is no such call: the template cannot make it, or the host function refuses it."""
+        try:
+            case = self._case(shape)
+            verdict = next((v for round_ in range(ROUNDS) if not (v := self._check(case, round_)).ok), None)
+        except (*OUT_OF_MEMORY, TimeoutError):
+            raise
+        except Exception:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)  # a fault is no refusal, and raises again here
+            return None
+        del case
+        if verdict is None:
+            # Padding a maximum with zeros shows only where there is padding and all values are negative.
+            verdict = self._varied(shape, self._offsets(-1), 0) if shifted else Measurement("ok")
+        advice = "the runtime would use this config there, so fix the kernel, or add a rule or `exact=`"
+        return _under(f"at the neighbouring shape {text_of(shape)}", verdict, advice)
+
+
+def _flaky(verdict: Measurement) -> Measurement:
+    if verdict.ok:
+        return verdict
+    return Measurement(
+        "flaky", f"the same inputs both passed and failed (a race, or state kept between calls): {verdict.reason}"
+    )
+
+
+def _under(condition: str, verdict: Measurement, advice: str | None = None) -> Measurement:
+    if verdict.ok:
+        return verdict
+    return replace(verdict, reason=f"{condition}: {verdict.reason}" + (f" ({advice})" if advice else ""))

@@ -1,0 +1,108 @@
+"""Running a template's reference on copies of the inputs, and naming its results."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tuner.core.errors import TunerError, summary
+from tuner.core.template import Arguments, Template
+from tuner.gate.inputs import labelled
+from tuner.gate.poison import poison
+from tuner.gate.storage import Copies, bits, unexpanded
+from tuner.gate.tree import leaves
+from tuner.gate.widen import Emulated
+
+OUTPUT = "output"
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+
+
+@contextmanager
+def blamed_on(role: str, template: Template) -> Iterator[None]:
+    """Turns an exception from a template's own function into a line for its author."""
+    try:
+        yield
+    except (TunerError, *OUT_OF_MEMORY):
+        raise
+    except Exception as error:
+        if "can't allocate memory" in str(error):  # torch has no type for this on the CPU
+            raise MemoryError(summary(error)) from None
+        raise TunerError(f"`{role}` of {template.name} failed: {summary(error)}") from None
+
+
+class Reference:
+    """The reference's results in the working dtype, and which arguments are among them."""
+
+    def __init__(self, template: Template, arguments: Arguments, dtype: torch.dtype, device: torch.device) -> None:
+        self.template, self.arguments, self.dtype, self.device = template, arguments, dtype, device
+        self.inputs = labelled(template, arguments)
+        with blamed_on("reference", template):
+            try:
+                self.returned, after = self.run(Copies().of(arguments), nullcontext())
+            except RuntimeError as error:
+                if isinstance(error, OUT_OF_MEMORY):
+                    raise
+                self.returned, after = self.run(Copies().of(arguments), Emulated())
+        self.changed = {k: after[k] for k, was in self.inputs.items() if not torch.equal(bits(was), bits(after[k]))}
+        self.results = collect(self.returned, self.changed, dtype)
+        self.tensors = {label: value for label, value in self.results.items() if isinstance(value, Tensor)}
+        outputs = dict(leaves(self.returned, OUTPUT))
+        # A Python number has no dtype to hold a kernel to.
+        self.untyped = {label for label, leaf in outputs.items() if not isinstance(leaf, Tensor)}
+        self.echoes = {label: k for label, leaf in outputs.items() for k, t in self.changed.items() if is_same(leaf, t)}
+
+    def run(self, arguments: Arguments, context: AbstractContextManager[Any]) -> tuple[Any, dict[str, Tensor]]:
+        after = labelled(self.template, arguments)
+        with context:
+            return self.template.reference(*arguments[0], **arguments[1]), after
+
+    def uninitialised(self) -> list[str]:
+        """The arguments that `inputs` never filled. They hold nothing that a kernel could clobber."""
+        return [label for label, tensor in self.inputs.items() if tensor.itemsize > 1 and _is_fresh(tensor)]
+
+    def count_extremes(self, dtypes: Mapping[str, torch.dtype]) -> int:
+        """How many values are not finite, or so near to overflow that a partial sum might not be."""
+        count = 0
+        for label, tensor in self.tensors.items():
+            if tensor.is_floating_point():
+                info = torch.finfo(dtypes.get(label, tensor.dtype))
+                values, limit = (tensor.float(), info.max) if info.bits == 8 else (tensor, info.max / 4)
+                count += tensor.numel() - int(torch.count_nonzero(values.abs() <= limit))
+        return count
+
+
+def collect(returned: Any, changed: Mapping[str, Tensor], working: torch.dtype) -> dict[str, Any]:
+    """All of a call's results by label, with numbers as real tensors."""
+    found = dict(leaves(returned, OUTPUT)) | {argument_label(label): tensor for label, tensor in changed.items()}
+    return {label: _as_tensor(value, working) for label, value in found.items()}
+
+
+def _as_tensor(value: Any, working: torch.dtype) -> Any:
+    if isinstance(value, float):
+        # It came out of the narrowest dtype that holds it.
+        dtypes = [working, torch.float32] if working in (torch.float16, torch.bfloat16) else [torch.float32]
+        exact = torch.tensor(value, dtype=torch.float64)
+        value = next((exact.to(dtype) for dtype in dtypes if exact.to(dtype).item() == value), exact)
+    elif isinstance(value, int | np.ndarray | np.number | np.bool_):
+        value = torch.tensor(value)
+    if not isinstance(value, Tensor):
+        return value
+    value = value.detach() if value.requires_grad else value
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+
+
+def argument_label(label: str) -> str:
+    return f"argument {label}"
+
+
+def is_same(leaf: Any, tensor: Tensor) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_set_to(tensor)
+
+
+def _is_fresh(tensor: Tensor) -> bool:
+    values = bits(unexpanded(tensor))
+    pattern = poison(tensor.dtype, "fresh", 0)
+    return int(values[(0,) * values.ndim]) == pattern and bool((values == pattern).all())

@@ -1,0 +1,82 @@
+"""Inputs made large, small or far from zero."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tuner.core.errors import TunerError, choices
+from tuner.core.template import Arguments, Template
+from tuner.gate.inputs import named
+from tuner.gate.storage import Copies, has_memory, unexpanded
+from tuner.gate.tree import tensors_in
+
+# With more zeros than this share, they are taken for structure, such as a triangle or padding, and are kept.
+_SPARSE = 0.1
+
+
+@dataclass(frozen=True)
+class Variation:
+    scale: float = 1.0
+    offset: float = 0.0  # times the mean magnitude, where that is over 1
+    alternate: bool = False  # every second input gets the opposite offset
+
+    def __str__(self) -> str:
+        if self.alternate:
+            return f"with the inputs shifted by {self.offset:+g} and {-self.offset:+g} in turn"
+        return (
+            f"with the inputs shifted by {self.offset:+g}" if self.offset else f"with the inputs times {self.scale:g}"
+        )
+
+    @property
+    def enlarges(self) -> bool:
+        return self.scale > 1 or self.offset != 0
+
+    def apply(self, template: Template, arguments: Arguments) -> Arguments:
+        """Varied copies: `inputs` may have returned tensors that it keeps."""
+        varied: Arguments = Copies().of(arguments)
+        sources, targets = _candidates(template, arguments), _candidates(template, varied)
+        chosen = range(len(sources)) if template.vary is not None else _free_to_vary(sources)
+        if not chosen:
+            raise TunerError("no input may be varied")
+        for turn, index in enumerate(chosen):
+            source = sources[index]
+            if not self.offset:
+                torch.mul(source, self.scale, out=targets[index])
+                continue
+            magnitude = float(source.abs().nan_to_num_(0.0, 0.0).mean())
+            offset = self.offset * max(magnitude, 1) * (-1 if self.alternate and turn % 2 else 1)
+            torch.add(source, offset, out=targets[index])
+            if torch.count_nonzero(source) < (1 - _SPARSE) * source.numel():
+                targets[index].mul_(source != 0)
+        return varied
+
+
+def variable_arguments(template: Template, arguments: Arguments) -> list[object]:
+    """The arguments that `vary` names, or all."""
+    values = named(template, arguments)
+    names = list(values)
+    if template.vary is None:
+        return list(values.values())
+    for name in template.vary:
+        if name not in names and name not in range(len(names)):
+            raise TunerError(f"`vary` of {template.name} names no argument {name!r}; {choices(str(name), names)}")
+    return [value for position, (name, value) in enumerate(values.items()) if {name, position} & set(template.vary)]
+
+
+def _candidates(template: Template, arguments: Arguments) -> list[Tensor]:
+    """Never integers, which may be indices, nor fp8, which has no range to spare."""
+    tensors = tensors_in(variable_arguments(template, arguments))
+    return [unexpanded(t) for t in tensors if t.is_floating_point() and t.itemsize > 1 and has_memory(t)]
+
+
+def _free_to_vary(tensors: list[Tensor]) -> list[int]:
+    """Beside data of both signs, a tensor of one sign is a weight, a probability or a mask, and may need to stay so."""
+    ranges = [(float(low), float(high)) for low, high in (t.nan_to_num(0.0, 0.0, 0.0).aminmax() for t in tensors)]
+    signed = [low < 0 < high for low, high in ranges]
+    largest = max((tensor.numel() for tensor, both in zip(tensors, signed, strict=True) if both), default=0)
+    return [
+        index
+        for index, (low, high) in enumerate(ranges)
+        if signed[index] or (tensors[index].numel() > largest and low < high)
+    ]
