@@ -50,6 +50,10 @@ class Bench(ABC):
     timing: str  # the regime: cold | interpreter | replay
     rounds: int  # timings of each entrant in one heat of the finals; 0 where another timing says nothing new
 
+    def trusts(self, measurement: Measurement) -> bool:
+        """Whether a stored measurement may stand in for a new one."""
+        return not measurement.doubtful
+
     @abstractmethod
     def room(self) -> Room:
         """What to submit now, given what is in flight."""

@@ -27,6 +27,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 def note(text: str, style: str | None = None) -> None:
     """Progress or advice, on stderr."""
+    sys.stdout.flush()  # keeps the two in order in a shared pipe
     console(stderr=True).print(printable(text), style=style, soft_wrap=True)
 
 

@@ -6,14 +6,19 @@ from typing import Annotated
 import typer
 
 import tuner
+from tuner.cli.check import check
 from tuner.cli.console import error
+from tuner.cli.doctor import doctor
 from tuner.cli.export import export
+from tuner.cli.kernels import kernels
+from tuner.cli.replay import replay
+from tuner.cli.search import search
 from tuner.cli.show import show
 from tuner.core.errors import TunerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(show)
-app.command()(export)
+for command in (search, check, replay, show, export, kernels, doctor):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -21,6 +21,8 @@ class Measurement:
     shared_bytes: int | None = None
     registers: int | None = None
     spills: int | None = None
+    doubtful: bool = False  # the machine may be at fault: the card was unwell, or short of memory
+    limit_s: float | None = None  # the deadline that a `timeout` missed
 
     @property
     def ok(self) -> bool:

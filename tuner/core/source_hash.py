@@ -139,7 +139,7 @@ def _parse(text: str) -> ast.Module:
 
 def _defines(node: ast.AST, name: str, line: int) -> bool:
     if isinstance(node, ast.FunctionDef):
-        return node.name == name and min(part.lineno for part in (node, *node.decorator_list)) == line
+        return node.name == name and (node.decorator_list[0] if node.decorator_list else node).lineno == line
     return isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line
 
 

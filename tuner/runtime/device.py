@@ -1,6 +1,7 @@
 """Which GPU a tensor lives on."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -32,5 +33,5 @@ def set_meta_gpu(gpu: Gpu) -> None:
 
 @cache
 def _card(index: int) -> Gpu:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     return Gpu(card.name, card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)

@@ -1,0 +1,136 @@
+"""Hooks into Triton's compiler. Each changes Triton for the whole process, so only workers use them."""
+
+import hashlib
+import time
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia_driver
+from triton.runtime import cache
+from triton.runtime.errors import InterpreterError, OutOfResources
+from triton.runtime.jit import JITFunction
+
+from tuner.backends.binary import Binary
+from tuner.core.errors import summary
+from tuner.core.gpu import Gpu
+from tuner.core.measurement import Status
+
+_compile = JITFunction._do_compile
+_run = JITFunction.run
+
+
+class CompileFailed(Exception):
+    """Whatever the compiler raised, told apart from the host function's own errors."""
+
+
+def hash_installation() -> None:
+    """Triton hashes its own 400 MB before a process's first compile. Forked workers inherit the result."""
+    cache.triton_key()
+
+
+def _binary_id(function: Any, key: object) -> str:
+    return hashlib.sha256(f"{function.cache_key}{key}".encode()).hexdigest()[:12]
+
+
+class _AbsentCard:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._target = GPUTarget("cuda", gpu.capability, 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        return self._target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(triton.runtime.driver.default, name)  # for modules that ask about the card as they load
+
+
+class OfflineCompiler:
+    """Makes every launch in this process a compile for `gpu`, which need not be present."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._wanted: Collection[str] = ()
+        self._met: dict[str, Binary | None] = {}
+        triton.runtime.driver.set_active(_AbsentCard(gpu))
+        JITFunction.run = lambda function, *args, warmup, **kwargs: _run(function, *args, warmup=True, **kwargs)
+        JITFunction._do_compile = lambda *args, **kwargs: self._meet(*args, **kwargs)
+
+    def binaries(self, call: Callable[[], object], build: Collection[str] = ()) -> dict[str, Binary | None]:
+        """Every binary that the call would launch, by id. Only those in `build` are compiled."""
+        self._wanted, self._met = build, {}
+        call()
+        return self._met
+
+    def _meet(self, function: Any, key: object, *args: Any, **kwargs: Any) -> None:
+        name = _binary_id(function, key)
+        if name not in self._met:
+            self._met[name] = self._build(function, key, *args, **kwargs) if name in self._wanted else None
+
+    def _build(self, function: Any, *args: Any, **kwargs: Any) -> Binary:
+        start = time.perf_counter()
+        try:
+            kernel = _compile(function, *args, **kwargs)
+        except OSError:
+            raise
+        except Exception as error:
+            status: Status = "out_of_resources" if isinstance(error, OutOfResources) else "compile_error"
+            return Binary(status, summary(error), time.perf_counter() - start)
+        finally:
+            function.device_caches[0][0].clear()  # a remembered kernel would not be met again
+        seconds, shared = time.perf_counter() - start, kernel.metadata.shared
+        if shared > self._gpu.shared_bytes:
+            reason = f"needs {shared} bytes of shared memory, and the card has {self._gpu.shared_bytes}"
+            return Binary("out_of_resources", reason, seconds, shared)
+        if hasattr(nvidia_driver, "make_launcher"):
+            # Triton 3.6 builds a C stub per signature, 0.2 s that the card would wait for. That needs libcuda.
+            with suppress(Exception):
+                nvidia_driver.CudaLauncher(kernel.src, kernel.metadata)
+        return Binary("ok", None, seconds, shared)
+
+
+class LoadedKernels:
+    """Watches the kernels that this process compiles or loads, and runs each compile inside `compiling()`."""
+
+    def __init__(self, compiling: Callable[[], AbstractContextManager[None]]) -> None:
+        self._kernels: dict[str, Any] = {}
+
+        def watched(function: Any, key: object, *args: Any, **kwargs: Any) -> Any:
+            try:
+                with compiling():
+                    kernel = self._kernels[_binary_id(function, key)] = _compile(function, key, *args, **kwargs)
+            except (OSError, OutOfResources):
+                raise
+            except Exception as error:
+                raise CompileFailed from error
+            return kernel
+
+        JITFunction._do_compile = watched
+
+    def registers_and_spills(self, binaries: Collection[str]) -> tuple[int | None, int | None]:
+        """The most that any of these binaries uses. Triton learns them at the first launch."""
+        launched = [kernel for name in binaries if hasattr(kernel := self._kernels.get(name), "n_regs")]
+        registers, spills = ([getattr(k, field) for k in launched] for field in ("n_regs", "n_spills"))
+        return max(registers, default=None), max(spills, default=None)
+
+
+def load_driver() -> None:
+    """Triton builds its driver module on first use, which takes half a second."""
+    triton.runtime.driver.active.get_current_target()
+
+
+def status_of(error: BaseException) -> Status:
+    """What an exception from a host function says about its config."""
+    if isinstance(error, OutOfResources):
+        return "out_of_resources"
+    # The interpreter meets a kernel's type and shape errors only as it runs.
+    return "compile_error" if isinstance(error, CompileFailed | InterpreterError) else "crashed"

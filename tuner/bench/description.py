@@ -1,0 +1,29 @@
+"""What the command's process knows of a template, whose code only workers load."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.core.result import Origin
+from tuner.core.space import Space
+from tuner.core.task import Config, Shape, Task
+
+
+@dataclass(frozen=True)
+class Description:
+    target: str
+    name: str
+    origin: Origin
+    space: Space  # for this card's architecture
+    shapes: tuple[Shape, ...] | Path
+    dtypes: tuple[str, ...]
+    exact: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A requested shape, completed by the template."""
+
+    task: Task
+    default: Config
+    flops: float | None
+    input_bytes: int

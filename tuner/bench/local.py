@@ -1,0 +1,134 @@
+"""A bench on this machine's card, or on Triton's interpreter."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from tuner.backends.binary import Binary
+from tuner.bench.description import Description
+from tuner.bench.interface import Bench, Race, Room, Unmeasurable
+from tuner.bench.workers import WorkerDied
+from tuner.bench.workshop import Workshop
+from tuner.core.measurement import Measurement
+from tuner.core.space import facts_of
+from tuner.core.task import Config, Shape, Task
+from tuner.gate.neighbours import neighbours
+
+# Enough to keep the card busy while the sampler thinks: a trial takes about 3 ms.
+_CARD_QUEUE = 48
+_SPARE_BUILDS = 2  # queued beyond one per compiler, so that none idles between proposals
+
+
+class LocalBench(Bench):
+    def __init__(self, workshop: Workshop, description: Description) -> None:
+        self._shop, self._description, self._target = workshop, description, description.target
+        self._builds = workshop.builds
+        self.timing = description.origin.timing
+        self.rounds = 8 if workshop.on_card else 1
+        self._trials: set[Future[Measurement]] = set()
+        self._unplanned: set[object] = set()
+        self._prepared: dict[Task, asyncio.Task[None]] = {}
+
+    def room(self) -> Room:
+        if not self._shop.on_card:
+            return Room(max(0, 2 - len(self._trials)), 2)
+        # A trial that is not planned yet may need a compile.
+        builds = max(0, self._builds.workers + _SPARE_BUILDS - self._builds.running - len(self._unplanned))
+        trials = max(0, _CARD_QUEUE - len(self._trials) + self._builds.waiting)
+        # Compiles take long enough that they should start even while the card has a queue.
+        return Room(max(trials, builds if len(self._trials) - self._builds.waiting < 4 * _CARD_QUEUE else 0), builds)
+
+    def trusts(self, measurement: Measurement) -> bool:
+        return super().trusts(measurement) and (measurement.limit_s or self._shop.timeout_s) >= self._shop.timeout_s
+
+    def trial(self, task: Task, config: Config) -> Future[Measurement]:
+        ticket = object()
+        self._unplanned.add(ticket)
+        future = self._shop.submit(self._trial(task, config, ticket))
+        self._trials.add(future)
+        future.add_done_callback(self._trials.discard)
+        future.add_done_callback(lambda _: self._unplanned.discard(ticket))
+        return future
+
+    def race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Future[Race]:
+        return self._shop.submit(self._race(task, configs, rounds, baseline))
+
+    def check(self, task: Task, config: Config) -> Future[Measurement]:
+        return self._shop.submit(self._check(task, config))
+
+    async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
+        prepared = self._prepare(task)
+        names = await self._plan(task, config)
+        self._unplanned.discard(ticket)
+        binaries = await self._builds.build(self._target, task, config, names)
+        await prepared
+        measurement = _unbuilt(binaries) or await self._measure("trial", task, config, names)
+        if not binaries:
+            return measurement
+        return replace(
+            measurement,
+            binary="+".join(names),
+            compile_s=round(sum(binary.seconds for binary in binaries), 3),
+            shared_bytes=max(binary.shared_bytes or 0 for binary in binaries),
+        )
+
+    async def _race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Race:
+        await asyncio.gather(self._prepare(task), *(self._build(task, config) for config in configs))
+        failures: dict[int, Measurement] = {}
+        for with_baseline in (baseline, baseline, False):
+            entrants = [i for i in range(len(configs)) if i not in failures]
+            race = await self._measure("race", task, [configs[i] for i in entrants], rounds, with_baseline)
+            if isinstance(race, Race):
+                samples = dict(zip(entrants, race.samples, strict=True))
+                return replace(race, samples=[samples.get(i, []) for i in range(len(configs))], failures=failures)
+            for i in entrants:  # only running each alone shows whose fault it was
+                alone = await self._measure("race", task, [configs[i]], 4 * rounds, False)
+                if isinstance(alone, Measurement):
+                    failures[i] = alone
+        raise Unmeasurable(f"the finalists fail when they run in turn, though not alone: {race.reason}")
+
+    async def _check(self, task: Task, config: Config) -> Measurement:
+        space, gpu = self._description.space, self._shop.card.gpu
+
+        def allowed(shape: Shape) -> bool:
+            return space.broken_rule(config, facts_of(shape, task.dtype, gpu)) is None
+
+        near = neighbours(task.shape, self._description.exact, allowed)
+        builds = (self._build(replace(task, shape=shape), config) for shape in (task.shape, *near))
+        binaries, *_ = await asyncio.gather(*builds)
+        await self._prepare(task)
+        return _unbuilt(binaries) or await self._measure("check", task, config, near)
+
+    async def _plan(self, task: Task, config: Config) -> tuple[str, ...]:
+        return await self._builds.plan(self._target, task, config) if self._shop.on_card else ()
+
+    async def _build(self, task: Task, config: Config) -> list[Binary]:
+        return await self._builds.build(self._target, task, config, await self._plan(task, config))
+
+    def _prepare(self, task: Task) -> asyncio.Future[None]:
+        async def prepare() -> None:
+            await asyncio.shield(asyncio.wrap_future(self._shop.started))
+            try:
+                await self._shop.measurer.call("prepare", self._target, task)
+            except WorkerDied as death:
+                raise Unmeasurable(f"while its inputs and reference were built, {death}") from None
+
+        if task not in self._prepared:
+            self._prepared[task] = asyncio.create_task(prepare())
+        return asyncio.shield(self._prepared[task])
+
+    async def _measure(self, method: str, task: Task, *args: Any) -> Any:
+        try:
+            return await self._shop.measurer.call(method, self._target, task, *args)
+        except WorkerDied as death:
+            if death.timed_out:
+                limit = self._shop.timeout_s
+                return Measurement("timeout", f"it ran for more than {limit:g} s (--timeout)", limit_s=limit)
+            return Measurement("crashed", str(death), doubtful=death.killed)
+
+
+def _unbuilt(binaries: Sequence[Binary]) -> Measurement | None:
+    failed = next((binary for binary in binaries if binary.status != "ok"), None)
+    return Measurement(failed.status, failed.reason, doubtful=failed.doubtful) if failed else None

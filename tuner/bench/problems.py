@@ -1,0 +1,89 @@
+"""From a job as the user wrote it to problems that a search can take."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from tuner.bench.description import Description, Resolved
+from tuner.bench.interface import Problem
+from tuner.bench.workshop import Workshop
+from tuner.core.domain import RuleDomain
+from tuner.core.errors import TunerError
+from tuner.core.space import facts_of
+from tuner.core.task import Task, text_of
+from tuner.workload.plan import Job, Request
+from tuner.workload.study import study_jobs
+
+# Triton's interpreter gives wrong results in these, and says nothing.
+_NOT_INTERPRETED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_COPIES_OF_INPUTS = 2  # the gate keeps a pristine one
+
+
+@dataclass
+class Workload:
+    description: Description
+    tasks: list[Task] = field(default_factory=list)  # in the order asked for
+    problems: list[Problem] = field(default_factory=list)
+    refused: dict[Task, str] = field(default_factory=dict)  # the other tasks, each with the reason
+    notes: list[str] = field(default_factory=list)
+
+
+def load_workload(shop: Workshop, job: Job) -> Workload:
+    description: Description = shop.ask("describe", job.target)
+    workload, gpu, empty = Workload(description), shop.card.gpu, []
+    problems: dict[Task, Problem] = {}
+    for request, dtype, stated in _requests(description, job, gpu.arch):
+        resolved: Resolved = shop.ask("resolve", job.target, request.shape, dtype)
+        task = resolved.task
+        if stated and task.dtype != dtype:
+            raise TunerError(f"{task.kernel} was asked for {dtype}, but its `inputs` makes {task.dtype} tensors")
+        if not shop.on_card and task.dtype in _NOT_INTERPRETED:
+            raise TunerError(f"Triton's interpreter computes {task.dtype} wrongly; try --dtype float16 or float32")
+        if task in problems or task in workload.refused:
+            continue
+        workload.tasks.append(task)
+        facts = facts_of(task.shape, task.dtype, gpu)
+        domain = RuleDomain(description.space, facts)
+        broken = description.space.broken_rule(resolved.default, facts)
+        some, _ = domain.candidates(1, np.random.default_rng(0))
+        domain.features(some)  # a mistake in one shows now
+        if broken and not len(some):
+            empty.append(f"the space is empty: no config obeys the rules, and the default breaks {broken!r}")
+            workload.refused[task] = empty[-1]
+        elif resolved.input_bytes * _COPIES_OF_INPUTS > shop.card.memory_bytes:
+            sizes = f"{resolved.input_bytes / 2**30:,.0f} GiB, and {gpu.name} has {shop.card.memory_bytes / 2**30:.0f}"
+            workload.refused[task] = f"too large: the gate needs two copies of inputs that take {sizes}"
+        else:
+            if broken:
+                workload.notes.append(f"{task}: the default {text_of(resolved.default)} breaks {broken!r}")
+            first = [request.first] if request.first else []
+            problems[task] = Problem(task, domain, None if broken else resolved.default, first, resolved.flops)
+    if len(empty) == len(workload.tasks):
+        raise TunerError(f"{workload.tasks[0]}: {empty[0]}")
+    workload.problems = list(problems.values())
+    return workload
+
+
+def _requests(description: Description, job: Job, arch: str) -> list[tuple[Request, str, bool]]:
+    """Each shape with each of its dtypes, and whether the user named that dtype."""
+    own = _own_job(description, arch)
+    usual = [dtype for dtype in own.dtypes if arch != "cpu" or dtype not in _NOT_INTERPRETED]
+    if not usual:
+        usual = ["bfloat16" if arch != "cpu" else "float16" if own.dtypes else "float32"]
+    requests = job.requests or [replace(request, dtype=None) if job.dtypes else request for request in own.requests]
+    return [
+        (request, dtype, bool(request.dtype or job.dtypes))
+        for request in requests or [Request({})]
+        for dtype in ([request.dtype] if request.dtype else job.dtypes or usual)
+    ]
+
+
+def _own_job(description: Description, arch: str) -> Job:
+    """What the template says to tune when the user does not."""
+    if not isinstance(description.shapes, Path):
+        return Job(description.target, [Request(shape) for shape in description.shapes], list(description.dtypes))
+    for job in study_jobs(description.shapes, arch):
+        if job.target.rpartition(":")[2] == description.name:
+            return replace(job, dtypes=job.dtypes or list(description.dtypes))
+    raise TunerError(f"{description.shapes} has no shapes for {description.name}")

@@ -1,0 +1,50 @@
+"""Interleaved rounds of timings, taken again while the card is unwell."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from tuner.bench.cards import Card
+from tuner.bench.deadline import deadline
+from tuner.bench.health import CANARY_SIZE, Health
+from tuner.bench.timer import Call, ColdTimer, HostTimer
+
+_PAUSES_S = (0.0, 0.01, 0.3, 1.0)  # before each further attempt
+
+
+class Stopwatch:
+    def __init__(self, card: Card, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._timer = HostTimer() if card.index is None else ColdTimer(card)
+        self._health = None
+        self._stays_unwell = False
+        if card.index is not None:
+            square = torch.randn(CANARY_SIZE, CANARY_SIZE, dtype=torch.float16, device="cuda")
+            self._canary = partial(torch.mm, square, square.clone().T, out=torch.empty_like(square))
+            self._health = Health(card, self._timer.time([self._canary] * 12, lambda: None))
+
+    def time(self, calls: Sequence[Call], restore: Call, rounds: int) -> tuple[list[list[float]], str | None]:
+        """Each call's timings, and what was wrong with the card if it did not recover."""
+        if self._health is None:
+            return self._rounds(calls, restore, rounds), None
+        # Waiting before every timing of a card that stays unwell would stall the search.
+        for pause in (*(() if self._stays_unwell else _PAUSES_S), None):
+            *timings, canary = self._rounds([*calls, self._canary], restore, rounds)
+            complaint = self._health.complaint(canary)
+            if complaint is None or pause is None:
+                break
+            time.sleep(pause)
+        self._stays_unwell = complaint is not None
+        return timings, complaint
+
+    def _rounds(self, calls: Sequence[Call], restore: Call, rounds: int) -> list[list[float]]:
+        timings: list[list[float]] = [[] for _ in calls]
+        for number in range(rounds):
+            order = [(i + number) % len(calls) for i in range(len(calls))]  # nobody always goes first
+            with deadline(self._timeout_s * len(calls)):
+                taken = self._timer.time([calls[i] for i in order], restore)
+            for i, timing in zip(order, taken, strict=True):
+                timings[i].append(timing)
+        return timings

@@ -1,0 +1,147 @@
+"""Worker processes, seen from the command's side. A worker that dies is replaced at its next call."""
+
+import asyncio
+import itertools
+import os
+import pickle
+import re
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from tuner.core.errors import TunerError
+
+_LENGTH = struct.Struct("!i")  # the framing of multiprocessing.connection, which the worker uses
+
+
+class WorkerDied(Exception):
+    def __init__(self, code: int, last_words: str) -> None:
+        self.timed_out = code == -signal.SIGALRM
+        self.killed = code == -signal.SIGKILL  # by a person, or for the machine's lack of memory
+        how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        super().__init__(f"its process {how}" + (f": {last_words}" if last_words else ""))
+
+
+def _last_words(log: int) -> str:
+    """The last line of a log that is no part of a stack listing."""
+    tail = os.pread(log, 16384, max(0, os.fstat(log).st_size - 16384)).decode(errors="replace")
+    listing = re.compile(r"\s|$|Current thread|Thread 0x|Extension modules|Traceback")
+    return next((line[:400] for line in reversed(tail.splitlines()) if not listing.match(line)), "")
+
+
+class Nursery:
+    """Starts the process that forks workers; see `nursery.py`."""
+
+    def __init__(self, interpret: bool) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._tickets = itertools.count()
+        self._log = os.memfd_create("nursery")
+        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | ({"TRITON_INTERPRET": "1"} if interpret else {})
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tuner.bench.nursery", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=env,
+                start_new_session=True,  # Ctrl-C goes to the command alone
+            )
+
+    def fork(self, channel: int, log: int) -> int:
+        ticket = next(self._tickets)
+        try:
+            socket.send_fds(self._control, [pickle.dumps(ticket)], [channel, log])
+        except OSError:
+            raise self._lost() from None
+        return ticket
+
+    def end(self, ticket: int) -> int:
+        """The worker's exit code, negative for a signal."""
+        try:
+            self._control.send(pickle.dumps(ticket))
+            return int(pickle.loads(self._control.recv(256)))
+        except (OSError, EOFError):
+            raise self._lost() from None
+
+    def _lost(self) -> TunerError:
+        return TunerError(f"cannot start workers: {_last_words(self._log) or 'their parent process was killed'}")
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._control.close()
+        os.close(self._log)
+
+
+class Worker:
+    """One process that holds an instance of `role`, a `module:Class`. It takes one call at a time."""
+
+    def __init__(self, nursery: Nursery, role: str, *args: Any) -> None:
+        self._nursery = nursery
+        self._greeting = (*role.split(":"), args)
+        self._channel: socket.socket | None = None
+        self._turn = asyncio.Lock()
+        self.busy_s: Counter[str] = Counter()  # by method
+
+    async def call(self, method: str, *args: Any) -> Any:
+        await self._turn.acquire()
+        # A caller may be cancelled, but a call that was sent must have its reply read.
+        exchange = asyncio.ensure_future(self._exchange(method, args))
+        exchange.add_done_callback(lambda _: self._turn.release())
+        reply = await asyncio.shield(exchange)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    async def _exchange(self, method: str, args: tuple[Any, ...]) -> Any:
+        start = time.perf_counter()
+        try:
+            channel = self._channel or await self._start()
+            await _send(channel, (method, args))
+            (length,) = _LENGTH.unpack(await _receive(channel, _LENGTH.size))
+            return pickle.loads(await _receive(channel, length))
+        except ConnectionError:
+            died = WorkerDied(self._nursery.end(self._ticket), _last_words(self._log))
+            self.close()
+            return died
+        finally:
+            self.busy_s[method] += time.perf_counter() - start  # type: ignore[assignment]
+
+    async def _start(self) -> socket.socket:
+        self._channel, theirs = socket.socketpair()
+        self._channel.setblocking(False)
+        self._log = os.memfd_create("worker")
+        with theirs:
+            self._ticket = self._nursery.fork(theirs.fileno(), self._log)
+        await _send(self._channel, self._greeting)
+        return self._channel
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            os.close(self._log)
+            self._channel = None
+
+
+async def _send(channel: socket.socket, message: object) -> None:
+    data = pickle.dumps(message)
+    await asyncio.get_running_loop().sock_sendall(channel, _LENGTH.pack(len(data)) + data)
+
+
+async def _receive(channel: socket.socket, length: int) -> bytes:
+    data = b""
+    while len(data) < length:
+        piece = await asyncio.get_running_loop().sock_recv(channel, length - len(data))
+        if not piece:
+            raise ConnectionResetError
+        data += piece
+    return data

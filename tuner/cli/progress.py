@@ -1,0 +1,76 @@
+"""Progress on stderr: a live display on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from tuner.cli.console import console, note, printable
+from tuner.core.task import key_of, text_of
+from tuner.search.loop import Listener
+from tuner.search.tally import Tally
+
+_REDRAW_S = 0.25
+_PLAIN_LINE_S = 5.0
+_OTHER_LINES = 5  # of the display, besides its shapes
+
+
+class Progress(Listener):
+    def __init__(self, kernel: str, started: float) -> None:
+        self._kernel, self._started = kernel, started
+        self._shown_at = time.monotonic()
+        self._live = None
+        if sys.stderr.isatty():
+            self._live = Live(console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def tick(self, tallies: Sequence[Tally]) -> None:
+        now = time.monotonic()
+        if now - self._shown_at < (_REDRAW_S if self._live else _PLAIN_LINE_S):
+            return
+        self._shown_at = now
+        done, trials = sum(t.outcome is not None for t in tallies), sum(len(t.trials) for t in tallies)
+        status = f"{self._kernel}: {now - self._started:.0f} s, {trials:,} trials, {done} of {len(tallies)} shapes done"
+        if self._live is None:
+            note(status)
+            return
+        room = max(1, self._live.console.height - _OTHER_LINES)
+        shown = tallies if len(tallies) <= room else sorted(tallies, key=lambda t: t.outcome is not None)[:room]
+        bar = ProgressBar(len(tallies), done, width=40)
+        self._live.update(Group(_table(shown), Text(printable(status), "bold"), bar), refresh=True)
+
+
+def _table(tallies: Sequence[Tally]) -> Table:
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    table.add_column("shape", no_wrap=True)
+    for heading in ("trials", "best", "vs default", ""):
+        table.add_column(heading, justify="right", no_wrap=True)
+    shapes = [tally.problem.task.shape for tally in tallies]
+    for tally, shape in zip(tallies, shapes, strict=True):
+        own = {name: value for name, value in shape.items() if any(other.get(name) != value for other in shapes)}
+        best = tally.curve[-1][1] if tally.curve else None
+        default = tally.trials.get(key_of(tally.problem.default or {}))
+        default_us = default.measurement.latency_us if default else None
+        state = tally.outcome.status if tally.outcome else ""
+        table.add_row(
+            Text(printable(text_of(own or shape, " "))),
+            str(len(tally.trials)),
+            f"{best:,.1f} us" if best else "",
+            f"{default_us / best:.2f}x" if best and default_us else "",
+            Text(state, "green" if state == "ok" else "red"),
+        )
+    return table

@@ -1,0 +1,54 @@
+"""`tuner search`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options
+from tuner.core.errors import TunerError
+
+
+def search(
+    target: options.Target,
+    gpu: options.Gpu = "auto",
+    shape: options.Shapes = None,
+    shapes: options.ShapesFile = None,
+    dtype: options.Dtypes = None,
+    trials: options.Trials = None,
+    duration: Annotated[str | None, typer.Option("--time", metavar="30s", help="Time for the whole command.")] = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
+    seed: options.Seed = 0,
+    sampler: options.Sampler = "surrogate",
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the fastest correct config for each shape.
+
+    With no budget, the search stops when more trials stop paying. Running it again resumes it.
+    """
+    started = time.monotonic()
+    from tuner.bench.cards import choose_card
+    from tuner.bench.workshop import Workshop
+    from tuner.workload.duration import parse_duration
+    from tuner.workload.targets import read_plan
+
+    if (trials is not None) + (duration is not None) + exhaustive > 1:
+        raise TunerError("give only one of --trials, --time and --exhaustive")
+    options.check_positive("--trials", trials)
+    options.check_positive("--timeout", timeout)
+    seconds = None if duration is None else parse_duration(duration)
+    card = choose_card(gpu)
+    plan = read_plan(target, card.gpu.arch, shape or [], shapes, dtype or [])
+    if trials is None and seconds is None and not exhaustive:
+        trials, seconds = plan.trials, plan.seconds
+
+    # The workers import torch while this process imports the rest.
+    with Workshop(card, timeout, seed) as shop:
+        from tuner.cli.tuning import Tuning
+        from tuner.search.loop import Budget
+
+        budget = Budget(trials, None if seconds is None else started + seconds, exhaustive)
+        tuning = Tuning(shop, "exhaustive" if exhaustive else sampler, seed, started)
+        succeeded = tuning.run(plan.jobs, budget, as_json)
+    raise typer.Exit(0 if succeeded else 1)

@@ -1,0 +1,225 @@
+"""The search of one kernel: keeps the bench fed with proposals, and closes each task with its finals."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from tuner.bench.interface import Bench, Problem, Unmeasurable
+from tuner.core.measurement import Measurement, Trial
+from tuner.core.result import Result
+from tuner.core.task import Config, Task, key_of
+from tuner.search.finals import finals
+from tuner.search.strategy import Strategy
+from tuner.search.tally import Tally
+
+_TICK_S = 0.02  # a compiler may fall idle with no trial finishing
+_FIRST_LEG = 0.45  # of a time budget; the first finals then show how long the last will take
+_CLOSE_ENOUGH = 0.04  # of a time budget
+_MAX_HISTORY = 4000  # stored trials of other tasks that the sampler learns from
+
+_Finals = Generator[Future[Any], Any, Result]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """With no limit, the sampler says when to stop."""
+
+    trials: int | None = None  # per task
+    deadline: float | None = None  # on the monotonic clock
+    exhaustive: bool = False
+
+
+class Listener:
+    """Hears of a search's progress."""
+
+    def trial(self, trial: Trial) -> None:
+        """A new verdict, or a changed one."""
+
+    def result(self, result: Result) -> None:
+        """A task is finished."""
+
+    def tick(self, tallies: Sequence[Tally]) -> None:
+        """Called often."""
+
+
+class Search:
+    def __init__(
+        self, bench: Bench, problems: Sequence[Problem], strategy: Strategy, budget: Budget, listener: Listener
+    ) -> None:
+        self._bench, self._strategy, self._budget, self._listener = bench, strategy, budget, listener
+        self._tallies = {problem.task: Tally(problem) for problem in problems}
+        self._open = dict(self._tallies)  # still trying configs
+        self._spent: set[Task] = set()  # with no config or quota left
+        self._trials: dict[Future[Any], tuple[Task, Config]] = {}
+        self._flying: Counter[Task] = Counter()
+        self._finals: dict[Future[Any], tuple[Task, _Finals]] = {}
+        self._done: SimpleQueue[Future[Any]] = SimpleQueue()
+
+    def recall(self, same: Iterable[Trial], other: Sequence[Trial]) -> None:
+        """Stored trials: `same` ones were taken under these conditions, and `other` ones only teach the sampler."""
+        history = [trial for trial in other if trial.task not in self._tallies]
+        for trial in same:
+            tally = self._tallies.get(trial.task)
+            if tally is None:
+                history.append(trial)
+            elif self._bench.trusts(trial.measurement) and tally.may_try(trial.config):
+                tally.add(trial.config, trial.measurement)
+                tally.reused += 1
+                self._strategy.tell(trial)
+        for trial in history[-_MAX_HISTORY:]:
+            self._strategy.tell(trial)
+
+    def run(self) -> list[Result]:
+        try:
+            self._start_given_configs()
+            if self._budget.deadline is None:
+                self._leg(math.inf, math.inf)
+            else:
+                self._run_until(self._budget.deadline)
+        finally:
+            for future in [*self._trials, *self._finals]:
+                future.cancel()
+        return [tally.result(self._bench.timing) for tally in self._tallies.values()]
+
+    def trials(self) -> list[Trial]:
+        return [trial for tally in self._tallies.values() for trial in tally.trials.values()]
+
+    def _start_given_configs(self) -> None:
+        for task, tally in self._tallies.items():
+            given = {key_of(c): c for c in (tally.problem.default, *tally.problem.first) if c and tally.may_try(c)}
+            for key, config in given.items():
+                if key not in tally.trials and (config == tally.problem.default or self._quota(task) != 0):
+                    self._strategy.expect(task, config)
+                    self._submit(task, config)
+
+    def _run_until(self, deadline: float) -> None:
+        """Searches in legs, each closed by finals. Once every task has a winner, later finals can be cut short."""
+        total = deadline - time.monotonic()
+        stop = time.monotonic() + _FIRST_LEG * total
+        self._leg(stop, math.inf)
+        closing = time.monotonic() - stop
+        while (left := deadline - time.monotonic()) > _CLOSE_ENOUGH * total and len(self._spent) < len(self._tallies):
+            self._open = {task: tally for task, tally in self._tallies.items() if task not in self._spent}
+            self._leg(deadline - min(closing, left * 0.7), deadline)
+        for tally in self._tallies.values():
+            self._listener.result(tally.result(self._bench.timing))
+
+    def _leg(self, stop: float, give_up: float) -> None:
+        """Tries configs until `stop`, and runs finals until they end or `give_up`."""
+        while (self._open or self._finals) and time.monotonic() < give_up:
+            late = time.monotonic() >= stop
+            for task in [task for task in self._open if self._should_close(task, late)]:
+                self._close(task)
+            self._propose(late)
+            self._collect()
+            self._listener.tick(list(self._tallies.values()))
+
+    def _quota(self, task: Task) -> int | None:
+        limit = self._budget.trials
+        return None if limit is None else max(0, limit - len(self._tallies[task].trials) - self._flying[task])
+
+    def _should_close(self, task: Task, late: bool) -> bool:
+        tally, flying = self._tallies[task], self._flying[task]
+        if self._quota(task) == 0 and not flying:
+            self._spent.add(task)
+        default = tally.problem.default
+        if task in self._spent:
+            return True
+        if default is not None and key_of(default) not in tally.trials:
+            return False
+        if late:
+            return bool(tally.curve) or (bool(tally.trials) and not flying)
+        return self._budget == Budget() and bool(tally.curve) and self._strategy.settled(task)
+
+    def _propose(self, late: bool) -> None:
+        wanting = [task for task, tally in self._open.items() if not (late and tally.trials)]
+        quota = {task: left for task in wanting if (left := self._quota(task)) != 0}
+        idle, room = not self._trials, self._bench.room()
+        if not quota or not room.trials:
+            return
+        proposals = self._strategy.ask(quota, room)
+        for task, config in proposals:
+            self._submit(task, config)
+        if idle and not proposals and room.new_configs:
+            self._spent.update(quota)
+
+    def _submit(self, task: Task, config: Config) -> None:
+        future = self._bench.trial(task, config)
+        self._trials[future] = task, config
+        self._flying[task] += 1
+        future.add_done_callback(self._done.put)
+
+    def _collect(self) -> None:
+        """Takes in everything that has finished."""
+        with suppress(Empty):
+            future = self._done.get(
+                timeout=_TICK_S if self._trials or self._finals or self._open.keys() - self._spent else 0
+            )
+            while True:
+                if future in self._trials:
+                    self._take_trial(future)
+                elif future in self._finals:
+                    self._advance(*self._finals.pop(future), future)
+                future = self._done.get_nowait()
+
+    def _take_trial(self, future: Future[Measurement]) -> None:
+        task, config = self._trials.pop(future)
+        self._flying[task] -= 1
+        try:
+            trial = self._record(task, config, future.result())
+        except Unmeasurable as error:
+            self._give_up(task, str(error))
+        else:
+            self._strategy.tell(trial)
+
+    def _record(self, task: Task, config: Config, measurement: Measurement) -> Trial:
+        self._tallies[task].add(config, measurement)
+        trial = Trial(task, config, measurement)
+        self._listener.trial(trial)
+        return trial
+
+    def _close(self, task: Task) -> None:
+        tally = self._open.pop(task)
+        if self._budget.deadline is None:  # a slow compile must not hold up the end; a later leg can still use it
+            self._drop_trials(task)
+
+        def reject(config: Config, measurement: Measurement) -> None:
+            self._record(task, config, measurement)
+
+        self._advance(task, finals(self._bench, tally, reject), None)
+
+    def _drop_trials(self, task: Task) -> None:
+        for future in [future for future, (owner, _) in self._trials.items() if owner == task]:
+            if future.cancel() or future.exception():
+                del self._trials[future]
+                self._flying[task] -= 1
+            else:
+                self._take_trial(future)
+
+    def _advance(self, task: Task, steps: _Finals, finished: Future[Any] | None) -> None:
+        try:
+            future = steps.send(finished.result() if finished else None)
+        except StopIteration as end:
+            self._finish(task, end.value)
+        except Unmeasurable as error:
+            self._give_up(task, str(error))
+        else:
+            self._finals[future] = task, steps
+            future.add_done_callback(self._done.put)
+
+    def _give_up(self, task: Task, reason: str) -> None:
+        self._open.pop(task, None)
+        self._spent.add(task)
+        self._drop_trials(task)
+        self._finish(task, Result(task, "failed", reason=reason))
+
+    def _finish(self, task: Task, outcome: Result) -> None:
+        self._tallies[task].outcome = outcome
+        if self._budget.deadline is None:
+            self._listener.result(self._tallies[task].result(self._bench.timing))
