@@ -37,15 +37,15 @@ def panels(keys: list[Column], columns: list[Column], width: int) -> list[list[C
     return tables
 
 
-def lines_of(columns: Sequence[Column], ruled: bool) -> Iterator[Line]:
-    rule = [[("─" * width_of(columns), "dim")]] if ruled else []
+def lines_of(columns: Sequence[Column], rule: str | None) -> Iterator[Line]:
+    ruled = [[(rule * width_of(columns), "dim")]] if rule else []
     for level in range(-max(len(column.heading) for column in columns), 0):
         yield _line(columns, [(c.heading[level] if -level <= len(c.heading) else "", "bold") for c in columns])
-    yield from rule
+    yield from ruled
     for cells in zip(*(column.cells for column in columns), strict=True):
         yield _line(columns, cells)
     if any(column.footer[0] for column in columns):
-        yield from rule
+        yield from ruled
         yield _footer(columns)
 
 

@@ -69,7 +69,7 @@ def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
     if width is None:
         winners = [(_plain(text_of(config, " ")), "") for config in configs]
         columns = [*keys, *figures, *([Column(["winner"], winners, left=True)] if any(configs) else [])]
-        yield from lines_of([replace(c, heading=[" ".join(c.heading)]) for c in columns], ruled=False)
+        yield from lines_of([replace(c, heading=[" ".join(c.heading)]) for c in columns], rule=None)
     else:
         yield from _fitted(keys, configs, figures, width)
     yield from _notes(results, common)
@@ -90,7 +90,7 @@ def _fitted(keys: list[Column], configs: list[Config], figures: list[Column], wi
     for number, columns in enumerate(fewest):
         if number:
             yield []
-        yield from lines_of(columns, ruled=True)
+        yield from lines_of(columns, rule="─" if _plain("─") == "─" else "-")
     if fixed:
         label = "winner:" if sum(map(bool, configs)) == 1 else "every winner:"
         text = _plain(f"{label} {text_of(fixed, ' ')}")
@@ -177,5 +177,6 @@ def _spelled(value: Value) -> str:
 
 
 def _plain(text: str) -> str:
-    """On one line, and unable to steer a terminal."""
-    return printable(text.replace("\n", " ").replace("\t", " ")).encode(errors="replace").decode()
+    """On one line, unable to steer a terminal, and in characters that stdout can take."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(text.replace("\n", " ").replace("\t", " ")).encode(encoding, "backslashreplace").decode(encoding)

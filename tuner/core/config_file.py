@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError
 from tuner.core.files import check_format, read_text, write_atomically
 from tuner.core.space import check_value
@@ -68,8 +70,9 @@ def read_config_file(path: Path) -> ConfigFile:
 
 def write_config_file(path: Path, file: ConfigFile) -> None:
     """Sorted, and one entry to a line, so that it diffs well."""
-    head = {"format": FORMAT, **{k: v for k, v in vars(file).items() if k not in ("entries", "notes")}, **file.notes}
-    lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items() if value is not None]
+    labels = {key: value for key, value in vars(file).items() if isinstance(value, str)}
+    head = {"format": FORMAT, **labels, **file.notes}
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
     entries = [
         "    " + json.dumps({"dtype": entry.dtype, "shape": entry.shape, "config": entry.config, **entry.notes})
         for entry in sorted(file.entries, key=lambda entry: entry.order)
@@ -89,8 +92,12 @@ def _entry(number: int, item: Any) -> Entry:
         if not isinstance(item, dict):
             raise TunerError("it is not an object")
         dtype, shape, config = _take(item, "dtype", str), _take(item, "shape", dict), _take(item, "config", dict)
+        with suppress(TunerError):  # torch may know a dtype that this version does not
+            dtype = dtype_name(dtype)
         for name, value in shape.items():
-            if not isinstance(value, int | str):
+            if isinstance(value, float) and value.is_integer():
+                shape[name] = int(value)
+            elif not isinstance(value, int | str):
                 raise TunerError(f"dimension {name} cannot be {value!r:.60}")
         return Entry(dtype, shape, {name: check_value(name, value) for name, value in config.items()}, item)
     except TunerError as error:

@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import os
+import re
 import tomllib
 import uuid
 from collections.abc import Collection, Iterator, Mapping
@@ -13,6 +14,11 @@ from typing import Any
 from tuner.core.errors import TunerError, choices
 
 MAX_TOML_BYTES = 2**20
+MAX_TOML_DEPTH = 16
+
+# The parser takes quadratic time in the parts of a dotted key, so those are counted first.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{MAX_TOML_DEPTH}}}")
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -35,29 +41,44 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def read_toml(path: Path, newest_format: int) -> dict[str, Any]:
     """A TOML file's contents, less its optional `format` key."""
+    # Text that is pasted from a web page has no-break spaces, which look like any others.
+    text = read_text(path, MAX_TOML_BYTES).replace("\xa0", " ")
     try:
-        data = tomllib.loads(read_text(path, MAX_TOML_BYTES))
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        data = tomllib.loads(text)
+        _check_toml(data, 0)
     except ValueError as error:
         raise TunerError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
-        raise TunerError(f"{path} nests too deeply") from None
+        raise TunerError(f"{path} nests deeper than the limit of {MAX_TOML_DEPTH} levels") from None
     check_format(path, data.pop("format", 1), newest_format)
     return data
 
 
+def _check_toml(value: object, depth: int) -> None:
+    if depth > MAX_TOML_DEPTH:
+        raise RecursionError
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("an integer has more than 64 bits")
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_toml(inner, depth + 1)
+
+
 def check_format(path: Path | str, found: object, newest: int) -> None:
-    if type(found) is not int or found < 1:
-        raise TunerError(f"{path} needs a format number, such as {newest}, not {found!r}")
-    if found > newest:
+    number = re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(found))
+    if not number:
+        raise TunerError(f"{path} needs a format number, such as {newest}, not {found!r:.60}")
+    if int(number[1]) > newest:
         raise TunerError(f"{path} has format {found}, and this version reads up to {newest}; upgrade triton-tuner")
 
 
 def check_keys(table: object, known: Collection[str], where: str) -> None:
     if not isinstance(table, Mapping):
-        raise TunerError(f"{where} must be a table, not {table!r}")
+        raise TunerError(f"{where} must be a table, not {table!r:.60}")
     for key in table:
         if key not in known:
-            raise TunerError(f"unknown key {key!r} in {where}; {choices(key, known)}")
+            raise TunerError(f"unknown key {key!r:.60} in {where}; {choices(key[:60], known)}")
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -38,4 +38,8 @@ def arch_tables(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(table: dict[str, Any]) -> Space:
-    return Space.parse(table.get("values", {}), table.get("rules", ()), table.get("features"))
+    values = table.get("values", {})
+    for inner in (values, table.get("features")):
+        if isinstance(inner, dict) and "rules" in inner:
+            raise TunerError("TOML reads `rules` as part of the table above it; move it above [values] and [features]")
+    return Space.parse(values, table.get("rules", ()), table.get("features"))

@@ -15,6 +15,8 @@ _PLAIN = re.compile(r"(?P<whole>[0-9]*)(?:[.,](?P<fraction>[0-9]*))?(?:e(?P<powe
 _GROUPED = re.compile(r"(?P<whole>[1-9][0-9]{0,2}(?P<mark>[.,_' ])[0-9]{3}(?:(?P=mark)[0-9]{3})*)(?P<rest>[.,][0-9]*)?")
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _ABBREVIATED = re.compile(r"[0-9.]+ ?[kmg]i?", re.IGNORECASE)
+# What a spreadsheet or a data frame leaves where it has no number.
+NO_NUMBER = re.compile(r"[-+]?(?:nan|inf|infinity)|n/a|#[a-z/0]+[!?]|#n/a", re.IGNORECASE)
 _LOOKALIKES = str.maketrans("\u2212\u2013\u2019", "--'", "\u200b\ufeff")
 
 
@@ -41,6 +43,8 @@ def parse_dimension(name: str, value: object) -> bool | int | str:
     text = clean(value)
     if not text:
         raise TunerError(f"{name} has no value")
+    if NO_NUMBER.fullmatch(text):
+        raise TunerError(f"{name} is {text}, where a value should be")
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if _ABBREVIATED.fullmatch(text):

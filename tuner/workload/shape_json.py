@@ -34,7 +34,7 @@ def json_requests(text: str) -> Iterator[Request]:
                 for name, value in item:
                     if isinstance(value, _Object):
                         raise TunerError(f"{name} is an object; a shape holds whole numbers, true, false and words")
-                requests = expand([(name, value) for name, value in item if value is not None])
+                requests = expand([(name, value) for name, value in item if (name, value) != ("dtype", None)])
             yield from requests
 
 

@@ -8,15 +8,14 @@ from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from tuner.core.errors import TunerError
-from tuner.workload.dimension import clean, is_number
+from tuner.workload.dimension import NO_NUMBER, clean, is_number
 from tuner.workload.plan import Request
 from tuner.workload.shapes import dimension_names, expand, located
 
 MAX_TITLE_ROWS = 30
 # The comma is last, so that `4096,0` in a table of one column stays one cell.
 _DELIMITERS = "\t;|,"
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")  # but not a spreadsheet's #N/A or #REF!
-_KINDS = {bool: "true or false", int: "a number", str: "a word"}
+_DECORATION = re.compile(r"#|```|:?---")  # a comment, or Markdown's fence or rule
 
 
 class _Row(NamedTuple):
@@ -36,16 +35,14 @@ def table_requests(text: str) -> Iterator[Request]:
             raise TunerError(f"line {row.line}: these numbers come before the header on line {header.line}")
     rows = [row for row in rows if row.line > header.line]
     numbered = not header.cells[0] and _counts_rows(rows)
-    first_seen: dict[str, tuple[type, int]] = {}
+    requests = {}
     for row in rows:
         with located(f"line {row.line}"):
             cells = _named_cells(header.cells, ["", *row.cells[1:]] if numbered else row.cells)
-            [request] = expand([(name, cell) for name, cell in zip(names, cells, strict=True) if cell])
-            for name, value in request.shape.items():
-                kind, line = first_seen.setdefault(name, (type(value), row.line))
-                if type(value) is not kind:
-                    raise TunerError(f"{name} is {value!r}, but on line {line} it is {_KINDS[kind]}")
-        yield request
+            [requests[row.line]] = expand([(name, cell) for name, cell in zip(names, cells, strict=True) if cell])
+        yield requests[row.line]
+    for name in names:
+        _check_column(name, requests)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[_Row]:
@@ -55,7 +52,8 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     try:
         for written in reader:
             cells = list(map(clean, written))
-            if any(cells) and not _COMMENT.match(cells[0]):
+            first = next(filter(None, cells), "")
+            if first and (NO_NUMBER.fullmatch(first) or not _DECORATION.match(first)):
                 yield _Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
@@ -69,14 +67,29 @@ def _find_header(text: str) -> tuple[str, _Row]:
         rows = list(islice(_rows(text, delimiter), MAX_TITLE_ROWS + 2))
         for row, below in zip(rows, [*rows[1:], _Row(0, [])], strict=False):
             names = sum(cell.isidentifier() for cell in row.cells)
-            if names and not any(map(is_number, row.cells)):
-                found.append(((any(map(is_number, below.cells)), names), delimiter, row))
+            if names and not any(map(_is_data, row.cells)):
+                found.append(((any(map(_is_data, below.cells)), names), delimiter, row))
     if not found:
         raise TunerError(
             f"no header of dimension names, such as M,N,K, within the first {MAX_TITLE_ROWS} rows; "
             "separate columns with commas, semicolons or tabs"
         )
     return max(found, key=lambda candidate: candidate[0])[1:]
+
+
+def _is_data(cell: str) -> bool:
+    return is_number(cell) or NO_NUMBER.fullmatch(cell) is not None
+
+
+def _check_column(name: str, requests: dict[int, Request]) -> None:
+    """A gap or a word among sizes is a mistake. A gap among flags or words stands for the default."""
+    values = {line: request.shape.get(name) for line, request in requests.items()}
+    for kind, wanted in ((int, "a number"), (bool, "true or false")):
+        example = next((line for line, value in values.items() if type(value) is kind), None)
+        for line, value in values.items():
+            if example and type(value) is not kind and (value is not None or kind is int):
+                found = "empty" if value is None else repr(value)
+                raise TunerError(f"line {line}: {name} is {found}, but on line {example} it is {wanted}")
 
 
 def _counts_rows(rows: list[_Row]) -> bool:

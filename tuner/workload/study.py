@@ -7,6 +7,7 @@ from typing import Any
 from tuner.core.errors import TunerError
 from tuner.core.files import check_keys, read_toml
 from tuner.core.space_file import arch_tables
+from tuner.workload.dimension import parse_dimension
 from tuner.workload.duration import parse_duration
 from tuner.workload.kernel_target import resolve_kernel, user_path
 from tuner.workload.plan import Job, Plan, Request
@@ -44,12 +45,16 @@ def _budget(data: dict[str, Any]) -> tuple[int | None, float | None]:
     trials, time = data.get("trials"), data.get("time")
     if trials is not None and time is not None:
         raise TunerError("give trials or time, not both")
+    trials = None if trials is None else parse_dimension("trials", trials)
     if trials is not None and (type(trials) is not int or trials < 1):
         raise TunerError(f"trials must be a whole number of at least 1, not {trials!r:.60}")
     return trials, None if time is None else parse_duration(str(time))
 
 
 def _job(table: Any, folder: Path, arch: str) -> Job:
+    for key in ("trials", "time"):
+        if isinstance(table, dict) and key in table:
+            raise TunerError(f"{key} is for the whole study; move it above the first [[kernels]]")
     check_keys(table, ("target", *_WORKLOAD_KEYS, "arch"), "the table")
     if not isinstance(table.get("target"), str):
         raise TunerError('it needs a target, such as "matmul" or "file.py:name"')
