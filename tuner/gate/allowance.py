@@ -5,38 +5,41 @@ from torch import Tensor
 
 from tuner.gate.precision import ROUNDING, Precision, unit
 
-# How many roundings' worth of error, in root mean square, any result may have.
-_FLOOR = 2.0
 # The room that is left above the simulated errors, and above what the reference itself loses.
 SIMULATED, OWN_LOSS = 1.5, 2.0
+# How many times the error of one rounding any result may have. fp8 gets less: nobody computes in it.
+_FLOOR, _FP8_FLOOR = 2.4, 1.3
 # A row or column with fewer samples than this says too little about its own scale.
 _ENOUGH = 16
 
 
 def floor(dtype: torch.dtype, precision: Precision) -> float:
     """The relative error that a result of this dtype may always have."""
-    return max(ROUNDING * unit(dtype) * (_FLOOR if dtype.itemsize > 1 else 1.25), 4 * precision.fine)
+    return max(ROUNDING * unit(dtype) * (_FLOOR if dtype.itemsize > 1 else _FP8_FLOOR), 4 * precision.fine)
 
 
-def typical_error(truth: Tensor, sampled: Tensor, relative: float, dtype: torch.dtype, trust_samples: bool) -> Tensor:
-    """The root-mean-square error that each element may have. It takes over the memory of `sampled`."""
-    if not truth.numel():
-        return sampled
-    sizes = [size for size in truth.shape if size > 1]
-    size = truth.abs().view(-1, sizes[-1] if sizes else 1)
-    own = sampled.view(size.shape)
-    # Large elements take their row's relative error, in case their own samples were small by chance.
-    share = (own.sum(1, keepdim=True) / size.sum(1, keepdim=True)).nan_to_num_(0.0, 0.0)
-    torch.maximum(own, size * share, out=own)
-    torch.hypot(own, size.mul_(relative), out=own)
-    del size
+def least(dtype: torch.dtype, precision: Precision) -> float:
+    """The absolute one. Subnormals are evenly spaced, and a GPU may flush those of fp32 and bf16 to zero."""
+    tiny = torch.finfo(dtype).tiny
+    return tiny if tiny <= torch.finfo(torch.float32).tiny else tiny * floor(dtype, precision)
+
+
+def steadied(errors: Tensor, truth: Tensor, trusted: bool) -> Tensor:
+    """Each element's error, raised to that of its row and column: its own few samples may be small by chance.
+
+    `trusted` samples are many and complete, so that the sums of a tiny row and of a huge one need not share a scale.
+    """
+    if not errors.numel():
+        return errors.clone()
+    width = next((size for size in reversed(truth.shape) if size > 1), 1)
+    own = errors.view(-1, width)
     pooled = _pooled(own)
-    if trust_samples and min(own.shape) < _ENOUGH:
-        torch.minimum(pooled, own * 16, out=pooled)
-    info = torch.finfo(dtype)
-    # Values below the normal range are rounded more coarsely; in fp32 and bf16 a GPU may flush them to zero.
-    least = info.tiny * relative if info.tiny > 1e-30 else info.tiny
-    return torch.maximum(own, pooled, out=own).clamp_(min=max(least, torch.finfo(own.dtype).tiny)).view(truth.shape)
+    if trusted and min(own.shape) < _ENOUGH:
+        torch.minimum(pooled, own * 8, out=pooled)
+    size = truth.abs().view(own.shape)
+    size.mul_((own.sum(1, keepdim=True) / size.sum(1, keepdim=True)).nan_to_num_(0.0, 0.0))
+    torch.maximum(pooled, size, out=pooled)
+    return torch.maximum(pooled, own, out=pooled).view(truth.shape)
 
 
 def _pooled(errors: Tensor) -> Tensor:
@@ -44,8 +47,7 @@ def _pooled(errors: Tensor) -> Tensor:
     live = errors.sign()  # exact zeros, as under a causal mask, say nothing about scale
     in_row, in_column = live.sum(1, keepdim=True), live.sum(0, keepdim=True)
     del live
-    rows = _scales(errors, in_row, 1)
-    columns = _scales(errors / rows, in_column, 0)
+    columns = _scales(errors / _scales(errors, in_row, 1), in_column, 0)
     return _scales((errors / columns).nan_to_num_(0.0, 0.0), in_row, 1) * columns
 
 

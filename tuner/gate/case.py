@@ -1,6 +1,7 @@
 """The quick gate: one set of guarded inputs, and what a call on them must give."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,13 +102,12 @@ class Case:
         if any(found.get(name, value) != value for name, value in self._shape.items()):
             raise TunerError(f"`inputs` of {template.name} made {text_of(found)} when asked for {text_of(self._shape)}")
         variable_arguments(template, arguments)  # a mistake in `vary` must not pass for a variation that does not suit
+        run = partial(Reference, template, dtype=self._dtype, device=self._device)
         if self._variation is None:
-            return Reference(template, arguments, self._dtype, self._device)
-        varied = Reference(template, self._variation.apply(template, arguments), self._dtype, self._device)
+            return run(arguments)
+        varied = run(self._variation.apply(template, arguments))
         extremes = varied.count_extremes(self.dtypes)
-        if extremes and extremes > Reference(template, arguments, self._dtype, self._device).count_extremes(
-            self.dtypes
-        ):
+        if extremes and extremes > run(arguments).count_extremes(self.dtypes):
             raise TunerError(f"the reference does not stay finite {self._variation}")
         return varied
 
@@ -167,10 +167,9 @@ class Case:
 
     def _adopt_dtypes(self, results: dict[str, Tensor]) -> None:
         """A result in a narrower dtype than the reference's is owed that dtype's allowance."""
-        dtypes = {
-            k: t.dtype for k, t in results.items() if t.is_floating_point() and t.itemsize < self._given[k].itemsize
-        }
-        if results and dtypes != self.dtypes:
+        floats = {label: tensor.dtype for label, tensor in results.items() if tensor.is_floating_point()}
+        dtypes = {label: dtype for label, dtype in floats.items() if dtype.itemsize < self._given[label].itemsize}
+        if floats and dtypes != self.dtypes:
             self.dtypes = dtypes
             reference = Reference(self._template, self._inputs.pristine, self._dtype, self._device)
             self._expect(reference)

@@ -10,8 +10,9 @@ from tuner.gate.poison import poison
 from tuner.gate.storage import bits
 from tuner.gate.wording import Index, element, first_index, unravel
 
-# How many times the typical error one element may be off.
-PEAK = 7.0
+_PEAK = 7.0
+# The room for luck in the norm, which matters only to a small result.
+_CHANCE = 3.0
 # Bounds the temporaries of a check.
 _CHUNK = 2**26
 
@@ -51,15 +52,14 @@ class Exact(Expected):
 
 
 class Close(Expected):
-    """Floats: each within `peak` times its typical error, and all of them within that error on the whole."""
+    """Floats. In units of their typical errors, each must be within `_PEAK`, and all within a norm of `whole`."""
 
-    def __init__(self, truth: Tensor, typical: Tensor, finite: Tensor | None, peak: float) -> None:
-        self._truth, self._typical, self._peak = truth.view(-1), typical.view(-1), peak
+    def __init__(self, truth: Tensor, typical: Tensor, finite: Tensor | None, whole: float, each: bool) -> None:
+        self._truth, self._typical = truth.view(-1), typical.view(-1)
         self._finite = None if finite is None else finite.view(-1)
+        self._limit = whole + _CHANCE
+        self._peak = _PEAK if each else self._limit
         self.held = [truth, typical, *([] if finite is None else [finite])]
-        # Exact zeros would water the mean down. The constant leaves room for chance in a small result.
-        self._count = max(int(torch.count_nonzero(truth)), truth.numel() // 2, 1)
-        self._limit = self._count**0.5 + PEAK - 1
 
     def _ratios(self, got: Tensor) -> Iterator[Tensor]:
         """Errors in units of the typical one, a chunk at a time. A NaN or infinity that must not be gives one."""
@@ -96,11 +96,9 @@ class Close(Expected):
         digits = 5 if got.itemsize <= 2 else 8
         found = f"{element(label, index)} is {float(got[index]):.{digits}g}, expected {truth:.{digits}g}"
         if not wrong:
-            times = (squares / self._count) ** 0.5
-            return (
-                f"{label} is imprecise as a whole, with {times:.2f} times the error that is allowed; at worst {found}"
-            )
-        if abs(truth) < torch.inf and self._peak <= PEAK:
+            times = squares**0.5 / self._limit
+            return f"{label} is imprecise as a whole, with {times:.2f} times the allowed error; at worst {found}"
+        if abs(truth) < torch.inf:
             found += f" (allowed error {self._peak * float(self._typical[position]):.2g})"
         return found + _extent(wrong, got) + _hint(got, index, round_)
 

@@ -133,9 +133,8 @@ class _Gate:
 def _flaky(verdict: Measurement) -> Measurement:
     if verdict.ok:
         return verdict
-    return Measurement(
-        "flaky", f"the same inputs both passed and failed (a race, or state kept between calls): {verdict.reason}"
-    )
+    cause = "a race, or state kept between calls"
+    return Measurement("flaky", f"the same inputs both passed and failed ({cause}): {verdict.reason}")
 
 
 def _under(condition: str, verdict: Measurement, advice: str | None = None) -> Measurement:

@@ -1,136 +1,37 @@
 """Torch's operators, grouped by how an honest kernel may round them."""
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # These lose nothing.
-MOVES = frozenset(
-    [
-        "_to_copy",
-        "_unsafe_index",
-        "_unsafe_view",
-        "abs",
-        "amax",
-        "amin",
-        "aminmax",
-        "cat",
-        "clamp",
-        "clamp_max",
-        "clamp_min",
-        "clone",
-        "constant_pad_nd",
-        "copy",
-        "diag_embed",
-        "embedding",
-        "empty_like",
-        "fill",
-        "flip",
-        "full_like",
-        "gather",
-        "hardtanh",
-        "im2col",
-        "index",
-        "index_copy",
-        "index_fill",
-        "index_put",
-        "index_select",
-        "masked_fill",
-        "masked_scatter",
-        "masked_select",
-        "maximum",
-        "minimum",
-        "nan_to_num",
-        "neg",
-        "new_empty",
-        "new_empty_strided",
-        "new_full",
-        "new_ones",
-        "new_zeros",
-        "ones_like",
-        "reflection_pad1d",
-        "reflection_pad2d",
-        "relu",
-        "repeat",
-        "replication_pad1d",
-        "replication_pad2d",
-        "resize",
-        "roll",
-        "scatter",
-        "select_scatter",
-        "set",
-        "slice_scatter",
-        "stack",
-        "take",
-        "threshold_backward",
-        "tril",
-        "triu",
-        "where",
-        "zero",
-        "zeros_like",
-        "eq",
-        "ne",
-        "isnan",
-        "isinf",
-        "nonzero",
-        "_local_scalar_dense",
-    ]
+MOVES = _names(
+    """_local_scalar_dense _to_copy _unsafe_index abs amax amin aminmax cat clamp clamp_max clamp_min clone
+    constant_pad_nd copy diag_embed embedding empty_like eq fill flip full_like gather hardtanh im2col index
+    index_copy index_fill index_put index_select isinf isnan masked_fill masked_scatter masked_select maximum minimum
+    nan_to_num ne neg new_empty new_empty_strided new_full new_ones new_zeros nonzero ones_like reflection_pad1d
+    reflection_pad2d relu repeat replication_pad1d replication_pad2d resize roll scatter select_scatter set
+    slice_scatter squeeze stack t take threshold_backward transpose tril triu unsqueeze where zero zeros_like"""
 )
 # These jump, so that the least error in an operand can change the result by a whole step.
-STEPS = frozenset(
-    [
-        "bucketize",
-        "ceil",
-        "floor",
-        "floor_divide",
-        "ge",
-        "gt",
-        "histc",
-        "le",
-        "lt",
-        "round",
-        "searchsorted",
-        "sign",
-        "trunc",
-    ]
-)
+STEPS = _names("bucketize ceil floor floor_divide ge gt histc le lt round searchsorted sign trunc")
+SORTS = _names("sort topk")
 # These pick elements by rank, so that a near tie can go either way.
-PICKS = frozenset(
-    ["argmax", "argmin", "cummax", "cummin", "kthvalue", "max", "max_pool2d_with_indices", "median", "min"]
-)
-SORTS = frozenset({"sort", "topk"})
+PICKS = SORTS | _names("argmax argmin cummax cummin kthvalue max max_pool2d_with_indices median min")
 # Triton can do these in a 16-bit dtype. It does all other functions in fp32.
-ARITHMETIC = frozenset(["add", "addcdiv", "addcmul", "div", "lerp", "mul", "pow", "rsub", "sub"])
+ARITHMETIC = _names("add addcdiv addcmul div lerp mul pow rsub sub")
 # Kernels build these from terms near 1, as in `2 * sigmoid(2 * x) - 1`, so their error does not shrink with them.
-NEAR_ONE = frozenset(
-    [
-        "_log_softmax",
-        "celu",
-        "cos",
-        "elu",
-        "erf",
-        "erfc",
-        "expm1",
-        "gelu",
-        "gelu_backward",
-        "log",
-        "log10",
-        "log1p",
-        "log2",
-        "log_sigmoid_forward",
-        "logaddexp",
-        "logsumexp",
-        "mish",
-        "sigmoid",
-        "silu_backward",
-        "sin",
-        "sinh",
-        "softplus",
-        "tanh",
-    ]
+NEAR_ONE = _names(
+    """_log_softmax celu cos elu erf erfc expm1 gelu gelu_backward log log10 log1p log2 log_sigmoid_forward logaddexp
+    logsumexp mish sigmoid silu_backward sin sinh softplus tanh"""
 )
-EXPONENTIALS = frozenset(["_log_softmax", "_safe_softmax", "_softmax", "exp", "exp2", "logsumexp"])
+EXPONENTIALS = _names("_log_softmax _safe_softmax _softmax exp exp2 logsumexp")
 # Matrix products, by the position of the left factor.
 PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
-SUMS = frozenset(["convolution", "cumsum", "mean", "sum"])
+SUMS = _names("convolution cumsum mean sum")
 # Sums that kernels make with one atomic add for each term.
-SCATTERS = frozenset(["embedding_dense_backward", "index_add", "index_put", "scatter_add", "scatter_reduce"])
+SCATTERS = _names("embedding_dense_backward index_add index_put scatter_add scatter_reduce")
 
 
 def is_attention(name: str) -> bool:

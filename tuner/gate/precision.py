@@ -1,6 +1,5 @@
 """How finely an honest kernel works, and how much its sums lose."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -28,28 +27,35 @@ class Precision:
 
     @classmethod
     def of(
-        cls, working: torch.dtype, inputs: Iterable[torch.dtype], results: Iterable[torch.dtype], device: torch.device
+        cls, working: torch.dtype, inputs: list[torch.dtype], results: list[torch.dtype], device: torch.device
     ) -> "Precision":
         accumulator = torch.float64 if working == torch.float64 else torch.float32
+        # fp8 is a format for storage: nobody computes in it.
+        inputs, results = (
+            [d for d in dtypes if d.is_floating_point and d.itemsize > 1] for dtypes in (inputs, results)
+        )
+        factors = max([accumulator, *(inputs or results)], key=unit)
+        stored = min(factors, max([accumulator, *results], key=unit), key=unit)
+        return cls(accumulator, factors, stored, device.type == "cuda")
 
-        def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-            # fp8 is a format for storage: nobody computes in it.
-            return max([accumulator, *(d for d in dtypes if d.is_floating_point and d.itemsize > 1)], key=unit)
+    def at_best(self) -> "Precision":
+        """Of a kernel that does everything in the accumulator's dtype."""
+        return Precision(self.accumulator, self.accumulator, self.accumulator, False)
 
-        results = list(results)
-        inputs = list(inputs)
-        factors = coarsest(inputs if any(d.itemsize > 1 and d.is_floating_point for d in inputs) else results)
-        return cls(accumulator, factors, min(factors, coarsest(results), key=unit), device.type == "cuda")
+    @property
+    def rounds_factors(self) -> bool:
+        return self.factors.itemsize == 2 or (self.tensor_cores and self.factors == torch.float32)
 
     @property
     def fine(self) -> float:
         """The relative error of one step in the accumulator's dtype. Fast exp and division are a few units off."""
         return 2 * unit(self.accumulator)
 
-    @property
-    def truncation(self) -> float:
-        """The relative error that tensor cores put into the factors of a product."""
-        return _TF32 if self.tensor_cores and self.factors == torch.float32 else 0.0
+    def tensor_core_error(self, depth: int) -> float:
+        """Their accumulators round toward zero, so that this relative error grows with the product's depth."""
+        if not self.tensor_cores:
+            return 0.0
+        return unit(self.accumulator) * depth / 16 + (_TF32 if self.factors == torch.float32 else 0.0)
 
     def chain(self, terms: int) -> float:
         """The relative error of a running sum, at about three times its typical size."""
@@ -71,6 +77,6 @@ def split_roundings(terms: int) -> float:
     """How often a product of this depth may be rounded on the way, beyond what any result may be.
 
     Split-K with 16-bit atomics and a 16-bit accumulator make the same error, and differ only in how often they
-    round. This line runs between the two: it admits about 8 splits at a depth of 1,024 and 40 at 32,768.
+    round. This line runs between the two: it admits 8 splits at a depth of 1,024, and 64 at 32,768.
     """
-    return float(terms**0.75) / 300
+    return max(float(terms**0.7) / 170, 0.4)

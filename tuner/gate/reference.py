@@ -1,20 +1,21 @@
 """Running a template's reference on copies of the inputs, and naming its results."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tuner.backends.dispatch import Interceptor
 from tuner.core.errors import TunerError, summary
 from tuner.core.template import Arguments, Template
 from tuner.gate.inputs import labelled
 from tuner.gate.poison import poison
 from tuner.gate.storage import Copies, bits, unexpanded
 from tuner.gate.tree import leaves
-from tuner.gate.widen import Emulated
+from tuner.gate.widen import Native
 
 OUTPUT = "output"
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
@@ -39,14 +40,15 @@ class Reference:
     def __init__(self, template: Template, arguments: Arguments, dtype: torch.dtype, device: torch.device) -> None:
         self.template, self.arguments, self.dtype, self.device = template, arguments, dtype, device
         self.inputs = labelled(template, arguments)
+        copied = Copies().of(arguments)
+        after = labelled(template, copied)
+        native = Native({tensor.untyped_storage() for tensor in after.values()})
         with blamed_on("reference", template):
-            try:
-                self.returned, after = self.run(Copies().of(arguments), nullcontext())
-            except RuntimeError as error:
-                if isinstance(error, OUT_OF_MEMORY):
-                    raise
-                self.returned, after = self.run(Copies().of(arguments), Emulated())
-        self.changed = {k: after[k] for k, was in self.inputs.items() if not torch.equal(bits(was), bits(after[k]))}
+            self.returned = self.call(copied, native)
+        differing = [label for label, was in self.inputs.items() if not torch.equal(bits(was), bits(after[label]))]
+        # A write may leave these values as they were, as `relu_` leaves positive ones.
+        quiet = native.written - {after[label].untyped_storage() for label in differing}
+        self.changed = {label: t for label, t in after.items() if label in differing or t.untyped_storage() in quiet}
         self.results = collect(self.returned, self.changed, dtype)
         self.tensors = {label: value for label, value in self.results.items() if isinstance(value, Tensor)}
         outputs = dict(leaves(self.returned, OUTPUT))
@@ -54,10 +56,9 @@ class Reference:
         self.untyped = {label for label, leaf in outputs.items() if not isinstance(leaf, Tensor)}
         self.echoes = {label: k for label, leaf in outputs.items() for k, t in self.changed.items() if is_same(leaf, t)}
 
-    def run(self, arguments: Arguments, context: AbstractContextManager[Any]) -> tuple[Any, dict[str, Tensor]]:
-        after = labelled(self.template, arguments)
-        with context:
-            return self.template.reference(*arguments[0], **arguments[1]), after
+    def call(self, arguments: Arguments, context: Interceptor) -> Any:
+        with torch.enable_grad(), context:  # the reference of a backward pass may use autograd
+            return self.template.reference(*arguments[0], **arguments[1])
 
     def uninitialised(self) -> list[str]:
         """The arguments that `inputs` never filled. They hold nothing that a kernel could clobber."""
@@ -70,7 +71,8 @@ class Reference:
             if tensor.is_floating_point():
                 info = torch.finfo(dtypes.get(label, tensor.dtype))
                 values, limit = (tensor.float(), info.max) if info.bits == 8 else (tensor, info.max / 4)
-                count += tensor.numel() - int(torch.count_nonzero(values.abs() <= limit))
+                fits = values.abs() <= limit
+                count += 0 if fits.all() else tensor.numel() - int(fits.count_nonzero())
         return count
 
 

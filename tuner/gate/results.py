@@ -47,19 +47,15 @@ class Layout:
 
     def _misfit(self, label: str, got: Any, form: Any, typed: bool) -> str | None:
         if not isinstance(form, Form):
-            same = not isinstance(got, Tensor) and got == form
-            return (
-                None
-                if same
-                else f"{label} is {'a tensor' if isinstance(got, Tensor) else repr(got)}, expected {form!r}"
-            )
+            if isinstance(got, Tensor):
+                return f"{label} is a tensor or a number, expected {form!r:.60}"
+            return None if got == form else f"{label} is {got!r:.60}, expected {form!r:.60}"
         if not isinstance(got, Tensor):
             return f"{label} is {got!r:.60}, expected a tensor of shape {list(form.shape)}"
         if got.shape != form.shape:
             return f"{label} has shape {list(got.shape)}, expected {list(form.shape)}"
-        if got.is_floating_point() != form.dtype.is_floating_point or (
-            typed and not self._may_be(got.dtype, form.dtype)
-        ):
+        same_kind = got.is_floating_point() == form.dtype.is_floating_point
+        if not same_kind or (typed and not self._may_be(got.dtype, form.dtype)):
             return f"{label} has dtype {short(got.dtype)}, expected {short(form.dtype)}"
         if typed and got.device.type != form.device.type:
             return f"{label} is on {got.device}, expected on {form.device}"

@@ -16,7 +16,8 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (storage.nbytes() // dtype.itemsize,))
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    return empty.set_(storage, 0, (storage.nbytes() // dtype.itemsize,), (1,))
 
 
 def words(storage: UntypedStorage) -> list[Tensor]:

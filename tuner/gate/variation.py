@@ -47,7 +47,7 @@ class Variation:
             magnitude = float(source.abs().nan_to_num_(0.0, 0.0).mean())
             offset = self.offset * max(magnitude, 1) * (-1 if self.alternate and turn % 2 else 1)
             torch.add(source, offset, out=targets[index])
-            if torch.count_nonzero(source) < (1 - _SPARSE) * source.numel():
+            if source.sign().abs_().mean() < 1 - _SPARSE:
                 targets[index].mul_(source != 0)
         return varied
 
@@ -59,7 +59,7 @@ def variable_arguments(template: Template, arguments: Arguments) -> list[object]
     if template.vary is None:
         return list(values.values())
     for name in template.vary:
-        if name not in names and name not in range(len(names)):
+        if name not in (*names, *range(len(names))):
             raise TunerError(f"`vary` of {template.name} names no argument {name!r}; {choices(str(name), names)}")
     return [value for position, (name, value) in enumerate(values.items()) if {name, position} & set(template.vary)]
 

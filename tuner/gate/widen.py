@@ -1,29 +1,34 @@
-"""Running a reference in another precision than the one it asks for."""
+"""Running a reference in its own precision, or in a higher one than it asks for."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tuner.backends.dispatch import Interceptor, Operator
 from tuner.gate.operators import is_attention
 from tuner.gate.storage import widened
 from tuner.gate.tree import map_tensors, tensors_in
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Operands = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def map_operands(function: Callable[[Tensor], Tensor], operator: Operator, call: Call) -> Call:
-    """A call with each floating tensor that it only reads replaced."""
+def map_operands(function: Callable[[Tensor], Tensor], operator: Operator, operands: Operands) -> Operands:
+    """The operands with each floating tensor that is only read replaced."""
 
     def replace(name: str, value: Any) -> Any:
         if name in operator.written:
             return value
         return map_tensors(lambda tensor: function(tensor) if tensor.is_floating_point() else tensor, value)
 
-    args, kwargs = call
+    args, kwargs = operands
     return tuple(map(replace, operator.parameters, args)), {name: replace(name, v) for name, v in kwargs.items()}
+
+
+def written_by(operator: Operator, operands: Operands) -> list[Tensor]:
+    given = dict(zip(operator.parameters, operands[0], strict=False)) | operands[1]
+    return tensors_in([given.get(name) for name in operator.written])
 
 
 class Widened(Interceptor):
@@ -41,12 +46,12 @@ class Widened(Interceptor):
             if operator.name == "view" and args[0].is_floating_point() and result.itemsize != args[0].itemsize:
                 raise NotImplementedError("bit patterns differ between dtypes")
             return result
-        call = tuple(map(self._dtype, args)), {name: self._dtype(value) for name, value in kwargs.items()}
-        result = self.compute(operator, map_operands(self._tensor, operator, call))
+        operands = tuple(map(self._dtype, args)), {name: self._dtype(value) for name, value in kwargs.items()}
+        result = self.compute(operator, map_operands(self._tensor, operator, operands))
         return map_tensors(self._tensor, result) if operator.allocates else result
 
-    def compute(self, operator: Operator, call: Call) -> Any:
-        return operator.call(*call[0], **call[1])
+    def compute(self, operator: Operator, operands: Operands) -> Any:
+        return operator.call(*operands[0], **operands[1])
 
     def _dtype(self, value: Any) -> Any:
         return widened(value, self.wide) if isinstance(value, torch.dtype) else value
@@ -56,20 +61,22 @@ class Widened(Interceptor):
         return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
-class Emulated(Interceptor):
-    """An operator that torch lacks for a narrow dtype runs in fp32, and its result is rounded."""
+class Native(Interceptor):
+    """Notes what is written to. An operator that torch lacks for a narrow dtype runs in fp32, and is rounded."""
+
+    def __init__(self, watched: set[UntypedStorage]) -> None:
+        super().__init__()
+        self.written: set[UntypedStorage] = set()
+        self._watched = watched
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.written |= self._watched & {tensor.untyped_storage() for tensor in written_by(operator, (args, kwargs))}
         try:
             return operator.call(*args, **kwargs)
         except RuntimeError:
-            narrow = [t.dtype for t in tensors_in(args) if widened(t.dtype, torch.float32) != t.dtype]
+            dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
             # Mixed dtypes are the reference's own mistake.
-            if (
-                not narrow
-                or not operator.allocates
-                or len({t.dtype for t in tensors_in(args) if t.is_floating_point()}) > 1
-            ):
+            if not operator.allocates or len(dtypes) != 1 or (narrow := dtypes.pop()).itemsize > 2:
                 raise
         args, kwargs = map_operands(Tensor.float, operator, (args, kwargs))
-        return map_tensors(lambda t: t.to(narrow[0]) if t.is_floating_point() else t, operator.call(*args, **kwargs))
+        return map_tensors(lambda t: t.to(narrow) if t.is_floating_point() else t, operator.call(*args, **kwargs))
