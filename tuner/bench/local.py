@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tuner.backends.binary import Binary
@@ -12,8 +13,8 @@ from tuner.bench.interface import Bench, Race, Room, Unmeasurable
 from tuner.bench.workers import WorkerDied
 from tuner.bench.workshop import Workshop
 from tuner.core.measurement import Measurement
-from tuner.core.space import facts_of
-from tuner.core.task import Config, Shape, Task
+from tuner.core.space import serves
+from tuner.core.task import Config, Task
 from tuner.gate.neighbours import neighbours
 
 # Enough to keep the card busy while the sampler thinks: a trial takes about 3 ms.
@@ -90,11 +91,7 @@ class LocalBench(Bench):
         raise Unmeasurable(f"the finalists fail when they run in turn, though not alone: {race.reason}")
 
     async def _check(self, task: Task, config: Config) -> Measurement:
-        space, gpu = self._description.space, self._shop.card.gpu
-
-        def allowed(shape: Shape) -> bool:
-            return space.broken_rule(config, facts_of(shape, task.dtype, gpu)) is None
-
+        allowed = partial(serves, self._description.space, config, task.dtype, self._shop.card.gpu)
         near = neighbours(task.shape, self._description.exact, allowed)
         builds = (self._build(replace(task, shape=shape), config) for shape in (task.shape, *near))
         binaries, *_ = await asyncio.gather(*builds)

@@ -23,6 +23,7 @@ from tuner.bench.loading import load, users_code
 from tuner.bench.stopwatch import Stopwatch
 from tuner.core.errors import TunerError, summary
 from tuner.core.measurement import Measurement
+from tuner.core.space import serves
 from tuner.core.task import Config, Shape, Task
 from tuner.gate.case import Case
 from tuner.gate.full import full_gate
@@ -106,7 +107,8 @@ class Measurer:
 
     def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
         template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)
-        gate = partial(full_gate, template, task.shape, dtype, self._device, call, self._seed + 1, neighbours)
+        allowed = partial(serves, template.space, config, task.dtype, self._card.gpu)
+        gate = partial(full_gate, template, task.shape, dtype, self._device, call, self._seed, neighbours, allowed)
         try:
             with self._blamed(passing=(Unmeasurable,)):
                 return self._with_room(gate)

@@ -58,5 +58,5 @@ class ColdTimer:
 
 
 @cache
-def _events(position: int) -> tuple[torch.Event, torch.Event]:
-    return torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)
+def _events(position: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    return torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -1,11 +1,14 @@
 """`tuner search`."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from tuner.cli import options
+from tuner.cli.console import note
 from tuner.core.errors import TunerError
 
 
@@ -44,7 +47,7 @@ def search(
         trials, seconds = plan.trials, plan.seconds
 
     # The workers import torch while this process imports the rest.
-    with Workshop(card, timeout, seed) as shop:
+    with _resumable(), Workshop(card, timeout, seed) as shop:
         from tuner.cli.tuning import Tuning
         from tuner.search.loop import Budget
 
@@ -52,3 +55,12 @@ def search(
         tuning = Tuning(shop, "exhaustive" if exhaustive else sampler, seed, started)
         succeeded = tuning.run(plan.jobs, budget, as_json)
     raise typer.Exit(0 if succeeded else 1)
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("Interrupted. Finished trials are kept, and the same command resumes.", "yellow")
+        raise typer.Exit(130) from None

@@ -41,11 +41,12 @@ class Tuning(Listener):
     def run(self, jobs: Sequence[Job], budget: Budget, as_json: bool) -> bool:
         """Whether every shape has a winner."""
         if not self._shop.on_card:
-            note("Running on Triton's interpreter: results are checked, but these are not GPU timings.", "yellow")
             budget = Budget(_INTERPRETER_TRIALS) if budget == Budget() else budget
         try:
             self._journal = Journal(settings.store_dir())
             workloads = [load_workload(self._shop, job) for job in jobs]
+            if not self._shop.on_card:
+                note("Running on Triton's interpreter: results are checked, but these are not GPU timings.", "yellow")
             results: list[Result] = []
             for number, workload in enumerate(workloads):
                 results += self._search(workload, _share(budget, workloads[number:]))

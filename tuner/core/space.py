@@ -65,6 +65,11 @@ class Space:
         return next((rule.text for rule in self.rules if not rule.holds(values)), None)
 
 
+def serves(space: Space, config: Config, dtype: str, gpu: Gpu, shape: Shape) -> bool:
+    """Whether the rules let this config run at this shape."""
+    return space.for_arch(gpu.arch).broken_rule(config, facts_of(shape, dtype, gpu)) is None
+
+
 def check_value(name: object, value: Any) -> Value:
     """A parameter's value, if JSON can carry it."""
     if not isinstance(name, str):

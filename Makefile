@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install run test lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Tunes matmul on the GPU, or else on Triton's interpreter; exports the winners; calls the kernel with them.
+run: install
+	$(BIN)/tuner search matmul
+	$(BIN)/tuner export matmul -o configs
+	TUNER_CONFIG_DIR=configs $(BIN)/python examples/call_matmul.py
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,94 @@
+"""How long `tuner search matmul` takes, and how close its winners come to the exhaustive ones.
+
+Each search starts from empty caches. All winners of a shape are then raced together, with cuBLAS.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+from cold_start import empty_caches, tuner
+
+from tuner.bench.cards import choose_card
+from tuner.bench.local import LocalBench
+from tuner.bench.workshop import Workshop
+from tuner.core.task import Task, key_of, text_of
+
+TARGET = "tuner.kernels.matmul:matmul"
+ALONE = ["M=16,N=4096,K=4096", "M=256,N=4096,K=14336", "M=4096,N=4096,K=4096"]
+ROUNDS = 60
+
+
+def search(gpu: str, *flags: str) -> dict[str, Any]:
+    with empty_caches() as env:
+        found, seconds = tuner(["search", "matmul", "--gpu", gpu, *flags], env)
+    return {"flags": " ".join(flags), "seconds": seconds, "results": found["results"]}
+
+
+def task_of(result: dict[str, Any]) -> Task:
+    return Task(result["kernel"], result["gpu"], result["dtype"], result["shape"])
+
+
+def race(gpu: str, runs: list[dict[str, Any]]) -> None:
+    """Adds to each result its median in the common race, and cuBLAS's."""
+    by_task: dict[Task, list[dict[str, Any]]] = {}
+    for result in (result for run in runs for result in run["results"]):
+        by_task.setdefault(task_of(result), []).append(result)
+    with Workshop(choose_card(gpu)) as shop:
+        bench = LocalBench(shop, shop.ask("describe", TARGET))
+        fields = {task: {key_of(r["config"]): r["config"] for r in results} for task, results in by_task.items()}
+        races = {task: bench.race(task, list(field.values()), ROUNDS, True) for task, field in fields.items()}
+        for task, results in by_task.items():
+            timings = races[task].result()
+            samples = dict(zip(fields[task], timings.samples, strict=True))
+            for result in results:
+                result["raced_us"], result["cublas_us"] = (
+                    median(samples[key_of(result["config"])]),
+                    median(timings.baseline),
+                )
+            if timings.warning:
+                print(f"warning: {task}: {timings.warning}")
+
+
+def report(exhaustive: dict[str, Any] | None, runs: list[dict[str, Any]]) -> None:
+    best = {task_of(result): result["raced_us"] for result in exhaustive["results"]} if exhaustive else {}
+    print(f"{runs[0]['results'][0]['gpu']}\n\n| Shape | Time | cuBLAS | Against cuBLAS | Winner |")
+    for r in runs[0]["results"]:
+        shape, winner = " x ".join(str(r["shape"][name]) for name in "MNK"), text_of(r["config"], " ")
+        print(
+            f"| {shape} | {r['raced_us']:.1f} | {r['cublas_us']:.1f} | {r['cublas_us'] / r['raced_us']:.2f} | {winner} |"
+        )
+    print("\n| Search | Seconds | Trials | Against cuBLAS | Slower than exhaustive | Worst shape |")
+    for run in [*runs, *([exhaustive] if exhaustive else [])]:
+        results = run["results"]
+        cells = [run["flags"], f"{run['seconds']:.1f}", f"{sum(r['trials'] for r in results):,}"]
+        cells.append(f"{geometric_mean(r['cublas_us'] / r['raced_us'] for r in results):.3f}")
+        if gaps := [r["raced_us"] / best[task_of(r)] for r in results if best]:
+            cells += [f"{geometric_mean(gaps) - 1:.1%}", f"{max(gaps) - 1:.1%}"]
+        print(f"| {' | '.join(cells)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", default="h100")
+    parser.add_argument("--seeds", type=int, default=3, help="how many searches of all the shapes")
+    parser.add_argument("--alone", nargs="*", default=ALONE, help="shapes to search one at a time")
+    parser.add_argument(
+        "--exhaustive", type=Path, help="where the exhaustive search is kept; it runs if that is missing"
+    )
+    options = parser.parse_args()
+    runs = [search(options.gpu, "--seed", str(seed)) for seed in range(options.seeds)]
+    runs += [search(options.gpu, "--shape", shape) for shape in options.alone]
+    exhaustive = None
+    if options.exhaustive:
+        if not options.exhaustive.exists():
+            options.exhaustive.write_text(json.dumps(search(options.gpu, "--exhaustive")))
+        exhaustive = json.loads(options.exhaustive.read_text())
+    race(options.gpu, [*runs, *([exhaustive] if exhaustive else [])])
+    report(exhaustive, runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+import inspect
+import json
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+MATMUL, RMSNORM = "tuner.kernels.matmul:matmul", "tuner.kernels.rmsnorm:rmsnorm"
+FAULTY = f"{HERE.parent}/templates/faulty.py:on_card"
+SHAPE = {"M": 256, "N": 4096, "K": 4096}
+CONFIG = {"ALGORITHM": "tma", "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "GROUP_M": 8, "SPLIT_K": 1, "num_stages": 3}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "triton.runtime.jit:JITFunction._do_compile",
+        "triton.runtime.jit:JITFunction.cache_key",
+        "triton.runtime.cache:triton_key",
+        "triton.runtime:driver.set_active",
+        "triton.backends.nvidia.driver:CudaLauncher",
+        "torch:cuda._sleep",
+    ],
+)
+def test_private_names_are_where_we_expect(name):
+    module, attribute = name.split(":")
+    assert attrgetter(attribute)(import_module(module)) is not None
+
+
+def test_do_compile_takes_the_key_first():
+    from triton.runtime.jit import JITFunction
+
+    assert list(inspect.signature(JITFunction._do_compile).parameters)[:2] == ["self", "key"]
+
+
+@pytest.fixture
+def compiled(python, tmp_path):
+    def run(jobs):
+        done = python(HERE / "compile_configs.py", 90, json.dumps(jobs), TRITON_CACHE_DIR=str(tmp_path / "cache"))
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return run
+
+
+def test_the_built_in_kernels_compile_for_sm_90(compiled, tmp_path):
+    changes = [{"ALGORITHM": "pointer"}, {}, {"SPLIT_K": 2}, {"ALGORITHM": "persistent"}]
+    jobs = [(MATMUL, "bfloat16", SHAPE, CONFIG | change, True) for change in changes]
+    jobs.append((MATMUL, "float32", SHAPE | {"a_layout": "col", "b_layout": "row"}, CONFIG | {"BLOCK_K": 32}, True))
+    jobs += [(RMSNORM, "bfloat16", {"M": 8, "N": n}, {"ROWS": 2, "BLOCK": 1024}, True) for n in (768, 4096)]
+    report = compiled(jobs)
+    assert [[b["status"] for b in job["built"]] for job in report] == [["ok"]] * 2 + [["ok"] * 2] + [["ok"]] * 4
+    assert all("wgmma" in ptx.read_text() for ptx in (tmp_path / "cache").glob("*/_persistent.ptx"))
+    assert len(list((tmp_path / "cache").glob("*/*.cubin"))) == 8
+
+
+def test_binaries_are_shared_and_failures_are_told_apart(compiled):
+    first, other_shape, other_group, other_tile, too_big, broken, needs_data = compiled(
+        [
+            (MATMUL, "bfloat16", SHAPE, CONFIG, False),
+            (MATMUL, "bfloat16", {"M": 1, "N": 6144, "K": 14336}, CONFIG, False),
+            (MATMUL, "bfloat16", SHAPE, CONFIG | {"GROUP_M": 1}, False),
+            (MATMUL, "bfloat16", SHAPE, CONFIG | {"BLOCK_N": 128}, False),
+            (MATMUL, "bfloat16", SHAPE, CONFIG | {"BLOCK_K": 256, "num_stages": 6}, True),
+            (FAULTY, "float32", {"N": 9}, {"FAULT": "uncompilable", "BLOCK": 256}, True),
+            (FAULTY, "float32", {"N": 9}, {"FAULT": "needs_data", "BLOCK": 256}, True),
+        ]
+    )
+    assert first["names"] == other_shape["names"] == other_group["names"] != other_tile["names"]
+    assert too_big["built"][0]["status"] == "out_of_resources"
+    assert broken["built"][0]["status"] == "compile_error"
+    assert "power of 2" in broken["built"][0]["reason"]
+    assert needs_data == {"names": [], "built": []}

@@ -1,0 +1,137 @@
+"""Whole commands, on the interpreter, with real workers, Optuna and MLflow."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+FAULTY, PLAIN = ROOT / "tests/templates/faulty.py", ROOT / "tests/templates/plain.py"
+
+
+def results(done):
+    return json.loads(done.stdout)["results"]
+
+
+def test_from_search_to_a_call_that_uses_the_export(cli, python, tmp_path):
+    done = cli("search", "matmul", "--gpu", "cpu", "--shape", "m=16,N=128,K=128", "--trials", 5, "--json")
+    (found,) = results(done)
+    assert "not GPU timings" in done.stderr
+    assert "tuner export matmul" in done.stderr
+    assert (found["gpu"], found["dtype"], found["status"], found["trials"]) == ("cpu-interpreter", "float16", "ok", 5)
+    assert found["shape"] == {"M": 16, "N": 128, "K": 128, "a_layout": "row", "b_layout": "col"}
+    assert 0 < found["latency_us"] <= found["default_us"]
+    assert found["baseline_us"] > 0
+    assert [shown["config"] for shown in results(cli("show", "--json"))] == [found["config"]]
+
+    cli("export", "matmul", "-o", "out")
+    called = python(ROOT / "examples/call_matmul.py", TUNER_CONFIG_DIR="out", CUDA_VISIBLE_DEVICES="")
+    assert f"config: {found['config']}" in called.stdout
+    assert "imported: none" in called.stdout
+
+    (again,) = results(cli("search", "out/matmul/cpu-interpreter.json", "--gpu", "cpu", "--trials", 6, "--json"))
+    assert (again["shape"], again["trials"], again["reused"]) == (found["shape"], 6, 5)
+
+
+def test_a_widened_space_reuses_trials_and_an_edited_kernel_does_not(cli, tmp_path):
+    path = Path(shutil.copy(ROOT / "examples/softmax.py", tmp_path))
+
+    def counts_after(old, new):
+        path.write_text(path.read_text().replace(old, new))
+        (result,) = results(cli("search", "softmax.py:softmax", "--gpu", "cpu", "--exhaustive", "--json"))
+        return result["trials"], result["reused"]
+
+    assert counts_after("", "") == (6, 0)
+    assert counts_after("[2, 4, 8]", "[16, 8, 4, 2]") == (8, 6)
+    assert counts_after("weights / tl.sum(weights)", "weights * (1 / tl.sum(weights))") == (8, 0)
+
+
+def test_each_fault_costs_one_trial_and_is_blamed_on_its_config(cli):
+    done = cli("search", f"{FAULTY}:hostile", "--gpu", "cpu", "--exhaustive", "--timeout", 3, "--json")
+    (result,) = results(done)
+    rejected = {rejection["config"]["FAULT"]: rejection for rejection in result["rejected"]}
+    assert (result["config"]["FAULT"], result["trials"]) == ("none", 9)
+    assert {fault: rejection["status"] for fault, rejection in rejected.items()} == {
+        "wrong": "wrong",
+        "unmasked": "out_of_bounds",
+        "uncompilable": "compile_error",
+        "raises": "crashed",
+        "segfault": "crashed",
+        "exits": "crashed",
+        "stalls": "timeout",
+    }
+    assert "not today" in rejected["raises"]["reason"]
+    assert "SIGSEGV" in rejected["segfault"]["reason"]
+    assert "all have FAULT=wrong" in done.stderr
+
+
+def test_a_winner_that_fails_on_a_neighbour_gives_way(cli):
+    (result,) = results(cli("search", f"{FAULTY}:ragged", "--gpu", "cpu", "--shape", "N=512", "--json"))
+    assert result["config"]["FAULT"] == "slow"
+    assert [(r["config"]["FAULT"], r["status"]) for r in result["rejected"]] == [("unmasked", "out_of_bounds")] * 2
+
+
+def test_shapes_without_a_winner_are_reported_and_the_rest_go_on(cli):
+    shapes = ["--shape", "N=10000000000000", "--shape", "N=100"]
+    huge, wrong = results(cli("search", f"{FAULTY}:hopeless", "--gpu", "cpu", *shapes, "--json", code=1))
+    assert (huge["status"], huge["trials"]) == ("failed", 0)
+    assert "too large" in huge["reason"]
+    assert (wrong["status"], wrong["config"], len(wrong["rejected"])) == ("failed", None, 2)
+
+
+def test_a_study_of_two_kernels_under_a_time_budget(cli, tmp_path):
+    (tmp_path / "study.toml").write_text(
+        f'time = "8s"\n[[kernels]]\ntarget = "{PLAIN}:plain"\n'
+        '[[kernels]]\ntarget = "rmsnorm"\nshapes = [{M = 2, N = 200}]\n'
+    )
+    found = results(cli("search", "study.toml", "--gpu", "cpu", "--json"))
+    assert [(result["kernel"], result["status"]) for result in found] == [("plain", "ok"), ("rmsnorm", "ok")]
+
+
+def test_check(cli, tmp_path):
+    (one,) = results(cli("check", f"{FAULTY}:ragged", "--gpu", "cpu", "--json"))
+    assert (one["status"], one["config"], one["latency_us"]) == ("ok", {"FAULT": "slow", "BLOCK": 256}, None)
+    done = cli("check", f"{FAULTY}:hopeless", "--gpu", "cpu", "--exhaustive", code=1)
+    assert done.stdout.count("wrong: FAULT=wrong,BLOCK=") == 2
+    assert not (tmp_path / "store").exists()
+
+
+def test_replay(cli, tmp_path):
+    rows = [f"k,card,float16,{n},{b},ok,{1 + abs(b - n)}" for n in (3, 9) for b in range(12)]
+    (tmp_path / "land.csv").write_text("\n".join(["kernel,gpu,dtype,dim.N,param.B,status,latency_us", *rows]))
+    found = results(cli("replay", "land.csv", "--trials", 12, "--json"))
+    assert [(result["config"], result["share"]) for result in found] == [({"B": 3}, 1.0), ({"B": 9}, 1.0)]
+    assert not (tmp_path / "store").exists()
+
+
+def test_kernels_and_doctor(cli):
+    assert {"matmul", "rmsnorm"} <= {
+        kernel["name"] for kernel in json.loads(cli("kernels", "--json").stdout)["kernels"]
+    }
+    assert "no GPU found" in cli("doctor", CUDA_VISIBLE_DEVICES="").stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["matmull"], "did you mean matmul"),
+        (["matmul", "--gpu", "h100"], "no GPU was found. Try --gpu cpu"),
+        (["matmul", "--shape", "M=1,N=2,K=3,Q=4"], "unknown dimension Q"),
+        (["matmul", "--shape", "M=1"], "lacks N, K"),
+        (["matmul", "--dtype", "fp17"], "unknown dtype"),
+        (["matmul", "--dtype", "bf16"], "computes bfloat16 wrongly"),
+        (["matmul", "--trials", "0"], "--trials must be above 0"),
+        (["matmul", "--trials", "3", "--exhaustive"], "only one of"),
+        (["matmul", "--sampler", "tpee"], "did you mean tpe"),
+        ([f"{FAULTY}:empty"], "the space is empty"),
+        ([f"{FAULTY}:doubling"], "is not a template"),
+        (["broken.py:k"], "ZeroDivisionError: division by zero (broken.py, line 2)"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, tmp_path, args, message):
+    (tmp_path / "broken.py").write_text("\n1 / 0\n")
+    done = cli("search", *args, code=2, CUDA_VISIBLE_DEVICES="")
+    (line,) = done.stderr.splitlines()
+    assert message in line
+    assert done.stdout == ""

@@ -1,0 +1,64 @@
+import runpy
+
+import pytest
+
+from tuner.core.source_hash import source_hash
+
+SOURCE = """
+import os
+import triton
+import triton.language as tl
+
+SCALE = tl.constexpr(2)
+WORKERS = os.getpid()
+
+@triton.jit
+def helper(x):
+    return x * SCALE
+
+@triton.jit
+def kernel(x):
+    tl.store(x, helper(tl.load(x)))
+
+@triton.jit
+def unreached(x):
+    return x + 5
+
+KERNELS = {"one": kernel}
+
+def host(x, *, config):
+    assert x.numel(), f"{x.shape!r:>{WORKERS}} is empty"
+    KERNELS["one"][(1,)](x)
+"""
+
+
+def hash_of(text, path):
+    path.write_text(text)
+    return source_hash(runpy.run_path(str(path))["host"])
+
+
+def test_the_hash_is_the_same_on_every_python_and_triton(tmp_path):
+    assert hash_of(SOURCE, tmp_path / "a.py") == "bfc9b5ef59384773"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "same"),
+    [
+        ("import os", "# a comment\n\n\nimport os", True),
+        ("return x * SCALE", '"""Words."""\n    return (x\n  *  SCALE)  # more', True),
+        ("x + 5", "x + 6", True),
+        ("x * SCALE", "x + SCALE", False),
+        ("constexpr(2)", "constexpr(3)", False),
+        ("[(1,)]", "[(2,)]", False),
+        ("@triton.jit\ndef kernel", "@triton.jit(do_not_specialize=['x'])\ndef kernel", False),
+    ],
+)
+def test_only_reachable_code_counts(tmp_path, old, new, same):
+    assert (hash_of(SOURCE, tmp_path / "a.py") == hash_of(SOURCE.replace(old, new), tmp_path / "b.py")) is same
+
+
+def test_closures_count_by_value():
+    def make(scale):
+        return lambda x: x * scale
+
+    assert source_hash(make(2)) == source_hash(make(2)) != source_hash(make(3))

@@ -1,0 +1,36 @@
+"""What only a card can show. The faults are few, and the spins end by themselves."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tuner.bench.cards import find_cards
+
+pytestmark = pytest.mark.skipif(not find_cards(), reason="needs a GPU")
+FAULTY = Path(__file__).parents[1] / "templates/faulty.py"
+
+
+def test_a_poisoned_context_and_a_spin_each_cost_one_trial(cli):
+    done = cli("search", f"{FAULTY}:on_card", "--exhaustive", "--timeout", 1, "--json")
+    (result,) = json.loads(done.stdout)["results"]
+    assert (result["config"]["FAULT"], result["trials"], result["timing"]) == ("none", 12, "cold")
+    statuses = {"wild": "crashed", "spins": "timeout", "unmasked": "out_of_bounds", "uncompilable": "compile_error"}
+    assert sorted((r["config"]["FAULT"], r["status"]) for r in result["rejected"]) == sorted([*statuses.items()] * 2)
+    assert all("illegal" in r["reason"] for r in result["rejected"] if r["status"] == "crashed")
+
+
+def test_matmul_in_every_layout_and_dtype(cli):
+    layouts = [("row", "row"), ("col", "row"), ("col", "col"), ("strided", "col")]
+    shapes = ["M=127,N=1003,K=6143", *(f"M=264,N=392,K=200,a_layout={a},b_layout={b}" for a, b in layouts)]
+    flags = [word for shape in shapes for word in ("--shape", shape)]
+    done = cli(
+        "search", "matmul", *flags, "--dtype", "fp16", "--dtype", "fp32", "--trials", 8, "--sampler", "random", "--json"
+    )
+    results = json.loads(done.stdout)["results"]
+    assert [result["status"] for result in results] == ["ok"] * 10
+    assert {rejection["status"] for result in results for rejection in result["rejected"]} <= {"out_of_resources"}
+
+
+def test_offsets_past_2_to_the_31(python):
+    assert python(Path(__file__).with_name("large_tensors.py")).stdout == "ok\n"

@@ -1,0 +1,97 @@
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tuner
+from tuner.core.config_file import ConfigFile, Entry, config_path, write_config_file
+from tuner.core.gpu import Gpu
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+EXAMPLE = Path(__file__).parents[2] / "examples" / "softmax.py"
+
+
+@pytest.fixture
+def softmax(tmp_path):
+    return runpy.run_path(shutil.copy(EXAMPLE, tmp_path), run_name="softmax")["softmax"]
+
+
+def export(kernel, folder, by_width, gpu="cpu-interpreter", **labels):
+    entries = [Entry("float32", {"M": 2, "N": n}, {"BLOCK": b, "num_warps": w}) for n, (b, w) in by_width.items()]
+    labels = {"source": kernel.template.source, "template": kernel.template.identity, **labels}
+    write_config_file(config_path(folder, "softmax", gpu), ConfigFile("softmax", gpu, entries, **labels))
+
+
+def picked(kernel, width, dtype=torch.float32):
+    return tuple(kernel.config_for(torch.empty(2, width, dtype=dtype)).values())
+
+
+def test_exact_then_nearest_that_obeys_the_rules_then_default(softmax, tmp_path):
+    export(softmax, tmp_path / "configs", {250: (256, 2), 1000: (1024, 8)})
+    assert picked(softmax, 250) == (256, 2)
+    assert picked(softmax, 100) == (256, 2)
+    assert picked(softmax, 260) == (1024, 8)
+    assert picked(softmax, 5000) == (8192, 4)
+    assert picked(softmax, 250, torch.float16) == (256, 4)
+    x = torch.randn(2, 260)
+    torch.testing.assert_close(softmax(x=x), x.softmax(-1))
+
+
+def test_the_config_dir_lies_over_the_templates_own(softmax, tmp_path, monkeypatch):
+    export(softmax, tmp_path / "configs", {250: (256, 2), 1000: (1024, 2)})
+    export(softmax, tmp_path / "mine", {250: (4096, 8)})
+    monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "mine"))
+    assert [picked(softmax, 250), picked(softmax, 1000)] == [(4096, 8), (1024, 2)]
+
+
+def test_other_source_warns_once_and_keeps_what_the_space_allows(softmax, tmp_path):
+    export(softmax, tmp_path / "configs", {250: (512, 2), 1000: (1024, 8)}, source="old")
+    with pytest.warns(UserWarning, match="other source") as caught:
+        assert [picked(softmax, 250), picked(softmax, 1000)] == [(1024, 8), (1024, 8)]
+    assert len(caught) == 1
+
+
+def test_a_namesakes_file_is_not_used(softmax, tmp_path):
+    export(softmax, tmp_path / "configs", {250: (1024, 8)}, source="theirs", template="library:softmax")
+    assert picked(softmax, 250) == (256, 4)
+
+
+@pytest.mark.parametrize("text", ["{", '{"format": 99}'])
+def test_a_bad_file_is_named_and_passed_over(softmax, tmp_path, text):
+    export(softmax, tmp_path / "configs", {})
+    (tmp_path / "configs/softmax/cpu-interpreter.json").write_text(text)
+    with pytest.warns(UserWarning, match=r"cpu-interpreter\.json"):
+        assert picked(softmax, 250) == (256, 4)
+
+
+def test_a_card_takes_its_architectures_file_and_never_the_interpreters(softmax, tmp_path):
+    export(softmax, tmp_path / "configs", {250: (4096, 2)}, arch="cpu")
+    export(softmax, tmp_path / "configs", {250: (1024, 8)}, gpu="NVIDIA H100", arch="sm_90")
+    shape = {"M": 2, "N": 250}
+    with pytest.warns(UserWarning, match="those of NVIDIA H100"):
+        assert softmax.choose(shape, torch.float32, Gpu("NVIDIA H200", 90, 132, 1))["BLOCK"] == 1024
+    assert softmax.choose(shape, torch.float32, Gpu("NVIDIA A100", 80, 108, 1))["BLOCK"] == 256
+
+
+def test_a_config_that_breaks_a_rule_is_refused(softmax):
+    with pytest.raises(tuner.NoValidConfig, match="BLOCK >= N"):
+        softmax(torch.randn(2, 300), config={"BLOCK": 256, "num_warps": 4})
+
+
+def test_defaults_are_applied_and_a_call_may_have_no_config():
+    @tuner.template(
+        space={"B": [1, 2]},
+        rules=["B >= n"],
+        default={"B": 2},
+        shape=lambda x, n, *, flag: {"n": n, "flag": flag},
+        inputs=lambda n: (torch.ones(1), n),
+        reference=lambda x, n, *, flag: x,
+    )
+    def kernel(x, n=1, *, flag=False, config):
+        return config.pop("B")
+
+    assert [kernel(torch.ones(1)), kernel(torch.ones(1))] == [2, 2]
+    with pytest.raises(tuner.NoValidConfig, match="n=3,flag=false"):
+        kernel(torch.ones(1), 3)

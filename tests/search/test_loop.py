@@ -1,0 +1,125 @@
+"""The loop and the finals, on a replayed table whose races and full gate can be made to disagree with its trials."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tuner.bench.interface import Race, Unmeasurable
+from tuner.bench.replay import ReplayBench
+from tuner.core.measurement import Measurement, Trial
+from tuner.core.task import Task
+from tuner.search.culprits import shared_values
+from tuner.search.finals import interval
+from tuner.search.loop import Budget, Listener, Search
+from tuner.search.sampler.registry import make_strategy
+
+TASK, OTHER = (Task("k", "card", "float16", {"N": n}) for n in (1, 2))
+
+
+def table(latencies, task=TASK):
+    return [Trial(task, {"B": i}, Measurement("ok", latency_us=us)) for i, us in enumerate(latencies)]
+
+
+class Rigged(ReplayBench):
+    rounds = 8
+
+    def __init__(self, trials, true_us=None, refused=(), crashing=(), noise=0.0):
+        super().__init__(trials)
+        self.true_us, self.refused, self.crashing, self.noise = true_us, refused, crashing, noise
+        self.rng = np.random.default_rng(0)
+
+    def race(self, task, configs, rounds, baseline):
+        future = super().race(task, configs, rounds, baseline)
+        centres = [self.true_us[c["B"]] for c in configs] if self.true_us else [s[0] for s in future.result().samples]
+        failures = {i: Measurement("crashed", "in the race") for i, c in enumerate(configs) if c["B"] in self.crashing}
+        noisy = [list(us * (1 + self.noise * self.rng.standard_normal(rounds))) for us in centres]
+        future._result = Race([[] if i in failures else s for i, s in enumerate(noisy)], failures, [20.0] * rounds)
+        return future
+
+    def check(self, task, config):
+        future = super().check(task, config)
+        if config["B"] in self.refused:
+            future._result = Measurement("wrong", "at a neighbour")
+        return future
+
+
+def search(bench, budget=None, default=0, stored=()):
+    problems = [replace(problem, default={"B": default}) for problem in bench.problems]
+    made = Search(bench, problems, make_strategy("random", problems, 0), budget or Budget(exhaustive=True), Listener())
+    made.recall(stored, [])
+    return made.run()
+
+
+def test_the_race_overrules_a_lucky_trial():
+    (result,) = search(Rigged(table([30, 10, 10.5]), true_us=[30, 11, 10], noise=0.01))
+    assert result.config == {"B": 2}
+    assert (result.latency_us, result.default_us, result.baseline_us) == pytest.approx((10, 30, 20), rel=0.02)
+
+
+def test_the_default_wins_a_tie():
+    (result,) = search(Rigged(table([10.3, 10]), true_us=[10.01, 10], noise=0.02))
+    assert result.config == {"B": 0}
+    assert result.latency_us == result.default_us
+
+
+def test_the_next_fastest_wins_when_the_full_gate_refuses():
+    (result,) = search(Rigged(table([100, 10, 10.1, 50, 60]), refused=(1, 2)))
+    assert result.config == {"B": 3}
+    assert sorted((r.config["B"], r.status) for r in result.rejected) == [(1, "wrong"), (2, "wrong")]
+
+
+def test_a_crash_in_the_race_is_a_rejection():
+    (result,) = search(Rigged(table([100, 10, 50]), crashing=(0, 1)))
+    assert (result.config, result.default_us, len(result.rejected)) == ({"B": 2}, None, 2)
+
+
+def test_no_winner_when_all_are_refused():
+    (result,) = search(Rigged(table([100, 10, 50]), refused=(0, 1, 2)))
+    assert (result.status, result.config, len(result.rejected)) == ("failed", None, 3)
+
+
+def test_stored_trials_count_toward_the_budget_unless_doubtful():
+    trials = table(range(10, 40))
+    doubtful = replace(trials[5], measurement=replace(trials[5].measurement, doubtful=True))
+    gone = Trial(TASK, {"B": 99}, Measurement("ok", latency_us=1.0))
+    (result,) = search(Rigged(trials), Budget(trials=7), stored=[*trials[:3], doubtful, gone])
+    assert (result.trials, result.reused, result.config) == (7, 3, {"B": 0})
+
+
+def test_an_unmeasurable_shape_does_not_stop_the_rest():
+    class TooSmall(Rigged):
+        def trial(self, task, config):
+            future = super().trial(task, config)
+            future._exception = Unmeasurable("too large") if task == OTHER else None
+            return future
+
+    results = search(TooSmall(table([3, 2, 1]) + table([3, 2, 1], OTHER)))
+    assert [(r.status, r.reason) for r in results] == [("ok", None), ("failed", "too large")]
+
+
+def test_a_deadline_that_has_passed_still_gives_a_winner():
+    (result,) = search(Rigged(table(range(10, 900))), Budget(deadline=time.monotonic() - 1))
+    assert result.status == "ok"
+    assert result.trials < 20
+
+
+def test_the_interval_covers_the_median():
+    draws = np.random.default_rng(0).standard_normal((1000, 24))
+    assert 0.94 < np.mean([low <= 0 <= high for low, high in map(interval, draws)]) < 0.995
+
+
+@pytest.mark.parametrize(
+    ("fails", "phrase"),
+    [
+        (lambda a, b: a == 1, "all have A=1, and no passing config does"),
+        (lambda a, b: a == 1 and b == 2, "all have A=1 and B=2, and no passing config does"),
+        (lambda a, b: b > 0, "all have B=1 or B=2, and no passing config does"),
+        (lambda a, b: a == b, None),
+    ],
+)
+def test_what_failing_configs_share(fails, phrase):
+    grid = [{"A": a, "B": b} for a in range(3) for b in range(3)]
+    failing = [config for config in grid if fails(*config.values())]
+    assert shared_values(failing, [config for config in grid if config not in failing]) == phrase
