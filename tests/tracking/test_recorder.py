@@ -114,12 +114,17 @@ def test_results_wait_while_the_server_is_down_or_hangs_and_then_arrive_once(tmp
 
 @pytest.mark.parametrize(
     "uri",
-    ["https://ann:hunter2@host/x", "postgresql://ann:hun/ter2#@host/db", "mysql://host/db?password=hunter%32"],
+    [
+        "https://ann:hunter2@host/x",
+        "postgresql://ann:hun/ter2#@host/db",
+        "mysql://host/db?password=hunter%32",
+        "mysql://host/db?password=hun@ter2",
+    ],
 )
 def test_credentials_stay_out_of_messages(tmp_path, monkeypatch, uri):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     address = Address.of(tmp_path)
-    piece = "ter2" if "/ter2" in uri else "hunter2"
+    piece = "ter2" if "hunter" not in uri else "hunter2"
     message = address.scrub(f"{address}: cannot reach {uri}, nor parse '{piece}'")
     assert "ter2" not in message and "hun" not in message
-    assert "://host/" in message and "cannot reach" in message
+    assert ("://***" if "=hun@" in uri else "://host/") in message and "cannot reach" in message

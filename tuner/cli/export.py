@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli.console import note, print_json, say, warn
+from tuner.cli.options import Json
 from tuner.cli.show import GpuFilter
 from tuner.core import settings
 from tuner.core.errors import TunerError
@@ -36,7 +37,7 @@ def export(
     form: Annotated[Format, typer.Option("--format", help="Config files, or every trial as CSV.")] = Format.tuner,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite an existing file; do not merge.")] = False,
     allow_unwell: Annotated[bool, typer.Option("--allow-unwell", help="Include winners from an unwell card.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Write a kernel's winners to the JSON files that it reads when it is called."""
     if form is Format.landscape:

@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 from tuner.cli.console import note, warn
+from tuner.cli.options import Json
 from tuner.core import settings
+from tuner.core.task import Task
 
 GpuFilter = Annotated[
     str | None, typer.Option("--gpu", metavar="NAME", help="Only this GPU, such as h100 or cpu. Default: all.")
@@ -17,11 +19,10 @@ def show(
         str | None, typer.Argument(metavar="[KERNEL]", help="A name, file.py:name or module:name. Default: all.")
     ] = None,
     gpu: GpuFilter = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show the winners that searches have recorded."""
     from tuner.cli.table import Row, print_rows
-    from tuner.core.config_file import Entry
     from tuner.tracking.address import Address
     from tuner.tracking.reader import read_runs
     from tuner.tracking.selection import standings
@@ -30,7 +31,7 @@ def show(
     found = standings(read_runs(store, warn), kernel, gpu)
     rows = []
     for standing in found:
-        for run in sorted(standing.runs, key=lambda run: Entry(run.result.task.dtype, run.result.task.shape, {}).order):
+        for run in sorted(standing.runs, key=lambda run: _order(run.result.task)):
             extra = {
                 "target": standing.owner.target,
                 "source": run.origin.source,
@@ -49,3 +50,8 @@ def show(
             )
     if not found:
         note(f"No results in {Address.of(store)} yet. To make some: tuner search {kernel or 'KERNEL'}")
+
+
+def _order(task: Task) -> tuple[object, ...]:
+    """By dtype, then as the columns read, with numbers in their own order."""
+    return task.dtype, [(name, isinstance(value, str), value) for name, value in task.shape.items()]

@@ -51,9 +51,11 @@ def print_rows(rows: Sequence[Row], as_json: bool) -> None:
 
 
 def _json(row: Row) -> dict[str, Any]:
-    # `to_json` deep-copies, which thousands of rejections make slow.
-    rejected = [vars(rejection) for rejection in row.result.rejected]
-    return {**replace(row.result, rejected=[]).to_json(), "rejected": rejected, **row.extra}
+    """As `Result.to_json`, whose deep copies take seconds for thousands of results."""
+    data = vars(row.result) | {"rejected": [vars(rejection) for rejection in row.result.rejected], **row.extra}
+    task = row.result.task
+    del data["task"]
+    return {"kernel": task.kernel, "gpu": task.gpu, "dtype": task.dtype, "shape": task.shape, **data}
 
 
 def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:

@@ -35,7 +35,7 @@ class Address:
         query = public.partition("?")[2]
         text = text.replace(self.uri, str(self)).replace(f"{login}@", "")
         # A parser that trips on a password's `/` or `#` quotes only a piece of it.
-        secrets = {login, query, *re.split("[:/?#@]", login), *re.findall("=([^&]+)", query)}
+        secrets = {login, query, *re.split("[:/?#@=&]", login), *re.findall("=([^&]+)", query)}
         for secret in sorted(secrets | set(map(unquote, secrets)), key=len, reverse=True):
             if secret:
                 text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
@@ -45,4 +45,6 @@ class Address:
         """The URI without its login, and that login."""
         scheme, slashes, rest = self.uri.partition("://") if "://" in self.uri else ("", "", self.uri)
         login, _, place = rest.rpartition("@")
+        if "?" in login:  # that @ may be inside a query's password, so nothing is safe to show
+            return scheme + slashes + "***", rest
         return scheme + slashes + place, login

@@ -15,7 +15,7 @@ from tuner.tracking.delivery import deliver
 from tuner.tracking.layout import RECORD_TAG
 from tuner.tracking.outbox import Outbox
 
-_PAGE = 1000
+_PAGE = 200  # a busy server takes so long over 1,000 runs that it would pass for one that hangs
 
 
 class Connection:

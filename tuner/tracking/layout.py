@@ -26,7 +26,7 @@ RECORD_TAG = "tuner.record."
 _MAX_VALUE = 5000
 _MAX_NAME = 240
 # Every run is read by `show`, so each keeps only a sample of a long list. The journal has them all.
-MAX_REJECTED_CHARACTERS = 12_000
+MAX_REJECTED_CHARACTERS = 6000
 
 
 def name_of(run: Run) -> str:

@@ -1,5 +1,6 @@
 """Reading the live runs back, after delivering any that wait."""
 
+import gc
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing
@@ -34,6 +35,22 @@ def read_runs(store: Path, warn: Callable[[str], None]) -> list[Run]:
                 records = courier.fetch(_PATIENCE_S)
     except (TunerError, sqlite3.Error, OSError) as error:
         raise TunerError(f"cannot read MLflow at {address}: {error}") from None
+    gc.disable()  # none of these objects is garbage, and looking for some would double the time
+    try:
+        return sorted(_decode(records, warn), key=lambda run: run.id)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def deliver_waiting(store: Path, warn: Callable[[str], None]) -> None:
+    if Outbox(store).waiting():
+        with closing(Courier(store)) as courier:
+            if warning := courier.flush(_PATIENCE_S):
+                warn(warning)
+
+
+def _decode(records: Records, warn: Callable[[str], None]) -> list[Run]:
     runs, skipped = [], []
     for mlflow_id, tags in records.items():
         try:
@@ -42,14 +59,7 @@ def read_runs(store: Path, warn: Callable[[str], None]) -> list[Run]:
             skipped.append(f"run {mlflow_id}: {error if isinstance(error, TunerError) else 'its record is damaged'}")
     if skipped:
         warn(f"left out {skipped[0]}" + (f" (and {len(skipped) - 1} more)" if skipped[1:] else ""))
-    return sorted(runs, key=lambda run: run.id)
-
-
-def deliver_waiting(store: Path, warn: Callable[[str], None]) -> None:
-    if Outbox(store).waiting():
-        with closing(Courier(store)) as courier:
-            if warning := courier.flush(_PATIENCE_S):
-                warn(warning)
+    return runs
 
 
 def _read_database(database: Path) -> Records:
