@@ -1,5 +1,6 @@
 """A bench that looks measurements up in a recorded landscape."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
@@ -14,7 +15,7 @@ from tuner.core.task import Config, Task, Value, text_of
 
 T = TypeVar("T")
 
-_BATCH = 4
+_MAX_BATCH = 4
 
 
 class TableDomain(Domain):
@@ -47,6 +48,8 @@ class ReplayBench(Bench):
             Problem(task, TableDomain([trial.config for trial in by_task[task]]))
             for task in sorted(by_task, key=lambda t: (t.kernel, t.gpu, t.dtype, list(map(_order, t.shape.values()))))
         ]
+        # No more than a kernel has tasks, so that each proposal can rest on all of its task's earlier results.
+        self._batch = min([_MAX_BATCH, *Counter(task.kernel for task in by_task).values()])
         self._names = {problem.task: list(problem.domain.values) for problem in self.problems}
         self._table = {
             task: {self._key(task, trial.config): trial.measurement for trial in own} for task, own in by_task.items()
@@ -57,7 +60,7 @@ class ReplayBench(Bench):
         return min((m.latency_us for m in self._table[task].values() if m.latency_us is not None), default=None)
 
     def room(self) -> Room:
-        return Room(_BATCH, _BATCH)
+        return Room(self._batch, self._batch)
 
     def trial(self, task: Task, config: Config) -> Future[Measurement]:
         found = self._table[task].get(self._key(task, config))

@@ -1,36 +1,71 @@
 """The configs that a task has left to try."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tuner.core.domain import Domain, Rows
 from tuner.core.task import Config
+from tuner.search.sampler.encoding import as_number
+
+_LIMIT = 20_000
+_EVERY_VALUE = 32  # a longer list of numbers is crossed in strides of 1, 2, 4, ...
 
 
 class Pool:
     """All of a small domain. Of a large one, a sample that is drawn again when it runs out."""
 
-    def __init__(self, domain: Domain, limit: int, rng: np.random.Generator) -> None:
-        self.domain = domain
-        self._limit, self._rng = limit, rng
-        self._taken: set[bytes] = set()
+    def __init__(self, domain: Domain, rng: np.random.Generator) -> None:
+        self.domain, self._rng = domain, rng
+        self._multipliers = rng.integers(2**63, size=len(domain.values))
+        self._taken: set[int] = set()
+        # Each parameter's positions, in rising order of value.
+        self.orders = [np.argsort([as_number(v) or 0 for v in vs], kind="stable") for vs in domain.values.values()]
+        self._ranks = [np.argsort(order) for order in self.orders]
         self._draw()
+
+    def _codes(self, rows: Rows) -> NDArray[np.int64]:
+        """A hash of each row."""
+        return np.asarray(rows @ self._multipliers)
 
     def _draw(self) -> None:
         # Asking for more than were taken leaves an untried row, if the domain has one.
-        self.rows, self.complete = self.domain.candidates(self._limit + len(self._taken), self._rng)
-        self._places = {row.tobytes(): i for i, row in enumerate(self.rows)}
-        self._free = np.array([key not in self._taken for key in self._places], bool)
+        rows, self._complete = self.domain.candidates(_LIMIT + len(self._taken), self._rng)
+        self._sorted, places = np.unique(self._codes(rows), return_index=True)
+        self._rows, self._free = rows[places], ~np.isin(self._sorted, list(self._taken))
 
     def take(self, config: Config) -> None:
         if (row := self.domain.encode(config)) is not None:
-            self._taken.add(row.tobytes())
-            if (place := self._places.get(row.tobytes())) is not None:
+            self._taken.add(code := int(self._codes(row[None])[0]))
+            place = np.searchsorted(self._sorted, code)
+            if place < len(self._sorted) and self._sorted[place] == code:
                 self._free[place] = False
 
-    def offers(self, row: Rows) -> bool:
-        return row.tobytes() not in self._taken and bool(self.domain.allows(row[None])[0])
-
-    def left(self) -> Rows:
-        if not self.complete and not self._free.any():
+    def sample(self, most: int) -> Rows:
+        """Untried rows at random. Empty only if there is none."""
+        if not self._complete and not self._free.any():
             self._draw()
-        return self.rows[self._free]
+        free = np.flatnonzero(self._free)
+        return self._rows[self._rng.choice(free, min(most, len(free)), replace=False)]
+
+    def untried(self, rows: Rows, besides: Rows | None = None) -> Rows:
+        """Those of `rows` that are allowed and untried, each once."""
+        codes, places = np.unique(self._codes(rows), return_index=True)
+        keep = np.ones(len(codes), bool) if besides is None else ~np.isin(codes, self._codes(besides))
+        if self._complete and len(self._sorted):
+            found = np.minimum(np.searchsorted(self._sorted, codes), len(self._sorted) - 1)
+            return rows[places[keep & (self._sorted[found] == codes) & self._free[found]]]
+        rows = rows[places[keep & np.array([code not in self._taken for code in codes.tolist()], bool)]]
+        return rows[self.domain.allows(rows)]
+
+    def around(self, rows: Rows) -> Rows:
+        """The rows that differ from these in one parameter, whether allowed or not."""
+        moved = [rows[:0]]
+        for i, (order, ranks) in enumerate(zip(self.orders, self._ranks, strict=True)):
+            if len(order) <= _EVERY_VALUE:
+                targets = np.tile(order, len(rows))
+            else:
+                strides = 2 ** np.arange(len(order).bit_length())
+                targets = order.take(ranks[rows[:, i], None] + np.r_[strides, -strides], mode="clip").ravel()
+            moved.append(np.repeat(rows, len(targets) // max(len(rows), 1), axis=0))
+            moved[-1][:, i] = targets
+        return np.concatenate(moved)

@@ -23,6 +23,10 @@ def make_strategy(name: str, problems: Sequence[Problem], seed: int) -> Strategy
         from tuner.search.sampler.exhaustive import Exhaustive
 
         return Exhaustive(problems, seed)
-    from tuner.search.sampler.studies import Studies
+    if name in _OPTUNA:
+        from tuner.search.sampler.studies import Studies
 
-    return Studies(_OPTUNA.get(name, "TPESampler"), problems, seed)
+        return Studies(_OPTUNA[name], problems, seed)
+    from tuner.search.sampler.surrogate import Surrogate
+
+    return Surrogate(problems, seed)

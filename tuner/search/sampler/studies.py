@@ -13,10 +13,11 @@ from tuner.bench.interface import Problem, Room
 from tuner.core.domain import Domain, Rows
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Key, Task, key_of
+from tuner.search.sampler.encoding import as_number
 from tuner.search.sampler.pool import Pool
 from tuner.search.strategy import Strategy
 
-_POOL = 20_000
+_NEAREST_OF = 2000
 _DRAWS = 4  # then the nearest config left stands in, since a sampler that has converged repeats itself for ever
 _PATIENCE = 100  # trials in a row that gain under 1%
 
@@ -26,35 +27,32 @@ class _TaskStudy:
 
     def __init__(self, domain: Domain, sampler: optuna.samplers.BaseSampler, rng: np.random.Generator) -> None:
         self._study = optuna.create_study(sampler=sampler)
-        self._pool, self._rng = Pool(domain, _POOL, rng), rng
-        self._distributions: dict[str, BaseDistribution] = {}
-        self._orders: list[list[int]] = []
-        for name, listed in domain.values.items():
-            numbers = [value for value in listed if isinstance(value, int | float)]
-            if len(numbers) == len(listed):
-                self._distributions[name] = IntDistribution(0, len(listed) - 1)
-                self._orders.append(np.argsort(numbers).tolist())
-            else:
-                self._distributions[name] = CategoricalDistribution(range(len(listed)))
-                self._orders.append(list(range(len(listed))))
+        self._pool = Pool(domain, rng)
+        self._orders: list[list[int]] = [order.tolist() for order in self._pool.orders]
+        self._distributions: dict[str, BaseDistribution] = {
+            name: CategoricalDistribution(range(len(listed)))
+            if None in map(as_number, listed)
+            else IntDistribution(0, len(listed) - 1)
+            for name, listed in domain.values.items()
+        }
         self.running: dict[Key, optuna.Trial | None] = {}
         self._best = math.inf
         self.since_gain = 0
 
     def ask(self) -> Config | None:
-        left = self._pool.left()
+        left = self._pool.sample(_NEAREST_OF)
         if not len(left):
             return None
         for draw in range(_DRAWS):
             trial = self._study.ask(self._distributions)
             chosen = zip(self._orders, self._distributions, strict=True)
             row: Rows = np.array([order[trial.params[name]] for order, name in chosen], np.int32)
-            if self._pool.offers(row):
+            if len(self._pool.untried(row[None])):
                 break
             if draw < _DRAWS - 1:
                 self._study.tell(trial, state=TrialState.FAIL)
         else:
-            row = left[np.argmin((left != row).sum(axis=1) + self._rng.random(len(left)))]
+            row = left[np.argmin((left != row).sum(axis=1))]
         config = self._pool.domain.decode(row)
         self.start(config, trial)
         return config

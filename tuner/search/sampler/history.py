@@ -1,0 +1,95 @@
+"""Every result so far, by task, and how the tasks differ."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuner.bench.interface import Problem
+from tuner.core.domain import Domain
+from tuner.core.task import Config, Task, Value
+from tuner.search.sampler.covariance import Floats, Indices
+from tuner.search.sampler.encoding import Columns, Encoding, as_number
+
+_MAX_EXCESS = 20  # in knees: a config 20 times slower than the best teaches no more than one 100 times slower
+
+
+@dataclass(frozen=True)
+class Table:
+    """A task's results, as the model takes them."""
+
+    x: Columns
+    y: Floats  # 0 for the best; grows ever more slowly with the loss
+    ok: NDArray[np.bool_]
+    best_first: Indices
+    rank: Floats  # which to keep when not all fit: the best, mixed with a random few that show the lie of the land
+
+
+class Record:
+    def __init__(self, index: int, domain: Domain, encoding: Encoding, knee: float | None) -> None:
+        self.index = index
+        self.configs: list[Config] = []
+        self._domain, self._encoding, self._knee = domain, encoding, knee
+        self._losses: list[float] = []
+        self._lots: list[float] = []
+        self._table: Table | None = None
+
+    def add(self, config: Config, loss: float, lot: float) -> None:
+        self.configs.append(config)
+        self._losses.append(loss)
+        self._lots.append(lot)
+
+    def table(self) -> Table:
+        """Needs one result or more."""
+        known = [] if self._table is None else [self._table.x]
+        if self._table is None or len(self._table.x) < len(self.configs):
+            x = np.concatenate([*known, self._encoding.of_configs(self._domain, self.configs[sum(map(len, known)) :])])
+            losses = np.array(self._losses)
+            ok, y = np.isfinite(losses), np.zeros(len(losses))
+            if ok.any():
+                excess = losses[ok] - losses.min()
+                knee = self._knee or float(np.median(excess) or excess.max() or 1) / 2
+                y[ok] = np.log1p(np.minimum(excess / knee, _MAX_EXCESS))
+            best_first = np.argsort(losses, kind="stable")
+            rank = np.minimum(np.argsort(best_first), 2 * np.argsort(np.argsort(self._lots)) + 0.5) + 1
+            self._table = Table(x, y, ok, best_first, rank)
+        return self._table
+
+
+class History:
+    """`knee` is the excess over the best loss past which differences count less; None takes it from the results."""
+
+    def __init__(self, problems: Sequence[Problem], encoding: Encoding, knee: float | None) -> None:
+        self._problems, self._encoding, self._knee = problems, encoding, knee
+        self._dimensions = list(dict.fromkeys(name for problem in problems for name in problem.task.shape))
+        self._label_numbers: dict[Value, int] = {}
+        self._sizes = np.empty((0, len(self._dimensions)))
+        self._labels = np.empty((0, len(self._dimensions) + 2), int)
+        self.gap_count = 3 * len(self._dimensions) + 2
+        self.records: list[Record] = []
+        self._by_task: dict[Task, Record] = {}
+        for problem in problems:
+            self._add(problem.task, problem.domain)
+
+    def record(self, task: Task) -> Record:
+        return self._by_task.get(task) or self._add(task, None)
+
+    def _add(self, task: Task, domain: Domain | None) -> Record:
+        values = [task.shape.get(name) for name in self._dimensions]
+        sizes = [math.log2(max(abs(as_number(value) or 0), 1)) for value in values]
+        labels = [task.gpu, task.dtype, *(value if as_number(value) is None else "" for value in values)]
+        numbers = [self._label_numbers.setdefault(label, len(self._label_numbers)) for label in labels]
+        self._sizes, self._labels = np.vstack([self._sizes, sizes]), np.vstack([self._labels, numbers])
+        if domain is None:  # a stored task borrows the features of the nearest one in this search
+            gaps = self.gaps(np.array([len(self.records)]), np.arange(len(self._problems)))
+            domain = self._problems[gaps[0].sum(axis=1).argmin()].domain
+        self._by_task[task] = Record(len(self.records), domain, self._encoding, self._knee)
+        self.records.append(self._by_task[task])
+        return self.records[-1]
+
+    def gaps(self, these: Indices, those: Indices) -> Floats:
+        """For each pair: each size's log ratio and its square, then whether each label differs."""
+        ratios = np.abs(self._sizes[these, None] - self._sizes[those]) / 4
+        return np.concatenate([ratios / 2, ratios**2 / 2, self._labels[these, None] != self._labels[those]], axis=2)

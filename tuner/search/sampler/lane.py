@@ -1,0 +1,104 @@
+"""One task's progress: what it has in flight, how fresh its forecast is, and whether it should stop."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tuner.bench.interface import Problem
+from tuner.core.domain import Rows
+from tuner.core.task import Config, Key, key_of
+from tuner.search.sampler.forecast import Forecast
+from tuner.search.sampler.pool import Pool
+
+_GAIN = 0.01
+_MIN_TRIALS = 100
+_PATIENCE = 50
+_HOPE = 0.001
+_MAX_PATIENCE = 160
+_MAX_IN_FLIGHT = 32
+_DRAWS_PER_FIT = 12
+
+
+class Lane:
+    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
+        self.task, self.domain, self._rng = problem.task, problem.domain, rng
+        self.in_flight: dict[Key, Config] = {}
+        self.forecast: Forecast | None = None
+        self.configs: list[Config] = []  # those of the forecast
+        self.exhausted = False
+        self.passed = False  # the forecast holds no compiled config that is worth a trial
+        self._results = self._last_gain = 0
+        self._best = self._hope = math.inf
+        self._draws = self._results_at_fit = self._all_results_at_fit = 0
+        self._untaken: list[Config] = []
+        self._rows: list[Rows] = []
+        self._rows_seen = 0
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool(self.domain, self._rng)
+
+    @property
+    def pool(self) -> Pool:
+        """Listing a domain takes a while, so it waits for the task's first turn."""
+        while self._untaken:
+            self._pool.take(self._untaken.pop())
+        return self._pool
+
+    def start(self, config: Config) -> None:
+        self.in_flight[key_of(config)] = config
+        self._take(config)
+
+    def finish(self, config: Config, loss: float) -> None:
+        if self.in_flight.pop(key_of(config), None) is None:
+            self._take(config)
+        self._results += 1
+        if loss < self._best - _GAIN:
+            self._best, self._last_gain = loss, self._results
+
+    def _take(self, config: Config) -> None:
+        self._untaken.append(config)
+        if self.forecast is not None and config in self.configs:
+            self.forecast.worth[self.configs.index(config)] = 0
+
+    def rows_of(self, configs: Sequence[Config]) -> Rows:
+        """The domain's rows for a list of configs that only ever grows."""
+        self._rows += [row for row in map(self.domain.encode, configs[self._rows_seen :]) if row is not None]
+        self._rows_seen = max(self._rows_seen, len(configs))
+        return np.array(self._rows, np.int32).reshape(len(self._rows), len(self.domain.values))
+
+    def renew(self, forecast: Forecast, all_results: int) -> None:
+        self.forecast, self.configs = forecast, [self.domain.decode(row) for row in forecast.rows]
+        self.exhausted, self.passed = not self.configs, False
+        self._draws, self._results_at_fit, self._all_results_at_fit = 0, self._results, all_results
+        self._hope = float(forecast.gains(1.0).max(initial=0))
+
+    def draw(self, place: int) -> None:
+        assert self.forecast is not None
+        self.forecast.draw(place)
+        self._draws += 1
+
+    def turn(self, unlimited: bool) -> int:
+        return self._all_results_at_fit if unlimited else self._results + len(self.in_flight)
+
+    def stale(self, all_results: int, tasks: int) -> bool:
+        """Each result counts at first; later it takes a share of them to change the picture."""
+        return (
+            self.forecast is None
+            or self._results - self._results_at_fit > self._results // 60
+            or all_results - self._all_results_at_fit > tasks + all_results // 20
+            or self._draws >= _DRAWS_PER_FIT
+            or not self.forecast.worth.any()
+        )
+
+    def crowded(self, left: int | None) -> bool:
+        """Whether to wait for results, so that a quota is not spent before anything is learned."""
+        return len(self.in_flight) >= (_MAX_IN_FLIGHT if left is None else max(2, left // 4))
+
+    def settled(self) -> bool:
+        if self.exhausted:
+            return not self.in_flight
+        idle = self._results - self._last_gain
+        return self._results >= _MIN_TRIALS and idle >= (_PATIENCE if self._hope < _HOPE else _MAX_PATIENCE)

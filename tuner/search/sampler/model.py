@@ -1,0 +1,144 @@
+"""The surrogate model: results of all tasks in, a forecast for one task out."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from tuner.bench.interface import Problem
+from tuner.core.domain import Domain, Rows
+from tuner.core.task import Config, Task
+from tuner.search.sampler.covariance import Covariance, Floats, Indices, Points
+from tuner.search.sampler.encoding import Columns, Encoding
+from tuner.search.sampler.forecast import Forecast
+from tuner.search.sampler.history import History, Record
+from tuner.search.sampler.pool import Pool
+from tuner.search.sampler.posterior import Belief, Posterior, expected_improvement
+from tuner.search.sampler.trends import FailureTrend
+
+# A fit sees this much at most, so that its cost does not grow with the trials or the tasks.
+_OWN_POINTS, _OTHER_POINTS, _ALL_POINTS, _OTHER_TASKS, _IN_FLIGHT = 200, 150, 260, 12, 48
+_RANDOM_FIRST = 4
+_RANDOM_ROWS = 300
+_SHORTLIST = 64
+_POLISH = 2.0
+_FAIL_POWER = 2
+_LIKE_POWER = 3
+_STEPS = 4
+
+
+@cache
+def _threads() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+class Model:
+    def __init__(self, problems: Sequence[Problem], rng: np.random.Generator, knee: float | None) -> None:
+        self.encoding = Encoding([problem.domain for problem in problems], rng)
+        self._history = History(problems, self.encoding, knee)
+        self._covariance = Covariance(self.encoding.columns, self._history.gap_count)
+        self._failures = FailureTrend(self.encoding.columns)
+        self._rng, self._unit = rng, knee or 1.0
+        self._count = self._failures_due = self._fits = 0
+        self._shortlists: dict[Task, Rows] = {}
+
+    def observe(self, task: Task, config: Config, loss: float) -> None:
+        """Lower is better, and infinite is a failure."""
+        if config.keys() == set(self.encoding.names):
+            self._history.record(task).add(config, loss, self._rng.random())
+            self._count += 1
+
+    def forecast(self, task: Task, pool: Pool, in_flight: Sequence[Config], favoured: Rows) -> Forecast:
+        """Holds the best of `favoured` too, however they rank. Empty only if the pool is."""
+        # The matrices are small, and the other cores are compiling.
+        with _threads().limit(limits=1, user_api="blas"):
+            own, rows = self._history.record(task), pool.sample(_RANDOM_ROWS)
+            teachers = self._teachers(own)
+            informed = self._count >= _RANDOM_FIRST and any(r.table().ok[kept].any() for r, kept in teachers)
+            if not informed or not len(rows):
+                return self._blind(pool.domain, rows[:_SHORTLIST])
+            posterior, best, unit = self._fit(own, teachers, pool.domain, in_flight[-_IN_FLIGHT:])
+            leaders = self._leaders([own], pool.domain)
+            borrowed = self._leaders([record for record, _ in teachers], pool.domain)
+            favoured = pool.untried(favoured)
+            known = [rows, self._shortlists.get(task, rows[:0]), pool.around(leaders), borrowed]
+            rows = np.concatenate([favoured, pool.untried(np.concatenate(known), besides=favoured)])
+            x = self.encoding.of_rows(pool.domain, rows)
+            belief = posterior.at(x)
+            level = belief.mean.min() if best is None else best
+
+            def score(rows: Rows, x: Columns, belief: Belief) -> tuple[Floats, Floats]:
+                worth = unit * np.clip(1 - self._failures.chance(x) - belief.surprise, 0.01, 1) ** _FAIL_POWER
+                if len(leaders):
+                    worth[(rows != leaders[0]).sum(axis=1) == 1] *= _POLISH
+                return worth, worth * expected_improvement(
+                    level - belief.mean, np.sqrt(belief.variance + posterior.noise)
+                )
+
+            gains = score(rows, x, belief)[1]
+            top = np.argsort(-gains)
+            keep = np.union1d(top[:_SHORTLIST], top[top < len(favoured)][:_SHORTLIST])
+            # One step uphill in each fit; the shortlist carries the climb on to the next.
+            rows = np.concatenate([rows[keep], pool.untried(pool.around(rows[top[:4]]), besides=rows)])
+            x = self.encoding.of_rows(pool.domain, rows)
+            belief = posterior.at(x)
+            worth, gains = score(rows, x, belief)
+            keep = np.union1d(np.arange(len(keep)), np.argsort(-gains)[:_SHORTLIST])
+            self._shortlists[task] = rows[keep]
+            covariance = posterior.covariance(x[keep], belief.explained[keep])
+            return Forecast(rows[keep], x[keep], level - belief.mean[keep], covariance, posterior.noise, worth[keep])
+
+    def _blind(self, domain: Domain, rows: Rows) -> Forecast:
+        ones = np.ones(len(rows))
+        return Forecast(rows, self.encoding.of_rows(domain, rows), 0 * ones, np.diag(ones), 1.0, ones)
+
+    def _teachers(self, own: Record) -> list[tuple[Record, Indices]]:
+        """The task's own results, and those of the tasks most like it: the more alike, the more of them."""
+        records = self._history.records
+        self._covariance.set_task_count(len(records))
+        gaps = self._history.gaps(np.array([own.index]), np.arange(len(records)))[0]
+        likeness = self._covariance.likeness(own.index, gaps)
+        closest = (records[i] for i in np.argsort(-likeness) if i != own.index and records[i].configs)
+        others = [record for _, record in zip(range(_OTHER_TASKS), closest, strict=False)]
+        teachers = [(own, np.argsort(own.table().rank)[:_OWN_POINTS])] if own.configs else []
+        if others:
+            room = min(_OTHER_POINTS, _ALL_POINTS - min(len(own.configs), _OWN_POINTS))
+            ranks = [record.table().rank / (likeness[record.index] + 0.05) ** _LIKE_POWER for record in others]
+            cut = np.sort(np.concatenate(ranks))[:room][-1]
+            teachers += [(record, np.flatnonzero(rank <= cut)) for record, rank in zip(others, ranks, strict=True)]
+        return teachers
+
+    def _leaders(self, records: Sequence[Record], domain: Domain) -> Rows:
+        """The best few configs of each record, where the domain has them."""
+        best = [r.configs[i] for r in records if r.configs for i in r.table().best_first[:3] if r.table().ok[i]]
+        rows = [row for row in map(domain.encode, best) if row is not None]
+        return np.array(rows, np.int32).reshape(len(rows), len(domain.values))
+
+    def _fit(
+        self, own: Record, teachers: Sequence[tuple[Record, Indices]], domain: Domain, in_flight: Sequence[Config]
+    ) -> tuple[Posterior, float | None, float]:
+        """The posterior, the task's best result on its scale, and the loss that one unit of that scale stands for."""
+        if self._count >= self._failures_due:
+            tables = [record.table() for record in self._history.records if record.configs]
+            self._failures.fit(np.concatenate([t.x for t in tables]), 1.0 - np.concatenate([t.ok for t in tables]))
+            self._failures_due = self._count + 1 + self._count // 25
+        tasks = list(dict.fromkeys([own.index, *(record.index for record, _ in teachers)]))
+        ok = np.concatenate([record.table().ok[kept] for record, kept in teachers])
+        order = np.argsort(~ok, kind="stable")
+        x = np.concatenate([record.table().x[kept] for record, kept in teachers])[order]
+        y = np.concatenate([record.table().y[kept] for record, kept in teachers])[ok]
+        slots = np.concatenate([np.full(len(kept), tasks.index(record.index)) for record, kept in teachers])[order]
+        surprise = ~ok[order] - self._failures.chance(x)
+        if in_flight:
+            x = np.concatenate([x, self.encoding.of_configs(domain, in_flight)])
+            slots = np.concatenate([slots, np.zeros(len(in_flight), np.intp)])
+        points = Points(x, slots, np.array(tasks), self._history.gaps(np.array(tasks), np.array(tasks)))
+        centre, spread = y.mean(), max(y.std(), 0.1)
+        y = (y - centre) / spread
+        self._fits += 1
+        # Early on the settings have far to go, and a step is cheap.
+        for _ in range(int(np.clip(_STEPS * 40 / len(y), 1, _STEPS)) if self._fits < 250 else self._fits % 3 == 0):
+            self._covariance.learn(points.head(len(y)), y)
+        best = -centre / spread if own.configs and own.table().ok.any() else None
+        return Posterior(self._covariance, points, y, surprise), best, spread * self._unit
