@@ -79,10 +79,9 @@ def passes_allclose(entry: Any, device: torch.device) -> bool:
 def entries_for(device: str) -> list[Any]:
     from suite import ENTRIES  # Triton must not be imported before TRITON_INTERPRET is set
 
-    if device == "cpu":
-        return [entry for entry in ENTRIES if not entry.needs_card]
-    twins = [entry for entry in ENTRIES if entry.dtype == torch.float16 and entry.bfloat16]
-    return [*ENTRIES, *(replace(entry, dtype=torch.bfloat16) for entry in twins)]
+    entries = [entry for entry in ENTRIES if device in entry.devices]
+    twins = [entry for entry in entries if device == "cuda" and entry.dtype == torch.float16 and entry.bfloat16]
+    return [*entries, *(replace(entry, dtype=torch.bfloat16) for entry in twins)]
 
 
 def run_entry(device: str, number: int, seed: int) -> Outcome:

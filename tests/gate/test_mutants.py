@@ -5,7 +5,7 @@ from .suite import ENTRIES
 
 # The interpreter computes with numpy, which warns of the overflows that the gate provokes.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-RUNNABLE = [entry for entry in ENTRIES if not entry.needs_card]
+RUNNABLE = [entry for entry in ENTRIES if "cpu" in entry.devices]
 
 
 @pytest.mark.parametrize("entry", RUNNABLE, ids=lambda entry: entry.name)

@@ -7,15 +7,17 @@ from tuner.gate.precision import ROUNDING, Precision, unit
 
 # The room that is left above the simulated errors, and above what the reference itself loses.
 SIMULATED, OWN_LOSS = 1.5, 2.0
-# How many times the error of one rounding any result may have. fp8 gets less: nobody computes in it.
-_FLOOR, _FP8_FLOOR = 2.4, 1.3
+# How many times the error of one rounding any result may have. A sum's own errors are all simulated, while a fused
+# operator may hide several roundings. fp8 gets less: nobody computes in it.
+_FLOOR, _SUM_FLOOR, _FP8_FLOOR = 2.6, 2.1, 1.3
 # A row or column with fewer samples than this says too little about its own scale.
 _ENOUGH = 16
 
 
-def floor(dtype: torch.dtype, precision: Precision) -> float:
+def floor(dtype: torch.dtype, precision: Precision, summed: bool = False) -> float:
     """The relative error that a result of this dtype may always have."""
-    return max(ROUNDING * unit(dtype) * (_FLOOR if dtype.itemsize > 1 else _FP8_FLOOR), 4 * precision.fine)
+    times = _FP8_FLOOR if dtype.itemsize == 1 else _SUM_FLOOR if summed else _FLOOR
+    return max(ROUNDING * unit(dtype) * times, 4 * precision.fine)
 
 
 def least(dtype: torch.dtype, precision: Precision) -> float:

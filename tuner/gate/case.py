@@ -94,7 +94,10 @@ class Case:
 
     def _run_reference(self) -> Reference:
         template = self._template
-        torch.manual_seed(self._seed)
+        # torch.manual_seed also records a stack trace for each kind of device that is not in use, which is slow.
+        torch.default_generator.manual_seed(self._seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed_all(self._seed)
         with blamed_on("inputs", template), PoisonedAllocations():
             arguments = template.make_inputs(self._shape, self._dtype, self._device)
         with blamed_on("shape", template):

@@ -98,7 +98,7 @@ class Close(Expected):
         if not wrong:
             times = squares**0.5 / self._limit
             return f"{label} is imprecise as a whole, with {times:.2f} times the allowed error; at worst {found}"
-        if abs(truth) < torch.inf:
+        if worst < torch.inf:
             found += f" (allowed error {self._peak * float(self._typical[position]):.2g})"
         return found + _extent(wrong, got) + _hint(got, index, round_)
 

@@ -53,7 +53,8 @@ class _Gate:
     def verdicts(self, neighbours: Sequence[Shape], allowed: Callable[[Shape], bool]) -> Iterator[Measurement]:
         yield from self._repeated()
         for number, ladder in enumerate(self._ladders()):
-            yield self._varied(self._shape, ladder, number % ROUNDS)
+            # Inputs that cannot be varied still get a fresh seed.
+            yield self._varied(self._shape, ladder, number % ROUNDS) or self._reseeded()
         for number, near in enumerate(neighbours):
             verdict = self._neighbour(near, number == 0)
             if verdict is not None:
@@ -99,17 +100,21 @@ class _Gate:
         far = 200 if self._dtype == torch.bfloat16 else 1000
         return [Variation(offset=sign * offset) for offset in ((16, 4) if self._steep else (far, 100, 8, 1))]
 
-    def _varied(self, shape: Shape, ladder: list[Variation], round_: int) -> Measurement:
+    def _reseeded(self) -> Measurement:
+        return _under("with other random inputs", self._check(self._case(self._shape), 0))
+
+    def _varied(self, shape: Shape, ladder: list[Variation], round_: int) -> Measurement | None:
+        """None if no variation suits the template: its reference overflows, or its host function refuses."""
         for variation in ladder:
             if variation in self._too_much:
                 continue
             try:
-                case = self._case(shape, variation)
-            except TunerError:
+                verdict = self._check(self._case(shape, variation), round_)
+            except (TunerError, ValueError, AssertionError):
                 self._too_much.add(variation)
                 continue
-            return _under(str(variation), self._check(case, round_), "if such values cannot occur, narrow `vary=`")
-        return Measurement("ok")
+            return _under(str(variation), verdict, "if such values cannot occur, narrow `vary=`")
+        return None
 
     def _neighbour(self, shape: Shape, shifted: bool) -> Measurement | None:
         """None if there is no such call: the template cannot make it, or the host function refuses it."""
@@ -123,11 +128,11 @@ class _Gate:
                 torch.cuda.synchronize(self._device)  # a fault is no refusal, and raises again here
             return None
         del case
-        if verdict is None:
+        if verdict is None and shifted:
             # Padding a maximum with zeros shows only where there is padding and all values are negative.
-            verdict = self._varied(shape, self._offsets(-1), 0) if shifted else Measurement("ok")
+            verdict = self._varied(shape, self._offsets(-1), 0)
         advice = "the runtime would use this config there, so fix the kernel, or add a rule or `exact=`"
-        return _under(f"at the neighbouring shape {text_of(shape)}", verdict, advice)
+        return _under(f"at the neighbouring shape {text_of(shape)}", verdict or Measurement("ok"), advice)
 
 
 def _flaky(verdict: Measurement) -> Measurement:

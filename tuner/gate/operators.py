@@ -26,7 +26,8 @@ NEAR_ONE = _names(
     """_log_softmax celu cos elu erf erfc expm1 gelu gelu_backward log log10 log1p log2 log_sigmoid_forward logaddexp
     logsumexp mish sigmoid silu_backward sin sinh softplus tanh"""
 )
-EXPONENTIALS = _names("_log_softmax _safe_softmax _softmax exp exp2 logsumexp")
+SOFTMAXES = _names("_log_softmax _safe_softmax _softmax")
+EXPONENTIALS = SOFTMAXES | _names("exp exp2 logsumexp sigmoid tanh")
 # Matrix products, by the position of the left factor.
 PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 SUMS = _names("convolution cumsum mean sum")

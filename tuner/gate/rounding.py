@@ -19,6 +19,7 @@ from tuner.gate.widen import Operands, map_operands
 
 # Noise is uniform between this and twice this in size, which gives it a root mean square of 1.
 _LEAST_NOISE = 0.655
+_UNDERFLOW = 100.0  # exp of minus this is nothing
 
 
 class Rounded(Traced):
@@ -105,6 +106,9 @@ class Rounded(Traced):
             if operators.is_attention(name):  # noise in Q, K and V stands for the rounding of the scores and of P
                 factor = precision.tensor_core_error(0) + ROUNDING * unit(precision.factors)
                 return self.jitter(tensor, relative + factor) if any(tensor is t for t in given[:3]) else tensor
+            if name in operators.SOFTMAXES and tensor.numel():  # the maximum may be subtracted in the inputs' dtype
+                gap = (tensor - tensor.amax(operands[0][1], keepdim=True)).clamp_(min=-_UNDERFLOW)
+                return self._add_error(self.jitter(tensor, relative), gap.mul_(precision.partial_sums(1)))
             stored = name in operators.ARITHMETIC and (History.NARROW | History.COMPUTED) in self.history(tensor)
             return self.jitter(tensor, relative + (precision.partial_sums(1) if stored else 0))
 
@@ -138,7 +142,8 @@ class Pushed(Rounded):
         push, blurred = 4 * self.precision.fine, History.BLURRED in self.history(operands)
         if isinstance(first, Tensor) and first.is_floating_point():
             if operator.name in operators.PICKS:
-                first = self.jitter(first, push) if blurred or self._ties else first
+                if blurred or self._ties:  # values that underflowed to 0 are tied too
+                    first = self.jitter(first, push).add_(self.noise(first), alpha=1e-30)
             elif blurred:
                 first = (first if "self" in operator.written else first.clone()).mul_(1 + self._sign * push)
         return super().decide(operator, ((first, *rest), kwargs))

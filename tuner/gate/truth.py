@@ -92,12 +92,14 @@ class Truth:
             sized = truth.nan_to_num(0.0, 0.0, 0.0)
             error.mul_(fits)
         del fits
-        relative = allowance.floor(dtype, precision)
+        relative = allowance.floor(dtype, precision, summed=trace.ends_in_sum and self._sampled > 0)
         if not self._sampled:  # nothing is known of how it computes, so any dimension may be summed over
             relative += precision.chain(max((size for tensor in self._inputs() for size in tensor.shape), default=0))
         torch.hypot(error, sized * relative, out=error)
         for other in seen:
             torch.maximum(error, _distance(other, truth, allowance.OWN_LOSS), out=error)
+        if self._variation is not None and self._variation.offset and precision.stored.itemsize == 2:
+            error.mul_(3)  # shifted data gives partial sums so alike that they all round the same way
         # One rounding of a huge score can hand a softmax to another key, so there only gross errors mean anything.
         gross = trace.steep and precision.rounds_factors and self._variation is not None and self._variation.enlarges
         if gross:

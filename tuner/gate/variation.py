@@ -58,8 +58,9 @@ def variable_arguments(template: Template, arguments: Arguments) -> list[object]
     names = list(values)
     if template.vary is None:
         return list(values.values())
+    known: list[object] = [*names, *range(len(names))]
     for name in template.vary:
-        if name not in (*names, *range(len(names))):
+        if name not in known:
             raise TunerError(f"`vary` of {template.name} names no argument {name!r}; {choices(str(name), names)}")
     return [value for position, (name, value) in enumerate(values.items()) if {name, position} & set(template.vary)]
 

@@ -41,10 +41,7 @@ def _attend(
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
         if WAY != "no_rescale":
             mixed *= decay
-        if WAY == "no_mask_on_v":
-            values = tl.load(v + places)
-        else:
-            values = tl.load(v + places, there, 0.0)
+        values = tl.load(v + places) if WAY == "no_mask_on_v" else tl.load(v + places, there, 0.0)
         mixed = tl.dot(weights.to(values.dtype), values, mixed)
         top = new_top
     tl.store(out + rows * D + dims, mixed / total, rows < S)

@@ -21,7 +21,7 @@ class Entry:
     dtype: torch.dtype = HALF
     note: str = ""  # tells entries of one way apart
     bfloat16: bool = True  # whether the status holds in bfloat16 too, for a float16 entry
-    needs_card: bool = False
+    devices: tuple = ("cpu", "cuda")  # a real race needs a card, and a card may get lucky where turns are taken
 
     @property
     def family(self):

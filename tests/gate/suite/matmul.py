@@ -45,7 +45,7 @@ def _matmul(a, b, out, M, N, K, WAY: tl.constexpr, TILE: tl.constexpr, DEPTH: tl
 
 def _launch(a, b, way):
     (M, K), N = a.shape, b.shape[1]
-    splits = 4 if way == "uneven_split" else 8 if way == "split_k" else 1
+    splits = 2 if way == "uneven_split" else 8 if way == "split_k" else 1
     depth = 64 if a.is_cuda or K < 8192 else 4096  # the interpreter is fast only on large tiles
     out = a.new_zeros(M, N) if splits > 1 else a.new_empty(M, N)
     _matmul[triton.cdiv(M, _TILE), splits](a, b, out, M, N, K, way, _TILE, depth)
@@ -80,7 +80,7 @@ ENTRIES = [
     Entry(matmul, "narrow_accumulator", "wrong", SMALL | {"K": 2048}),
     Entry(upcast_matmul, "narrow_accumulator", "wrong", SMALL | {"K": 1024}),
     Entry(matmul, "dropped_k_tail", "wrong", SMALL),
-    Entry(matmul, "uneven_split", "wrong", SMALL | {"K": 256}, bfloat16=False),
+    Entry(matmul, "uneven_split", "wrong", SMALL | {"K": 128}, bfloat16=False),
     Entry(matmul, "wrong_stride", "wrong", SMALL),
     Entry(matmul, "stale_accumulator", "wrong", SMALL),
     Entry(matmul, "masks_only_b", "wrong", RAGGED),

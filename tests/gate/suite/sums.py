@@ -29,9 +29,8 @@ def _row_sums(x, out, launches, M, N, WAY: tl.constexpr, ROWS: tl.constexpr, BLO
         if WAY == "narrow_accumulator":
             lanes = lanes.to(x.dtype.element_ty).to(tl.float32)
     total, live = tl.sum(lanes, 1), rows < M
-    if WAY == "rare_race":  # the interpreter runs programs in turn, so this loses the update that a race would
-        if tl.program_id(0) == 0:
-            live = live & (tl.atomic_add(launches, 1) % 13 != 5)
+    if WAY == "rare_race":  # the interpreter runs programs in turn, so this loses an update as a race would
+        live = live & (tl.atomic_add(launches, 1) % 27 != 11)
     if WAY == "unguarded_add":
         tl.store(out + rows, tl.load(out + rows, live) + total, live)
     else:
@@ -58,7 +57,7 @@ def row_sums(x, *, config):
     if way == "stale_workspace":
         out = _kept.setdefault((x.device, x.dtype, M), out)
     launches = _kept.setdefault(x.device, x.new_zeros(1, dtype=torch.int32))
-    block = 32 if way in ("narrow_accumulator", "unguarded_add") else 256
+    block = 16 if way in ("narrow_accumulator", "unguarded_add") else 256
     _row_sums[(triton.cdiv(N, block) if way in _SPLIT else 1,)](x, out, launches, M, N, way, _ROWS, block)
     if way == "small_rows_lost":
         out = torch.where(out.abs() < 1e-7 * out.abs().max(), 0, out)
@@ -90,12 +89,12 @@ ENTRIES = [
     Entry(row_sums, "plain", "ok", RAGGED | {"data": "spread"}, FLOAT, "rows_of_any_scale"),
     Entry(row_sums, "atomics", "ok", RAGGED | {"data": "cancelling"}, FLOAT, "cancelling"),
     Entry(running_sums, "plain", "ok", {"M": 2, "N": 32000}, FLOAT),
-    Entry(row_sums, "narrow_accumulator", "wrong", {"M": 48, "N": 4096}),
+    Entry(row_sums, "narrow_accumulator", "wrong", {"M": 48, "N": 2048}),
     Entry(row_sums, "dropped_tail", "wrong", ALIGNED),
     Entry(row_sums, "masks_by_multiplying", "wrong", RAGGED),
     Entry(row_sums, "atomics_into_empty", "wrong", RAGGED),
     Entry(row_sums, "small_rows_lost", "wrong", RAGGED | {"data": "spread"}, FLOAT),
     Entry(row_sums, "stale_workspace", "flaky", RAGGED),
     Entry(row_sums, "rare_race", "flaky", RAGGED),
-    Entry(row_sums, "unguarded_add", "wrong", {"M": 48, "N": 8192}, needs_card=True),
+    Entry(row_sums, "unguarded_add", "wrong", {"M": 48, "N": 8192}, devices=("cuda",)),
 ]

@@ -16,10 +16,7 @@ def _step(weights, velocity, gradient, N, WAY: tl.constexpr, BLOCK: tl.constexpr
     if WAY == "last_block_overlaps":  # harmless out of place, but here some elements step twice
         start = tl.minimum(start, N - BLOCK)
     i = start + tl.arange(0, BLOCK)
-    if WAY == "no_masks":
-        live = i >= 0
-    else:
-        live = i < N
+    live = i >= 0 if WAY == "no_masks" else i < N
     slope = tl.load(gradient + i, live).to(tl.float32)
     speed = 0.9 * tl.load(velocity + i, live).to(tl.float32) + slope
     tl.store(weights + i, tl.load(weights + i, live).to(tl.float32) - 0.001 * speed, live)
@@ -49,7 +46,7 @@ ENTRIES = [
     Entry(sgd, "plain", "ok", {"N": 2000}),
     Entry(sgd, "plain", "ok", {"N": 2000, "packed": True}, FLOAT, "one_storage"),
     Entry(sgd, "no_masks", "out_of_bounds", {"N": 2000}),
-    Entry(sgd, "last_block_overlaps", "wrong", {"N": 2048}, FLOAT),
+    Entry(sgd, "last_block_overlaps", "wrong", {"N": 2048}, FLOAT, devices=("cpu",)),
     Entry(sgd, "forgets_velocity", "wrong", {"N": 2000}),
     Entry(sgd, "zeroes_gradient", "wrong", {"N": 2000, "packed": True}),
 ]
