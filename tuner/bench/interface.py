@@ -38,6 +38,7 @@ class Race:
     baseline: list[float] = field(default_factory=list)
     traffic_bytes: int | None = None
     warning: str | None = None  # the card stayed unwell while these were taken
+    ceilings: dict[str, float] = field(default_factory=dict)  # as in `Result`
 
 
 class Unmeasurable(Exception):

@@ -103,7 +103,8 @@ class Measurer:
                 timings, complaint = self._stopwatch.time([*calls, rival] if rival else calls, case.restore, rounds)
         except _Failed as failure:
             return failure.measurement
-        return Race(timings[: len(calls)], {}, timings[-1] if rival else [], case.traffic_bytes, complaint)
+        theirs = timings.pop() if rival else []
+        return Race(timings, {}, theirs, case.traffic_bytes, complaint, self._stopwatch.ceilings)
 
     def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
         template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)

@@ -11,6 +11,7 @@ from tuner.bench.deadline import deadline
 from tuner.bench.health import CANARY_SIZE, Health
 from tuner.bench.timer import Call, ColdTimer, HostTimer
 
+_LARGE = 8192
 _PAUSES_S = (0.0, 0.01, 0.3, 1.0)  # before each further attempt
 
 
@@ -20,10 +21,19 @@ class Stopwatch:
         self._timer = HostTimer() if card.index is None else ColdTimer(card)
         self._health = None
         self._stays_unwell = False
+        self.ceilings: dict[str, float] = {}
         if card.index is not None:
             square = torch.randn(CANARY_SIZE, CANARY_SIZE, dtype=torch.float16, device="cuda")
             self._canary = partial(torch.mm, square, square.clone().T, out=torch.empty_like(square))
             self._health = Health(card, self._timer.time([self._canary] * 12, lambda: None))
+            self.ceilings = self._measure_ceilings()
+
+    def _measure_ceilings(self) -> dict[str, float]:
+        a, b = (torch.randn(_LARGE, _LARGE, dtype=torch.float16, device="cuda") for _ in range(2))
+        out = torch.empty_like(a)
+        timings = self._timer.time([partial(torch.mm, a, b.T, out=out), partial(out.copy_, a)] * 3, lambda: None)
+        product, copy = timings[::2], timings[1::2]
+        return {"tflops": round(2e-6 * _LARGE**3 / min(product), 1), "gbps": round(2e-3 * a.nbytes / min(copy), 1)}
 
     def time(self, calls: Sequence[Call], restore: Call, rounds: int) -> tuple[list[list[float]], str | None]:
         """Each call's timings, and what was wrong with the card if it did not recover."""

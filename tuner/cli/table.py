@@ -30,7 +30,7 @@ def print_results(results: Sequence[Result], as_json: bool) -> None:
 
 def print_rows(rows: Sequence[Row], as_json: bool) -> None:
     if as_json:
-        print_json({"format": FORMAT, "results": [_json(row) for row in rows]})
+        print_json({"format": FORMAT, "results": [row.result.to_json() | dict(row.extra) for row in rows]})
         return
     groups: dict[tuple[str, str, str, str], list[Row]] = {}
     for row in rows:
@@ -48,14 +48,6 @@ def print_rows(rows: Sequence[Row], as_json: bool) -> None:
         console().print(
             Text.assemble(*(cell for line in lines for cell in [*line, ("\n", "")])), end="", soft_wrap=True
         )
-
-
-def _json(row: Row) -> dict[str, Any]:
-    """As `Result.to_json`, whose deep copies take seconds for thousands of results."""
-    data = vars(row.result) | {"rejected": [vars(rejection) for rejection in row.result.rejected], **row.extra}
-    task = row.result.task
-    del data["task"]
-    return {"kernel": task.kernel, "gpu": task.gpu, "dtype": task.dtype, "shape": task.shape, **data}
 
 
 def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:

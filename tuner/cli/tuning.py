@@ -26,7 +26,7 @@ from tuner.workload.targets import builtin_kernels
 
 # The interpreter's timings say nothing of a card, so with no budget a short search is all that is useful.
 _INTERPRETER_TRIALS = 16
-_RECORDING_S = 0.03  # of a time budget, kept back for each MLflow run
+_RECORDING_S = 0.05  # of a time budget, kept back for each MLflow run
 
 
 class Tuning(Listener):

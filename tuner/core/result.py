@@ -1,6 +1,6 @@
 """What a search found for one task, and the conditions that it holds under."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tuner.core.measurement import Status
@@ -49,8 +49,11 @@ class Result:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     flops: float | None = None  # of one call
     traffic_bytes: int | None = None  # the least that one call must read and write
+    # What the card reached in this search: `tflops` in a large float16 cuBLAS product, `gbps` in a large copy.
+    ceilings: dict[str, float] = field(default_factory=dict)
     curve: list[tuple[int, float]] = field(default_factory=list)  # (trial number, latency) of each new best
 
     def to_json(self) -> dict[str, Any]:
-        fields = asdict(self)
-        return fields.pop("task") | fields  # type: ignore[no-any-return]
+        task = {name: getattr(self.task, name) for name in ("kernel", "gpu", "dtype", "shape")}
+        own = {name: value for name, value in vars(self).items() if name != "task"}
+        return task | own | {"rejected": [vars(rejection) for rejection in self.rejected]}

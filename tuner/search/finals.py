@@ -32,7 +32,7 @@ class _Standings:
     order: list[_Entrant]  # best first
     default: _Entrant | None
     baseline: list[float] = field(default_factory=list)
-    traffic_bytes: int | None = None
+    last: Race = field(default_factory=lambda: Race([]))
     warning: str | None = None
 
 
@@ -93,7 +93,7 @@ def _heats(
         for entrant, samples in zip(running, race.samples, strict=True):
             entrant.samples = entrant.samples + samples if samples else []
         standings.baseline += race.baseline
-        standings.traffic_bytes, standings.warning = race.traffic_bytes, standings.warning or race.warning
+        standings.last, standings.warning = race, standings.warning or race.warning
         running = sorted((entrant for entrant in running if entrant.samples), key=lambda e: median(e.samples))
         if not running:
             break
@@ -129,7 +129,8 @@ def _result(tally: Tally, winner: _Entrant, standings: _Standings) -> Result:
         "ok",
         winner.config,
         intervals=intervals,
-        traffic_bytes=standings.traffic_bytes,
+        traffic_bytes=standings.last.traffic_bytes,
+        ceilings=standings.last.ceilings,
         warning=standings.warning,
         **medians,
     )

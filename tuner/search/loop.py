@@ -42,7 +42,7 @@ class Listener:
         """A new verdict, or a changed one."""
 
     def result(self, result: Result) -> None:
-        """A task is finished."""
+        """A task's finals are over. One that could not be measured says nothing of earlier winners, and is left out."""
 
     def tick(self, tallies: Sequence[Tally]) -> None:
         """Called often."""
@@ -56,6 +56,7 @@ class Search:
         self._tallies = {problem.task: Tally(problem) for problem in problems}
         self._open = dict(self._tallies)  # still trying configs
         self._spent: set[Task] = set()  # with no config or quota left
+        self._unmeasurable: set[Task] = set()
         self._trials: dict[Future[Any], tuple[Task, Config]] = {}
         self._flying: Counter[Task] = Counter()
         self._finals: dict[Future[Any], tuple[Task, _Finals]] = {}
@@ -107,8 +108,9 @@ class Search:
         while (left := deadline - time.monotonic()) > _CLOSE_ENOUGH * total and len(self._spent) < len(self._tallies):
             self._open = {task: tally for task, tally in self._tallies.items() if task not in self._spent}
             self._leg(deadline - min(closing, left * 0.7), deadline)
-        for tally in self._tallies.values():
-            self._listener.result(tally.result(self._bench.timing))
+        for task, tally in self._tallies.items():
+            if task not in self._unmeasurable:
+                self._listener.result(tally.result(self._bench.timing))
 
     def _leg(self, stop: float, give_up: float) -> None:
         """Tries configs until `stop`, and runs finals until they end or `give_up`."""
@@ -217,7 +219,8 @@ class Search:
         self._open.pop(task, None)
         self._spent.add(task)
         self._drop_trials(task)
-        self._finish(task, Result(task, "failed", reason=reason))
+        self._unmeasurable.add(task)
+        self._tallies[task].outcome = Result(task, "failed", reason=reason)
 
     def _finish(self, task: Task, outcome: Result) -> None:
         self._tallies[task].outcome = outcome
