@@ -103,3 +103,11 @@ def test_empty_and_scalar_inputs(gate):
 
     assert gate(reference, reference, inputs=inputs).ok
     assert not gate(reference, lambda x, y: reference(x, -y), inputs=inputs).ok
+
+
+def test_centring_shows_a_narrow_accumulator_that_positive_data_hides(gate):
+    def inputs(M, N, dtype, device):
+        return (torch.rand(M, 2**15, dtype=dtype),)
+
+    verdict = gate(lambda x, y: x.sum(1), lambda x, y: sum(x.split(128, 1)).sum(1), inputs=inputs)
+    assert verdict.reason.startswith("with the inputs centred on zero: ")

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tuner.gate import full
+
 from .suite import ENTRIES
 
 # The interpreter computes with numpy, which warns of the overflows that the gate provokes.
@@ -9,7 +11,8 @@ RUNNABLE = [entry for entry in ENTRIES if "cpu" in entry.devices]
 
 
 @pytest.mark.parametrize("entry", RUNNABLE, ids=lambda entry: entry.name)
-def test_the_gate_gives_the_right_verdict(entry):
+def test_the_gate_gives_the_right_verdict(entry, monkeypatch):
+    monkeypatch.setattr(full, "_MAX_REPEATS", full._MIN_REPEATS)  # as on the slowest machine
     verdict = entry.judge(torch.device("cpu"))
     assert verdict.status == entry.status, verdict.reason
 

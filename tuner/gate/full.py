@@ -55,6 +55,7 @@ class _Gate:
         for number, ladder in enumerate(self._ladders()):
             # Inputs that cannot be varied still get a fresh seed.
             yield self._varied(self._shape, ladder, number % ROUNDS) or self._reseeded()
+        yield self._varied(self._shape, [Variation(centred=True)], 0) or Measurement("ok")
         for number, near in enumerate(neighbours):
             verdict = self._neighbour(near, number == 0)
             if verdict is not None:

@@ -20,8 +20,11 @@ class Variation:
     scale: float = 1.0
     offset: float = 0.0  # times the mean magnitude, where that is over 1
     alternate: bool = False  # every second input gets the opposite offset
+    centred: bool = False  # data of one sign loses its mean: only sums that cancel show a narrow accumulator
 
     def __str__(self) -> str:
+        if self.centred:
+            return "with the inputs centred on zero"
         if self.alternate:
             return f"with the inputs shifted by {self.offset:+g} and {-self.offset:+g} in turn"
         return (
@@ -37,19 +40,27 @@ class Variation:
         varied: Arguments = Copies().of(arguments)
         sources, targets = _candidates(template, arguments), _candidates(template, varied)
         chosen = range(len(sources)) if template.vary is not None else _free_to_vary(sources)
+        if self.centred:
+            chosen = [index for index in chosen if not _is_signed(sources[index])]
         if not chosen:
             raise TunerError("no input may be varied")
         for turn, index in enumerate(chosen):
-            source = sources[index]
-            if not self.offset:
-                torch.mul(source, self.scale, out=targets[index])
+            source, target = sources[index], targets[index]
+            if not (offset := self._offset(source, turn)):
+                torch.mul(source, self.scale, out=target)
                 continue
-            magnitude = float(source.abs().nan_to_num_(0.0, 0.0).mean())
-            offset = self.offset * max(magnitude, 1) * (-1 if self.alternate and turn % 2 else 1)
-            torch.add(source, offset, out=targets[index])
+            torch.add(source, offset, out=target)
             if source.sign().abs_().mean() < 1 - _SPARSE:
-                targets[index].mul_(source != 0)
+                target.mul_(source != 0)
         return varied
+
+    def _offset(self, source: Tensor, turn: int) -> float:
+        if self.centred:
+            return -float(source.nan_to_num(0.0, 0.0, 0.0).mean())
+        if not self.offset:
+            return 0.0
+        magnitude = float(source.abs().nan_to_num_(0.0, 0.0).mean())
+        return self.offset * max(magnitude, 1) * (-1 if self.alternate and turn % 2 else 1)
 
 
 def variable_arguments(template: Template, arguments: Arguments) -> list[object]:
@@ -69,6 +80,11 @@ def _candidates(template: Template, arguments: Arguments) -> list[Tensor]:
     """Never integers, which may be indices, nor fp8, which has no range to spare."""
     tensors = tensors_in(variable_arguments(template, arguments))
     return [unexpanded(t) for t in tensors if t.is_floating_point() and t.itemsize > 1 and has_memory(t)]
+
+
+def _is_signed(tensor: Tensor) -> bool:
+    low, high = tensor.aminmax()
+    return float(low) < 0 < float(high)
 
 
 def _free_to_vary(tensors: list[Tensor]) -> list[int]:
