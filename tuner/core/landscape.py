@@ -111,12 +111,13 @@ def _table(path: Path) -> tuple[list[str], list[_Line], str]:
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise TunerError(f"{path}, line {start}: the column {twice[0]} appears twice")
     rows: list[_Line] = []
+    status = header.index("status")
     for number, row in lines:
-        if any(row[len(header) :]) or len(row) <= header.index("status"):
+        if any(row[len(header) :]) or len(row) <= status:
             raise TunerError(f"{path}, line {number}: {len(row)} cells, where the header has {len(header)}")
         if len(rows) == MAX_ROWS:
             raise TunerError(f"{path} has more than the limit of {MAX_ROWS:,} rows")
-        if row != cells:  # files that were joined repeat their header
+        if row[status].lower() != "status":  # files that were joined repeat their header
             rows.append((number, row + [""] * (len(header) - len(row))))
     if not rows:
         raise TunerError(f"{path} has no rows below its header")

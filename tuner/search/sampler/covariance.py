@@ -78,7 +78,7 @@ class _Setting:
         more = _Setting(rows - len(self.value), *self.value.shape[1:])
         self._state = np.concatenate([self._state, more._state], axis=1)
 
-    def step(self, slope: Floats | float, rows: Indices | slice = slice(None)) -> None:  # noqa: B008
+    def step(self, slope: Floats | float, rows: Indices | slice = slice(None)) -> None:
         value, mean, square = self._state[:, rows]
         total = slope - value
         mean, square = 0.6 * mean + 0.4 * total, 0.9 * square + 0.1 * total**2

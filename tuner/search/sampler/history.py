@@ -13,7 +13,7 @@ from tuner.core.task import Config, Task, Value
 from tuner.search.sampler.covariance import Floats, Indices
 from tuner.search.sampler.encoding import Columns, Encoding, as_number
 
-_MAX_EXCESS = 20  # in knees: a config 20 times slower than the best teaches no more than one 100 times slower
+_MAX_EXCESS = 20  # in knees; past it, how bad a config is teaches nothing about the good ones
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,13 @@ from tuner.core.task import Config, Key, key_of
 from tuner.search.sampler.forecast import Forecast
 from tuner.search.sampler.pool import Pool
 
-_GAIN = 0.01
-_MIN_TRIALS = 100
-_PATIENCE = 50
-_HOPE = 0.001
-_MAX_PATIENCE = 160
+# The stop rule. docs/sampler.md has what it reaches in simulation.
+_GAIN = 0.01  # less is noise
+_MIN_TRIALS = 50
+_MIN_SEARCH, _SHARING = 170, 0.7  # trials of all tasks together: this many, times their number to this power
+_PATIENCE, _MAX_PATIENCE = 25, 80  # trials without a gain: the first if no config promises _HOPE, else the second
+_HOPE = 0.002
+
 _MAX_IN_FLIGHT = 32
 _DRAWS_PER_FIT = 12
 
@@ -29,7 +31,7 @@ class Lane:
         self.configs: list[Config] = []  # those of the forecast
         self.exhausted = False
         self.passed = False  # the forecast holds no compiled config that is worth a trial
-        self._results = self._last_gain = 0
+        self._results = self._last_gain = self._compiles = 0
         self._best = self._hope = math.inf
         self._draws = self._results_at_fit = self._all_results_at_fit = 0
         self._untaken: list[Config] = []
@@ -75,20 +77,25 @@ class Lane:
         self._draws, self._results_at_fit, self._all_results_at_fit = 0, self._results, all_results
         self._hope = float(forecast.gains(1.0).max(initial=0))
 
-    def draw(self, place: int) -> None:
+    def draw(self, place: int, compiled: bool) -> None:
         assert self.forecast is not None
         self.forecast.draw(place)
         self._draws += 1
+        self._compiles += not compiled
 
     def turn(self, unlimited: bool) -> int:
-        return self._all_results_at_fit if unlimited else self._results + len(self.in_flight)
+        """The lowest goes first. What there is to share out is compiles, or else the quota."""
+        return self._compiles if unlimited else self._results + len(self.in_flight)
 
-    def stale(self, all_results: int, tasks: int) -> bool:
-        """Each result counts at first; later it takes a share of them to change the picture."""
+    def stale(self, all_results: int, tasks: int, thrifty: bool) -> bool:
+        """Each result counts at first; later it takes a share of them to change the picture.
+
+        `thrifty` is for a bench that would wait: a fit for each result of 23 shapes takes longer than their compiles.
+        """
         return (
             self.forecast is None
-            or self._results - self._results_at_fit > self._results // 60
-            or all_results - self._all_results_at_fit > tasks + all_results // 20
+            or self._results - self._results_at_fit > self._results // 60 + (tasks // 5 if thrifty else 0)
+            or all_results - self._all_results_at_fit > 3 * tasks + all_results // 20
             or self._draws >= _DRAWS_PER_FIT
             or not self.forecast.worth.any()
         )
@@ -97,8 +104,9 @@ class Lane:
         """Whether to wait for results, so that a quota is not spent before anything is learned."""
         return len(self.in_flight) >= (_MAX_IN_FLIGHT if left is None else max(2, left // 4))
 
-    def settled(self) -> bool:
+    def settled(self, all_results: int, tasks: int) -> bool:
         if self.exhausted:
             return not self.in_flight
         idle = self._results - self._last_gain
-        return self._results >= _MIN_TRIALS and idle >= (_PATIENCE if self._hope < _HOPE else _MAX_PATIENCE)
+        enough = self._results >= _MIN_TRIALS and all_results >= _MIN_SEARCH * tasks**_SHARING
+        return enough and idle >= (_PATIENCE if self._hope < _HOPE else _MAX_PATIENCE)

@@ -19,13 +19,14 @@ from tuner.search.sampler.trends import FailureTrend
 
 # A fit sees this much at most, so that its cost does not grow with the trials or the tasks.
 _OWN_POINTS, _OTHER_POINTS, _ALL_POINTS, _OTHER_TASKS, _IN_FLIGHT = 200, 150, 260, 12, 48
-_RANDOM_FIRST = 4
+_RANDOM_FIRST = 4  # results before the model has a say
 _RANDOM_ROWS = 300
 _SHORTLIST = 64
-_POLISH = 2.0
-_FAIL_POWER = 2
-_LIKE_POWER = 3
-_STEPS = 4
+_POLISH = 2.0  # favours configs one step from the best, which a noisy timing hides from the model
+_EARLY_FITS, _EARLY_STEPS = 250, 4
+
+# The posterior, the task's best result on its scale, and the loss that one unit of that scale stands for.
+_Fit = tuple[Posterior, float | None, float]
 
 
 @cache
@@ -51,43 +52,46 @@ class Model:
 
     def forecast(self, task: Task, pool: Pool, in_flight: Sequence[Config], favoured: Rows) -> Forecast:
         """Holds the best of `favoured` too, however they rank. Empty only if the pool is."""
+        own, rows = self._history.record(task), pool.sample(_RANDOM_ROWS)
+        teachers = self._teachers(own)
+        informed = self._count >= _RANDOM_FIRST and any(r.table().ok[kept].any() for r, kept in teachers)
+        if not informed or not len(rows):
+            return self._blind(pool.domain, rows[:_SHORTLIST])
+        leaders = self._leaders([own], pool.domain)
+        borrowed = self._leaders([record for record, _ in teachers], pool.domain)
+        favoured = pool.untried(favoured)
+        known = [rows, self._shortlists.get(task, rows[:0]), pool.around(leaders), borrowed]
+        rows = np.concatenate([favoured, pool.untried(np.concatenate(known), besides=favoured)])
         # The matrices are small, and the other cores are compiling.
         with _threads().limit(limits=1, user_api="blas"):
-            own, rows = self._history.record(task), pool.sample(_RANDOM_ROWS)
-            teachers = self._teachers(own)
-            informed = self._count >= _RANDOM_FIRST and any(r.table().ok[kept].any() for r, kept in teachers)
-            if not informed or not len(rows):
-                return self._blind(pool.domain, rows[:_SHORTLIST])
-            posterior, best, unit = self._fit(own, teachers, pool.domain, in_flight[-_IN_FLIGHT:])
-            leaders = self._leaders([own], pool.domain)
-            borrowed = self._leaders([record for record, _ in teachers], pool.domain)
-            favoured = pool.untried(favoured)
-            known = [rows, self._shortlists.get(task, rows[:0]), pool.around(leaders), borrowed]
-            rows = np.concatenate([favoured, pool.untried(np.concatenate(known), besides=favoured)])
-            x = self.encoding.of_rows(pool.domain, rows)
-            belief = posterior.at(x)
-            level = belief.mean.min() if best is None else best
+            fit = self._fit(own, teachers, pool.domain, in_flight[-_IN_FLIGHT:])
+            forecast = self._shortlist(fit, pool, rows, len(favoured), leaders[:1])
+        self._shortlists[task] = forecast.rows
+        return forecast
 
-            def score(rows: Rows, x: Columns, belief: Belief) -> tuple[Floats, Floats]:
-                worth = unit * np.clip(1 - self._failures.chance(x) - belief.surprise, 0.01, 1) ** _FAIL_POWER
-                if len(leaders):
-                    worth[(rows != leaders[0]).sum(axis=1) == 1] *= _POLISH
-                return worth, worth * expected_improvement(
-                    level - belief.mean, np.sqrt(belief.variance + posterior.noise)
-                )
+    def _shortlist(self, fit: _Fit, pool: Pool, rows: Rows, favoured: int, leader: Rows) -> Forecast:
+        """The best of `rows`, of their first `favoured`, and of the configs one step from the very best."""
+        posterior, best, unit = fit
+        x = self.encoding.of_rows(pool.domain, rows)
+        belief = posterior.at(x)
+        level = belief.mean.min() if best is None else best
 
-            gains = score(rows, x, belief)[1]
-            top = np.argsort(-gains)
-            keep = np.union1d(top[:_SHORTLIST], top[top < len(favoured)][:_SHORTLIST])
-            # One step uphill in each fit; the shortlist carries the climb on to the next.
-            rows = np.concatenate([rows[keep], pool.untried(pool.around(rows[top[:4]]), besides=rows)])
-            x = self.encoding.of_rows(pool.domain, rows)
-            belief = posterior.at(x)
-            worth, gains = score(rows, x, belief)
-            keep = np.union1d(np.arange(len(keep)), np.argsort(-gains)[:_SHORTLIST])
-            self._shortlists[task] = rows[keep]
-            covariance = posterior.covariance(x[keep], belief.explained[keep])
-            return Forecast(rows[keep], x[keep], level - belief.mean[keep], covariance, posterior.noise, worth[keep])
+        def score(rows: Rows, x: Columns, belief: Belief) -> tuple[Floats, Floats]:
+            worth = unit * np.clip(1 - self._failures.chance(x) - belief.surprise, 0.01, 1) ** 2
+            if len(leader):
+                worth[(rows != leader).sum(axis=1) == 1] *= _POLISH
+            return worth, worth * expected_improvement(level - belief.mean, np.sqrt(belief.variance + posterior.noise))
+
+        top = np.argsort(-score(rows, x, belief)[1])
+        keep = np.union1d(top[:_SHORTLIST], top[top < favoured][:_SHORTLIST])
+        # One step uphill in each fit; the shortlist carries the climb on to the next.
+        rows = np.concatenate([rows[keep], pool.untried(pool.around(rows[top[:4]]), besides=rows)])
+        x = self.encoding.of_rows(pool.domain, rows)
+        belief = posterior.at(x)
+        worth, gains = score(rows, x, belief)
+        keep = np.union1d(np.arange(len(keep)), np.argsort(-gains)[:_SHORTLIST])
+        covariance = posterior.covariance(x[keep], belief.explained[keep])
+        return Forecast(rows[keep], x[keep], level - belief.mean[keep], covariance, posterior.noise, worth[keep])
 
     def _blind(self, domain: Domain, rows: Rows) -> Forecast:
         ones = np.ones(len(rows))
@@ -104,7 +108,7 @@ class Model:
         teachers = [(own, np.argsort(own.table().rank)[:_OWN_POINTS])] if own.configs else []
         if others:
             room = min(_OTHER_POINTS, _ALL_POINTS - min(len(own.configs), _OWN_POINTS))
-            ranks = [record.table().rank / (likeness[record.index] + 0.05) ** _LIKE_POWER for record in others]
+            ranks = [record.table().rank / (likeness[record.index] + 0.05) ** 3 for record in others]
             cut = np.sort(np.concatenate(ranks))[:room][-1]
             teachers += [(record, np.flatnonzero(rank <= cut)) for record, rank in zip(others, ranks, strict=True)]
         return teachers
@@ -117,8 +121,7 @@ class Model:
 
     def _fit(
         self, own: Record, teachers: Sequence[tuple[Record, Indices]], domain: Domain, in_flight: Sequence[Config]
-    ) -> tuple[Posterior, float | None, float]:
-        """The posterior, the task's best result on its scale, and the loss that one unit of that scale stands for."""
+    ) -> _Fit:
         if self._count >= self._failures_due:
             tables = [record.table() for record in self._history.records if record.configs]
             self._failures.fit(np.concatenate([t.x for t in tables]), 1.0 - np.concatenate([t.ok for t in tables]))
@@ -138,7 +141,8 @@ class Model:
         y = (y - centre) / spread
         self._fits += 1
         # Early on the settings have far to go, and a step is cheap.
-        for _ in range(int(np.clip(_STEPS * 40 / len(y), 1, _STEPS)) if self._fits < 250 else self._fits % 3 == 0):
+        early = int(np.clip(_EARLY_STEPS * 40 / len(y), 1, _EARLY_STEPS))
+        for _ in range(early if self._fits < _EARLY_FITS else self._fits % 3 == 0):
             self._covariance.learn(points.head(len(y)), y)
         best = -centre / spread if own.configs and own.table().ok.any() else None
         return Posterior(self._covariance, points, y, surprise), best, spread * self._unit

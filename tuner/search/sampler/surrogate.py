@@ -4,24 +4,28 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tuner.bench.interface import Problem, Room
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Task, key_of
 from tuner.search.sampler.compiles import Compiles
+from tuner.search.sampler.covariance import Floats
+from tuner.search.sampler.encoding import Columns
 from tuner.search.sampler.lane import Lane
 from tuner.search.sampler.model import Model
 from tuner.search.sampler.trends import CostTrend
 from tuner.search.strategy import Strategy
 
-_KNEE = 0.15  # of log latency
-_FITS_PER_ASK = 4
+_KNEE = 0.15  # of log latency; 0.05 and 0.5 replay about as well
+_IDLE_FITS = 4  # in one call; with trials in flight it is one, so that compile slots are refilled promptly
 _COMPILED_ROWS = 300
-_FAILED_ELSEWHERE = 0.02
-_LAST_BOLDNESS = 0.5
-_BOLDNESS = 1.0
-_FAIR_SHARE = 0.1
-_QUOTA_SHARE = 0.5
+_FAILED_ELSEWHERE = 0.02  # what is left of the hope for a config that has only ever failed
+# Multiples of the model's uncertainty. Simulated on five matmul shapes, 1.4 reaches 0.995 of the optimum, 1.0 0.986.
+_BOLDEST, _SAFEST = 1.4, 0.5
+_RAMP = 30  # trials left in a quota for each unit of boldness
+# A compiled config is tried if it promises this share of what the best config does. A quota makes trials dear.
+_FREE_SHARE, _QUOTA_SHARE = 0.002, 0.5
 
 
 class Surrogate(Strategy):
@@ -30,7 +34,7 @@ class Surrogate(Strategy):
         self._model = Model(problems, self._rng, _KNEE)
         self._compiles = Compiles(self._model.encoding.names)
         self._cost = CostTrend(self._model.encoding.columns)
-        self._compile_times: list[tuple[np.ndarray, float]] = []
+        self._compile_times: list[tuple[Columns, float]] = []
         self._cost_due = 8
         self._lanes = {problem.task: Lane(problem, self._rng) for problem in problems}
         self._results = self._in_flight = self._fits_left = 0
@@ -46,9 +50,9 @@ class Surrogate(Strategy):
         self._model.observe(trial.task, trial.config, loss)
         if lane is None:
             return
+        self._results += 1
         if key_of(trial.config) in lane.in_flight:  # a stored trial's binary may be gone from the cache
             self._in_flight -= 1
-            self._results += 1
             if self._compiles.finish(trial) and trial.measurement.compile_s is not None:
                 self._learn_cost(lane, trial.config, trial.measurement.compile_s)
         lane.finish(trial.config, loss)
@@ -63,16 +67,15 @@ class Surrogate(Strategy):
     def ask(self, quota: Mapping[Task, int | None], room: Room) -> list[tuple[Task, Config]]:
         batch: list[tuple[Task, Config]] = []
         compiles, left = room.new_configs, dict(quota)
-        self._fits_left = _FITS_PER_ASK
+        ample = not self._in_flight and room.new_configs >= room.trials
+        self._fits_left = _IDLE_FITS if not self._in_flight else 1
         # The tasks take turns, least served first, so that each learns from the others as it goes.
         lanes = [self._lanes[task] for task, count in quota.items() if count != 0]
         lanes.sort(key=lambda lane: lane.turn(left[lane.task] is None))
         while lanes and len(batch) < room.trials:
             lane = lanes.pop(0)
             count = left[lane.task]
-            if choice := self._choose(
-                lane, count, compiles > 0 or not self._in_flight, room.new_configs >= room.trials
-            ):
+            if choice := self._choose(lane, count, compiles > 0 or not self._in_flight, ample):
                 config, compiled = choice
                 self.expect(lane.task, config)
                 batch.append((lane.task, config))
@@ -86,33 +89,34 @@ class Surrogate(Strategy):
         """The task's next config, and whether it is compiled. With `ample` room, compiling is no constraint."""
         if lane.exhausted or lane.crowded(left):
             return None
-        if lane.stale(self._results, len(self._lanes)) and (self._fits_left > 0 or not self._in_flight):
+        stale = lane.stale(self._results, len(self._lanes), thrifty=not ample and left is None)
+        if stale and (self._fits_left > 0 or ample or not self._in_flight):
             self._fits_left -= 1
             self._refresh(lane, ample)
-        if lane.forecast is None or not lane.forecast.worth.any():
-            return None
-        if not may_compile and lane.passed:
+        if lane.forecast is None or not lane.configs or (lane.passed and not may_compile):
             return None
         # A last trial that only teaches is wasted, so the bets get safer as a quota runs out.
-        boldness = 1.0 if left is None else _LAST_BOLDNESS + (1 - _LAST_BOLDNESS) * min(1, left / 15)
-        gains = lane.forecast.gains(_BOLDNESS * boldness)
+        gains = lane.forecast.gains(_BOLDEST if left is None else min(_BOLDEST, _SAFEST + left / _RAMP))
         gains[self._compiles.never_ran(lane.configs)] *= _FAILED_ELSEWHERE
         compiled, compiling = self._compiles.states(lane.configs)
         if not ample and self._in_flight:
-            fair = gains.max() * (_FAIR_SHARE if left is None else _QUOTA_SHARE)
-            if left is None:
-                gains = np.where(compiled, gains, gains / np.sqrt(self._cost.relative(lane.forecast.x)))
-            # A free slot goes to a compile, since the GPU has time for compiled configs as well.
-            usable = ~compiled & ~compiling if may_compile and left is None else ~compiling & (compiled | may_compile)
-            if not gains[usable].any():
-                usable = compiled
-            gains = gains * (usable & (~compiled | (gains >= fair)))
+            new = ~compiled & ~compiling & may_compile
+            gains = self._within_means(gains, lane.forecast.x, compiled, new, unlimited=left is None)
         if not gains.any():
             lane.passed = True
             return None
         place = int(gains.argmax())
-        lane.draw(place)
+        lane.draw(place, bool(compiled[place]))
         return lane.configs[place], bool(compiled[place])
+
+    def _within_means(
+        self, gains: Floats, x: Columns, compiled: NDArray[np.bool_], new: NDArray[np.bool_], unlimited: bool
+    ) -> Floats:
+        """The gains of the configs that may start now, and 0 for the others. `new` ones may take a compile slot."""
+        if unlimited and gains[new].any():  # the slot must not go unused; the GPU has time for compiled ones too
+            return np.where(new, gains / np.sqrt(self._cost.relative(x)), 0)
+        worthy = gains >= gains.max() * (_FREE_SHARE if unlimited else _QUOTA_SHARE)
+        return np.where(new | (compiled & worthy), gains, 0)
 
     def _refresh(self, lane: Lane, ample: bool) -> None:
         compiled = lane.rows_of(self._compiles.working if not ample else [])
@@ -122,4 +126,4 @@ class Surrogate(Strategy):
         lane.renew(self._model.forecast(lane.task, lane.pool, list(lane.in_flight.values()), favoured), self._results)
 
     def settled(self, task: Task) -> bool:
-        return self._lanes[task].settled()
+        return self._lanes[task].settled(self._results, len(self._lanes))

@@ -1,0 +1,64 @@
+"""The share of the optimum that samplers reach on recorded landscapes. Every figure is replayed or simulated.
+
+python benchmarks/replay.py FILE... [--samplers surrogate tpe] [--trials 25 50] [--seeds 5] [--simulate]
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from simulated_card import simulate
+
+from tuner.bench.interface import Problem
+from tuner.bench.replay import ReplayBench
+from tuner.core.landscape import read_landscape
+from tuner.search.loop import Budget, Listener, Search
+from tuner.search.sampler.registry import SAMPLERS, make_strategy
+
+
+def replayed(bench: ReplayBench, problems: Sequence[Problem], sampler: str, trials: int, seeds: int) -> str:
+    started, shares = time.process_time(), []
+    for seed in range(seeds):
+        for result in Search(bench, problems, make_strategy(sampler, problems, seed), Budget(trials), Listener()).run():
+            if optimum := bench.optimum(result.task):
+                shares.append(optimum / result.latency_us if result.latency_us else 0.0)
+    seconds = (time.process_time() - started) / seeds
+    return f"replayed at {trials} trials: mean {fmean(shares):.3f}, worst {min(shares):.3f}, {seconds:.1f} s of CPU"
+
+
+def simulated(bench: ReplayBench, problems: Sequence[Problem], sampler: str, seeds: int) -> str:
+    runs = [simulate(bench, problems, make_strategy(sampler, problems, seed), seed) for seed in range(seeds)]
+    shares = [share for run in runs for share in run.shares]
+    return (
+        f"simulated until settled: mean {fmean(shares):.3f}, worst {min(shares):.3f}, "
+        f"{fmean(run.seconds for run in runs):.1f} s, {fmean(run.trials for run in runs):.0f} trials, "
+        f"{fmean(run.compiles for run in runs):.0f} compiles, "
+        f"longest ask {max(run.longest_ask_s for run in runs):.2f} s"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=["surrogate"])
+    parser.add_argument("--trials", nargs="+", type=int, default=[25, 50], help="per task")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--simulate", action="store_true", help="a card and 13 compile workers, in virtual time")
+    args = parser.parse_args()
+    for file in args.files:
+        bench = ReplayBench(read_landscape(file))
+        for kernel in dict.fromkeys(problem.task.kernel for problem in bench.problems):
+            problems = [problem for problem in bench.problems if problem.task.kernel == kernel]
+            for sampler in args.samplers:
+                label = f"{kernel} ({len(problems)} tasks), {sampler},"
+                if args.simulate:
+                    print(label, simulated(bench, problems, sampler, args.seeds), flush=True)
+                else:
+                    for trials in args.trials:
+                        print(label, replayed(bench, problems, sampler, trials, args.seeds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

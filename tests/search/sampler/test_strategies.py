@@ -1,0 +1,166 @@
+"""What every strategy owes the search loop, and what ours adds."""
+
+import math
+from collections import Counter
+
+import pytest
+
+from tuner.bench.interface import Problem, Room
+from tuner.core.domain import RuleDomain
+from tuner.core.errors import TunerError
+from tuner.core.measurement import Measurement, Trial
+from tuner.core.space import Space
+from tuner.core.task import Task, key_of
+from tuner.search.sampler.registry import SAMPLERS, check_sampler, make_strategy
+
+SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
+GRID = {"a": SIZES, "b": SIZES, "c": SIZES, "mode": ["x", "y", "z"]}
+SMALL = {"a": [4, 1, 2], "mode": ["x", None, 0.5], "flag": [True, False]}
+ONE = Room(1, 1)
+
+
+def problem(values, rules=(), n=1, gpu="card", features=None):
+    return Problem(Task("k", gpu, "float32", {"N": n}), RuleDomain(Space.parse(values, rules, features), {"N": n}))
+
+
+def valley(task, config, centre=(4, 32, 8)):
+    """Takes 1 us at the centre."""
+    away = sum(math.log2(config[name] / best) ** 2 for name, best in zip("abc", centre, strict=True))
+    return Measurement("ok", latency_us=1 + away / 8 + 0.3 * (config["mode"] != "y"))
+
+
+def flat(task, config):
+    return Measurement("ok", latency_us=1.0)
+
+
+def failing(task, config):
+    return Measurement("compile_error")
+
+
+def drive(strategy, problems, measure, trials=None, room=ONE):
+    quota, done = {each.task: trials for each in problems}, []
+    while quota and (batch := strategy.ask(quota, room)):
+        assert len(batch) <= room.trials
+        for task, config in batch:
+            done.append(Trial(task, config, measure(task, config)))
+            strategy.tell(done[-1])
+            if trials is not None:
+                quota[task] -= 1
+                if not quota[task]:
+                    del quota[task]
+    return done
+
+
+def search(problems, measure, trials=None, name="surrogate", seed=0, room=ONE):
+    return drive(make_strategy(name, problems, seed), problems, measure, trials, room)
+
+
+def best(trials):
+    return min(trial.measurement.latency_us or math.inf for trial in trials)
+
+
+def test_an_unknown_name_lists_the_choices():
+    with pytest.raises(TunerError, match=r"did you mean tpe.*surrogate"):
+        check_sampler("TPE")
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+class TestEveryStrategy:
+    @pytest.mark.parametrize("measure", [flat, failing])
+    def test_tries_each_allowed_config_once(self, name, measure):
+        problems = [problem(SMALL, ["a <= N"], n=2), problem(SMALL | {"a": [8]}, n=8)]
+        done = search(problems, measure, name=name, room=Room(5, 2))
+        assert len({(trial.task, key_of(trial.config)) for trial in done}) == len(done) == 12 + 6
+        assert all(trial.config["a"] <= trial.task.shape["N"] for trial in done)
+
+    @pytest.mark.parametrize(("rules", "count"), [([], 1), (["a > 1"], 0)])
+    def test_one_config_or_none(self, name, rules, count):
+        assert len(search([problem({"a": [1]}, rules)], flat, name=name)) == count
+
+    def test_skips_what_it_was_told_of(self, name):
+        only = problem({"a": [1, 2, 3]})
+        strategy = make_strategy(name, [only], 0)
+        other = Task("k", "other card", "int8", {"N": "wide", "M": 3})
+        for task, config in (only.task, {"a": 1}), (other, {"a": 99}), (other, {"a": "auto"}), (other, {"old": 1}):
+            strategy.tell(Trial(task, config, flat(task, config)))
+        for config in {"a": 2}, {"a": 7}:
+            strategy.expect(only.task, config)
+        assert [trial.config for trial in drive(strategy, [only], flat, room=Room(4, 4))] == [{"a": 3}]
+
+    def test_keeps_to_the_quota_and_repeats_itself_for_a_seed(self, name):
+        problems = [problem(GRID, n=n) for n in (1, 2)]
+        first, second = (search(problems, valley, 7, name, seed=-3, room=Room(16, 16)) for _ in range(2))
+        assert first == second
+        assert list(Counter(trial.task for trial in first).values()) == [7, 7]
+
+    def test_starts_no_more_compiles_than_there_are_slots(self, name):
+        problems = [problem(GRID, n=n) for n in (1, 2)]
+        strategy, quota = make_strategy(name, problems, 0), {each.task: None for each in problems}
+        assert len(strategy.ask(quota, Room(48, 3))) == 3
+        assert strategy.ask(quota, Room(45, 0)) == []
+
+
+def test_exhaustive_refuses_a_huge_space():
+    with pytest.raises(TunerError, match="200,000"):
+        make_strategy("exhaustive", [problem(dict.fromkeys("abcdef", SIZES))], 0)
+
+
+def test_exhaustive_runs_a_compiled_config_on_the_other_tasks():
+    problems = [problem(GRID, n=n) for n in (1, 2, 3)]
+    strategy, quota = make_strategy("exhaustive", problems, 0), {each.task: None for each in problems}
+    [(task, config)] = strategy.ask(quota, Room(48, 1))
+    strategy.tell(Trial(task, config, flat(task, config)))
+    assert [proposed for _, proposed in strategy.ask(quota, Room(48, 0))] == [config, config]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_finds_one_config_among_1536_in_35_trials(seed):
+    assert best(search([problem(GRID, features={"area": "a * b / N"})], valley, 35, seed=seed)) == 1
+
+
+def test_climbs_in_a_space_of_a_billion_configs():
+    def measure(task, config):
+        return Measurement("ok", latency_us=1 + sum(abs(math.log2(value / 8)) for value in config.values()) / 10)
+
+    # A random sample of 20,000 seldom holds a config under 1.4.
+    assert best(search([problem(dict.fromkeys("abcdefghij", SIZES), ["a <= b"])], measure, 110)) < 1.35
+
+
+@pytest.mark.parametrize(("centre", "trials"), [((4, 32, 8), 3), ((128, 1, 64), 40)])
+def test_history_helps_when_it_is_right_and_is_overruled_when_it_is_not(centre, trials):
+    new = problem(GRID)
+    strategy = make_strategy("surrogate", [new], 0)
+    for trial in search([problem(GRID, gpu="old card")], valley, 35):
+        strategy.tell(trial)
+    assert best(drive(strategy, [new], lambda task, config: valley(task, config, centre), trials)) == 1
+
+
+def test_learns_a_resource_limit_and_still_finds_the_best_beside_it():
+    def measure(task, config):
+        return failing(task, config) if config["a"] * config["b"] * config["c"] > 1024 else valley(task, config)
+
+    done = search([problem(GRID)], measure, 50)
+    assert best(done) == 1
+    assert sum(not trial.measurement.ok for trial in done) < 20  # half of the space fails
+
+
+def test_without_a_compile_slot_it_varies_only_run_time_parameters():
+    def measure(task, config):
+        return Measurement("ok", latency_us=1 + abs(config["a"] - 3) + config["split"] / 99, binary=str(config["a"]))
+
+    only = problem({"a": range(30), "split": range(30)})
+    strategy = make_strategy("surrogate", [only], 0)
+    compiled = {trial.config["a"] for trial in drive(strategy, [only], measure, 15, Room(2, 1))}
+    strategy.expect(only.task, {"a": -1, "split": 0})
+    batch = strategy.ask({only.task: None}, Room(48, 0))
+    assert batch
+    assert {config["a"] for _, config in batch} <= compiled
+
+
+def test_settles_long_before_the_space_runs_out():
+    only = problem(GRID)
+    strategy, done = make_strategy("surrogate", [only], 0), []
+    while not strategy.settled(only.task):
+        done += drive(strategy, [only], valley, 1 if len(done) < 30 else 50, Room(50, 50))
+    assert best(done) == 1
+    assert len(done) < 300
