@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tuner.cli.console import note, print_json, say, warn
-from tuner.cli.options import Json
+from tuner.cli.options import Json, check_positive
 from tuner.cli.show import GpuFilter
 from tuner.core import settings
 from tuner.core.errors import TunerError
@@ -35,18 +35,27 @@ def export(
         ),
     ] = None,
     form: Annotated[Format, typer.Option("--format", help="Config files, or every trial as CSV.")] = Format.tuner,
+    max_configs: Annotated[
+        int | None,
+        typer.Option("--max-configs", metavar="N", help="Share at most N configs among the shapes. Needs the card."),
+    ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite an existing file; do not merge.")] = False,
     allow_unwell: Annotated[bool, typer.Option("--allow-unwell", help="Include winners from an unwell card.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a kernel's winners to the JSON files that it reads when it is called."""
+    check_positive("--max-configs", max_configs)
     if form is Format.landscape:
+        if max_configs:
+            raise TunerError("a landscape holds every trial, so --max-configs does not apply")
         _landscape(kernel, gpu, output, as_json)
     else:
-        _configs(kernel, gpu, output, replace, allow_unwell, as_json)
+        _configs(kernel, gpu, output, max_configs, replace, allow_unwell, as_json)
 
 
-def _configs(kernel: str, gpu: str | None, output: Path | None, replace: bool, unwell: bool, as_json: bool) -> None:
+def _configs(
+    kernel: str, gpu: str | None, output: Path | None, most: int | None, replace: bool, unwell: bool, as_json: bool
+) -> None:
     from tuner.core.gpu import INTERPRETER
     from tuner.export.configs import export_configs
     from tuner.export.destination import folders_read
@@ -61,17 +70,29 @@ def _configs(kernel: str, gpu: str | None, output: Path | None, replace: bool, u
     owner = found[0].owner
     read, foreign = folders_read(owner, kernel), namesake_sources(runs, owner)
     directory = (output or next(iter(read), _FALLBACK)).resolve()
-    files, warnings = [], []
+    files, warnings, limiter = [], [], None
+    if most:
+        from tuner.cli.shares import Limiter
+        from tuner.export.template import template_target
+
+        limiter = Limiter(most, template_target(owner, kernel), store, unwell)
     for standing in found:
-        done = export_configs(standing, directory, replace=replace, allow_unwell=unwell, foreign_sources=foreign)
+        done = export_configs(
+            standing, directory, replace=replace, allow_unwell=unwell, foreign_sources=foreign, limit=limiter
+        )
+        if limiter and done.path:
+            done.warnings += limiter.warnings(done.gpu)
         for warning in done.warnings:
             warn(warning)
         warnings += done.warnings
         if done.path is None:
             continue
         counts = {"entries": done.entries, "exported": done.exported}
+        counts |= limiter.to_json(done.gpu) if limiter else {}
         files.append({"path": str(done.path), "gpu": done.gpu, **counts, "backup": done.backup and str(done.backup)})
         if not as_json:
+            if limiter:
+                limiter.print(done.gpu)
             kept = f" ({done.entries - done.exported} kept from the file)" if done.entries > done.exported else ""
             say(f"Wrote {done.entries} {'entry' if done.entries == 1 else 'entries'}{kept} to {done.path}")
         if done.gpu == INTERPRETER.name:

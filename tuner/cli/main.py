@@ -15,10 +15,11 @@ from tuner.cli.kernels import kernels
 from tuner.cli.replay import replay
 from tuner.cli.search import search
 from tuner.cli.show import show
+from tuner.cli.verify import verify
 from tuner.core.errors import TunerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (search, check, replay, show, export, kernels, doctor):
+for command in (search, check, replay, show, export, verify, kernels, doctor):
     app.command()(command)
 
 

@@ -1,6 +1,6 @@
 """Writing one template's winners on one GPU to its config file."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -26,9 +26,18 @@ class Export:
 
 
 def export_configs(
-    standing: Standing, directory: Path, *, replace: bool, allow_unwell: bool, foreign_sources: Collection[str]
+    standing: Standing,
+    directory: Path,
+    *,
+    replace: bool,
+    allow_unwell: bool,
+    foreign_sources: Collection[str],
+    limit: Callable[[ConfigFile], ConfigFile] | None = None,
 ) -> Export:
-    """`foreign_sources` are the hashes of other templates that share this one's name."""
+    """`foreign_sources` are the hashes of other templates that share this one's name.
+
+    `limit` gets the merged file, so that it counts the entries that are kept too.
+    """
     failed = [run.result.task for run in standing.runs if run.result.status != "ok"]
     winners = [run for run in standing.runs if run.result.status == "ok"]
     unwell = [run.result.task for run in winners if run.result.warning]
@@ -51,6 +60,8 @@ def export_configs(
         withdrawn = sum((e.dtype, key_of(e.shape)) in failed_keys for e in old.entries) if old and not stale else 0
         if not winners and not withdrawn:
             return export
+        file = merged(head, None if replace else old, winners, failed)
+        file = limit(file) if limit else file
         if obstacle or stale or withdrawn:
             export.backup = _back_up(path)
             loss = obstacle or (
@@ -59,7 +70,6 @@ def export_configs(
                 else f"dropped the entries of {path}, which were tuned for other source code"
             )
             export.warnings.append(f"{loss}; the old file is kept as {export.backup.name}")
-        file = merged(head, None if replace else old, winners, failed)
         write_config_file(path, file)
     export.path, export.entries = path, len(file.entries)
     return export

@@ -18,6 +18,7 @@ def merged(head: ConfigFile, old: ConfigFile | None, winners: Iterable[Run], fai
     for run in winners:
         result, earlier = run.result, entries.get(run.result.task.key[2:])
         ours = {"latency_us": result.latency_us, "run_id": run.mlflow_id, "warning": result.warning}
+        ours["winner_us"] = None  # only an entry that shares another shape's config has one
         notes = (earlier.notes if earlier else {}) | ours | {"triton": run.origin.triton}
         notes = {key: value for key, value in notes.items() if value is not None or key not in ours}
         entry = Entry(result.task.dtype, result.task.shape, result.config or {}, notes)

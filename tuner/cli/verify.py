@@ -1,0 +1,50 @@
+"""`tuner verify`."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options
+
+
+def verify(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FILE|TARGET]",
+            help="A config file, a folder of them, or a kernel. Default: $TUNER_CONFIG_DIR, else ./configs.",
+        ),
+    ] = None,
+    gpu: options.Gpu = "auto",
+    seed: options.Seed = 0,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Gate and time exported configs again, on this card and Triton.
+
+    Exits 1 if an entry is wrong, was tuned for other source code, or loses to the default. Nothing is stored.
+    """
+    from tuner.bench.cards import choose_card
+    from tuner.bench.workshop import Workshop
+    from tuner.cli.console import note
+    from tuner.cli.table import Row, print_rows
+    from tuner.export.in_use import files_in_use
+    from tuner.export.verifying import verify_file
+
+    options.check_positive("--timeout", timeout)
+    card = choose_card(gpu)
+    rows = []
+    with Workshop(card, timeout, seed) as shop:
+        for path, file, template in files_in_use(shop, target):
+            note(f"Verifying {path} on {card.gpu.name}")
+            for each in verify_file(shop, template, file):
+                rows.append(Row(each.result, {"verdict": each.verdict, "file": str(path)}))
+    print_rows(rows, as_json)
+    faults = Counter(row.extra["verdict"] for row in rows if row.result.status == "failed")
+    if not faults:
+        note(f"{len(rows)} of {len(rows)} entries hold.", "green")
+        return
+    causes = ", ".join(f"{count} {verdict}" for verdict, count in faults.most_common())
+    note(f"{faults.total()} of {len(rows)} entries fail: {causes}. To tune them again: tuner search FILE", "red")
+    raise typer.Exit(1)
