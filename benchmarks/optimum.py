@@ -57,9 +57,8 @@ def report(exhaustive: dict[str, Any] | None, runs: list[dict[str, Any]]) -> Non
     print(f"{runs[0]['results'][0]['gpu']}\n\n| Shape | Time | cuBLAS | Against cuBLAS | Winner |")
     for r in runs[0]["results"]:
         shape, winner = " x ".join(str(r["shape"][name]) for name in "MNK"), text_of(r["config"], " ")
-        print(
-            f"| {shape} | {r['raced_us']:.1f} | {r['cublas_us']:.1f} | {r['cublas_us'] / r['raced_us']:.2f} | {winner} |"
-        )
+        ours, cublas = r["raced_us"], r["cublas_us"]
+        print(f"| {shape} | {ours:.1f} | {cublas:.1f} | {cublas / ours:.2f} | {winner} |")
     print("\n| Search | Seconds | Trials | Against cuBLAS | Slower than exhaustive | Worst shape |")
     for run in [*runs, *([exhaustive] if exhaustive else [])]:
         results = run["results"]

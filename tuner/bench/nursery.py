@@ -6,6 +6,7 @@ control socket closes and the nursery ends its whole process group.
 
 import ctypes
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -25,8 +26,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _preload() -> None:
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
     from tuner.backends import triton_jit
 
+    sys.setswitchinterval(1e-4)  # the hashing thread needs the interpreter lock after each megabyte
     hashing = threading.Thread(target=triton_jit.hash_installation)
     if not os.environ.get("TRITON_INTERPRET"):
         hashing.start()
@@ -34,6 +37,8 @@ def _preload() -> None:
     import_module("tuner.bench.measurer")
     if hashing.ident:
         hashing.join()
+    gc.freeze()  # or each worker's collector would copy every page
+    gc.enable()
 
 
 def _serve(channel: int, log: int) -> NoReturn:

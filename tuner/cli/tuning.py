@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import import_module
 
 from tuner.bench.local import LocalBench
 from tuner.bench.problems import Workload, load_workload
@@ -35,6 +36,7 @@ class Tuning(Listener):
         self._shop, self._sampler, self._seed, self._started = shop, sampler, seed, started
         self._id = uuid.uuid4().hex[:12]
         self._recorder = Recorder(settings.store_dir())
+        import_module("tuner.search.sampler.surrogate")  # now, while the workers are still importing torch
         self._first_trial_at: float | None = None
         self._new_trials = 0
 

@@ -35,7 +35,7 @@ class Template:
     exact: tuple[str, ...] = ()
     baseline: Function | None = None
     compare: Function | None = None
-    vary: tuple[str, ...] | None = None
+    vary: tuple[str | int, ...] | None = None
     flops: Function | None = None
 
     @cached_property

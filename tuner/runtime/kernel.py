@@ -109,7 +109,7 @@ def template(
     exact: Sequence[str] = (),
     baseline: Function | None = None,
     compare: Function | None = None,
-    vary: Sequence[str] | None = None,
+    vary: Sequence[str | int] | None = None,
     flops: Function | None = None,
     features: Mapping[str, str] | None = None,
 ) -> Callable[[Function], Kernel]:
