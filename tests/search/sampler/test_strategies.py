@@ -93,6 +93,12 @@ class TestEveryStrategy:
         assert first == second
         assert list(Counter(trial.task for trial in first).values()) == [7, 7]
 
+    def test_a_task_that_is_dropped_holds_up_no_other(self, name):
+        dropped, kept = (problem({"a": [1, 2, 3]}, n=n) for n in (1, 2))
+        strategy = make_strategy(name, [dropped, kept], 0)
+        assert strategy.ask({dropped.task: None, kept.task: None}, ONE)[0][0] == dropped.task
+        assert len(drive(strategy, [kept], flat, room=Room(4, 2))) == 3
+
     def test_starts_no_more_compiles_than_there_are_slots(self, name):
         problems = [problem(GRID, n=n) for n in (1, 2)]
         strategy, quota = make_strategy(name, problems, 0), {each.task: None for each in problems}

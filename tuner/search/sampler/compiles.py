@@ -29,6 +29,13 @@ class Compiles:
         self._started[_values(config, self._names)] = config
         self._states.setdefault(_values(config, self._shaping), False)
 
+    def abandon(self, config: Config) -> None:
+        """Its trial may never finish, so another task must be free to compile it."""
+        if (key := _values(config, self._names)) not in self._finished:
+            self._started.pop(key, None)
+        if self._states.get(shaping := _values(config, self._shaping)) is False:
+            del self._states[shaping]
+
     def finish(self, trial: Trial) -> bool:
         """Returns whether this trial was the first with its config."""
         config, key = trial.config, _values(trial.config, self._names)

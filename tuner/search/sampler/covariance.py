@@ -115,9 +115,9 @@ class Covariance:
     def _derive(self) -> None:
         logs = (self._weights.value + _PART_SPREAD * self._part_weights.value) @ self._ties.T
         self.stretches: Columns = np.sqrt(self._start * np.exp(np.minimum(logs, 6))).astype(np.float32)
-        self._variances = _VARIANCE * np.exp(self._variance.value)
+        self._variances = np.array(_VARIANCE) * np.exp(self._variance.value)
         self._gap_weights = np.array(_PER_GAP)[:, None] * np.exp(_TASK_SPREAD * self._per_gap.value)
-        self._oddities = _ODDITY * np.exp(_TASK_SPREAD * self._oddity.value + self._task_oddity.value)
+        self._oddities = np.array(_ODDITY) * np.exp(_TASK_SPREAD * self._oddity.value + self._task_oddity.value)
         self._scales = np.exp(_SCALE_SPREAD * self._task_scale.value)
 
     def likeness(self, task: int, gaps: Floats) -> Floats:

@@ -35,22 +35,26 @@ class Exhaustive(Strategy):
         keys = list(self._left)
         self._uncompiled = deque(keys[i] for i in rng.permutation(len(keys)))
         self._compiled: deque[Key] = deque()
-        self._in_flight: set[tuple[Task, Key]] = set()
+        self._in_flight: dict[tuple[Task, Key], None] = {}
 
     def expect(self, task: Task, config: Config) -> None:
         self._left.get(key_of(config), {}).pop(task, None)
-        self._in_flight.add((task, key_of(config)))
+        self._in_flight[task, key_of(config)] = None
 
     def tell(self, trial: Trial) -> None:
         key = key_of(trial.config)
         self._left.get(key, {}).pop(trial.task, None)
         if (trial.task, key) in self._in_flight:
-            self._in_flight.remove((trial.task, key))
+            del self._in_flight[trial.task, key]
             self._compiled.append(key)
 
     def ask(self, quota: Mapping[Task, int | None], room: Room) -> list[tuple[Task, Config]]:
         allowed = {task: room.trials if count is None else count for task, count in quota.items()}
         batch: list[tuple[Task, Config]] = []
+        # A closed task may never report, and the others must not wait for it.
+        for task, key in [started for started in self._in_flight if started[0] not in quota]:
+            del self._in_flight[task, key]
+            self._compiled.append(key)
 
         def start(key: Key, most: int) -> int:
             tasks = list(islice((task for task in self._left.get(key, ()) if allowed.get(task, 0) > 0), most))

@@ -14,7 +14,7 @@ from tuner.search.sampler.pool import Pool
 
 # The stop rule. docs/sampler.md has what it reaches in simulation.
 _GAIN = 0.01  # less is noise
-_MIN_TRIALS = 50
+_MIN_TRIALS = 80
 _MIN_SEARCH, _SHARING = 170, 0.7  # trials of all tasks together: this many, times their number to this power
 _PATIENCE, _MAX_PATIENCE = 25, 80  # trials without a gain: the first if no config promises _HOPE, else the second
 _HOPE = 0.002

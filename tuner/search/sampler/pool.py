@@ -1,5 +1,7 @@
 """The configs that a task has left to try."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,7 @@ from tuner.core.task import Config
 from tuner.search.sampler.encoding import as_number
 
 _LIMIT = 20_000
+_HUGE, _PLENTY = 10**7, 500
 _EVERY_VALUE = 32  # a longer list of numbers is crossed in strides of 1, 2, 4, ...
 
 
@@ -27,9 +30,19 @@ class Pool:
         """A hash of each row."""
         return np.asarray(rows @ self._multipliers)
 
-    def _draw(self) -> None:
+    def _list(self) -> tuple[Rows, bool]:
+        sizes = [len(order) for order in self.orders]
+        # Walking a space of 10^9 configs takes 0.4 s, so first see whether plenty of random rows obey its rules.
+        if math.prod(sizes) > _HUGE:
+            rows = self._rng.integers(sizes, size=(_LIMIT, len(sizes)), dtype=np.int32)
+            rows = rows[self.domain.allows(rows)]
+            if len(np.unique(self._codes(rows))) > _PLENTY + len(self._taken):
+                return rows, False
         # Asking for more than were taken leaves an untried row, if the domain has one.
-        rows, self._complete = self.domain.candidates(_LIMIT + len(self._taken), self._rng)
+        return self.domain.candidates(_LIMIT + len(self._taken), self._rng)
+
+    def _draw(self) -> None:
+        rows, self._complete = self._list()
         self._sorted, places = np.unique(self._codes(rows), return_index=True)
         self._rows, self._free = rows[places], ~np.isin(self._sorted, list(self._taken))
 
@@ -45,7 +58,7 @@ class Pool:
         if not self._complete and not self._free.any():
             self._draw()
         free = np.flatnonzero(self._free)
-        return self._rows[self._rng.choice(free, min(most, len(free)), replace=False)]
+        return self._rows.take(self._rng.choice(free, min(most, len(free)), replace=False), axis=0)
 
     def untried(self, rows: Rows, besides: Rows | None = None) -> Rows:
         """Those of `rows` that are allowed and untried, each once."""
@@ -53,9 +66,9 @@ class Pool:
         keep = np.ones(len(codes), bool) if besides is None else ~np.isin(codes, self._codes(besides))
         if self._complete and len(self._sorted):
             found = np.minimum(np.searchsorted(self._sorted, codes), len(self._sorted) - 1)
-            return rows[places[keep & (self._sorted[found] == codes) & self._free[found]]]
+            return np.asarray(rows[places[keep & (self._sorted[found] == codes) & self._free[found]]])
         rows = rows[places[keep & np.array([code not in self._taken for code in codes.tolist()], bool)]]
-        return rows[self.domain.allows(rows)]
+        return np.asarray(rows[self.domain.allows(rows)])
 
     def around(self, rows: Rows) -> Rows:
         """The rows that differ from these in one parameter, whether allowed or not."""

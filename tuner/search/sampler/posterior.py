@@ -37,7 +37,7 @@ class Posterior:
     def _prior(self, a: Columns, b: Columns, between: Columns) -> Columns:
         parts = zip(self._stretches, between, strict=True)
         first, *rest = (closeness(a * stretch, b * stretch) * weight for stretch, weight in parts)
-        return sum(rest, first)
+        return np.asarray(sum(rest, first))
 
     def at(self, x: Columns) -> Belief:
         cross = self._prior(x, self._x, self._between) + self._levels

@@ -22,10 +22,9 @@ _IDLE_FITS = 4  # in one call; with trials in flight it is one, so that compile 
 _COMPILED_ROWS = 300
 _FAILED_ELSEWHERE = 0.02  # what is left of the hope for a config that has only ever failed
 # Multiples of the model's uncertainty. Simulated on five matmul shapes, 1.4 reaches 0.995 of the optimum, 1.0 0.986.
-_BOLDEST, _SAFEST = 1.4, 0.5
-_RAMP = 30  # trials left in a quota for each unit of boldness
+_TRIALS_LEFT, _BOLDNESS = (0, 15, 50, 100), (0.5, 1.0, 1.0, 1.4)
 # A compiled config is tried if it promises this share of what the best config does. A quota makes trials dear.
-_FREE_SHARE, _QUOTA_SHARE = 0.002, 0.5
+_FREE_SHARE, _QUOTA_SHARE = 0.05, 0.5
 
 
 class Surrogate(Strategy):
@@ -37,6 +36,7 @@ class Surrogate(Strategy):
         self._compile_times: list[tuple[Columns, float]] = []
         self._cost_due = 8
         self._lanes = {problem.task: Lane(problem, self._rng) for problem in problems}
+        self._open = list(self._lanes)
         self._results = self._in_flight = self._fits_left = 0
 
     def expect(self, task: Task, config: Config) -> None:
@@ -51,10 +51,9 @@ class Surrogate(Strategy):
         if lane is None:
             return
         self._results += 1
-        if key_of(trial.config) in lane.in_flight:  # a stored trial's binary may be gone from the cache
-            self._in_flight -= 1
-            if self._compiles.finish(trial) and trial.measurement.compile_s is not None:
-                self._learn_cost(lane, trial.config, trial.measurement.compile_s)
+        ran_here = key_of(trial.config) in lane.in_flight  # a stored trial's binary may be gone from the cache
+        if ran_here and self._compiles.finish(trial) and trial.measurement.compile_s is not None:
+            self._learn_cost(lane, trial.config, trial.measurement.compile_s)
         lane.finish(trial.config, loss)
 
     def _learn_cost(self, lane: Lane, config: Config, seconds: float) -> None:
@@ -66,6 +65,7 @@ class Surrogate(Strategy):
 
     def ask(self, quota: Mapping[Task, int | None], room: Room) -> list[tuple[Task, Config]]:
         batch: list[tuple[Task, Config]] = []
+        self._follow(quota)
         compiles, left = room.new_configs, dict(quota)
         ample = not self._in_flight and room.new_configs >= room.trials
         self._fits_left = _IDLE_FITS if not self._in_flight else 1
@@ -85,6 +85,15 @@ class Surrogate(Strategy):
                     lanes.append(lane)
         return batch
 
+    def _follow(self, quota: Mapping[Task, int | None]) -> None:
+        """The loop drops the trials of a task that it closes, and never tells of them."""
+        for task in self._open:
+            if task not in quota:
+                for config in self._lanes[task].in_flight.values():
+                    self._compiles.abandon(config)
+        self._open = list(quota)
+        self._in_flight = sum(len(self._lanes[task].in_flight) for task in quota)
+
     def _choose(self, lane: Lane, left: int | None, may_compile: bool, ample: bool) -> tuple[Config, bool] | None:
         """The task's next config, and whether it is compiled. With `ample` room, compiling is no constraint."""
         if lane.exhausted or lane.crowded(left):
@@ -96,7 +105,7 @@ class Surrogate(Strategy):
         if lane.forecast is None or not lane.configs or (lane.passed and not may_compile):
             return None
         # A last trial that only teaches is wasted, so the bets get safer as a quota runs out.
-        gains = lane.forecast.gains(_BOLDEST if left is None else min(_BOLDEST, _SAFEST + left / _RAMP))
+        gains = lane.forecast.gains(_BOLDNESS[-1] if left is None else float(np.interp(left, _TRIALS_LEFT, _BOLDNESS)))
         gains[self._compiles.never_ran(lane.configs)] *= _FAILED_ELSEWHERE
         compiled, compiling = self._compiles.states(lane.configs)
         if not ample and self._in_flight:
