@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = {"tuner": "tuner", **{name: f"tuner/{name}" for name in ("kernels", "search_spaces", "studies")}}
+FOLDERS = {"tuner": "tuner", **{name: f"tuner/{name}" for name in ("dashboards", "kernels", "search_spaces", "studies")}}
 
 
 def test_the_wheel_is_whole_and_runs_the_main_job(python, tmp_path):
@@ -26,3 +26,5 @@ def test_the_wheel_is_whole_and_runs_the_main_job(python, tmp_path):
     done = python("-m", "tuner", "search", "matmul", "--gpu", "cpu", "--trials", 1, "--json", **site)
     assert [result["status"] for result in json.loads(done.stdout)["results"]] == ["ok"] * 3
     assert str(tmp_path / "site/tuner/kernels/matmul.py") in (tmp_path / "store/journal.log").read_text()
+    python("-m", "tuner", "report", **site)
+    assert "cpu-interpreter" in (tmp_path / "report.html").read_text()

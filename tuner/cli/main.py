@@ -8,18 +8,21 @@ import typer
 
 import tuner
 from tuner.cli.check import check
+from tuner.cli.compare import compare
 from tuner.cli.console import error
 from tuner.cli.doctor import doctor
 from tuner.cli.export import export
 from tuner.cli.kernels import kernels
 from tuner.cli.replay import replay
+from tuner.cli.report import report
 from tuner.cli.search import search
 from tuner.cli.show import show
+from tuner.cli.ui import ui
 from tuner.cli.verify import verify
 from tuner.core.errors import TunerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (search, check, replay, show, export, verify, kernels, doctor):
+for command in (search, check, replay, show, export, verify, compare, report, ui, kernels, doctor):
     app.command()(command)
 
 

@@ -7,7 +7,6 @@ import typer
 from tuner.cli.console import note, warn
 from tuner.cli.options import Json
 from tuner.core import settings
-from tuner.core.task import Task
 
 GpuFilter = Annotated[
     str | None, typer.Option("--gpu", metavar="NAME", help="Only this GPU, such as h100 or cpu. Default: all.")
@@ -23,6 +22,7 @@ def show(
 ) -> None:
     """Show the winners that searches have recorded."""
     from tuner.cli.table import Row, print_rows
+    from tuner.export.wording import reading_order
     from tuner.tracking.address import Address
     from tuner.tracking.reader import read_runs
     from tuner.tracking.selection import standings
@@ -31,7 +31,7 @@ def show(
     found = standings(read_runs(store, warn), kernel, gpu)
     rows = []
     for standing in found:
-        for run in sorted(standing.runs, key=lambda run: _order(run.result.task)):
+        for run in sorted(standing.runs, key=lambda run: reading_order(run.result.task)):
             extra = {
                 "target": standing.owner.target,
                 "source": run.origin.source,
@@ -50,8 +50,3 @@ def show(
             )
     if not found:
         note(f"No results in {Address.of(store)} yet. To make some: tuner search {kernel or 'KERNEL'}")
-
-
-def _order(task: Task) -> tuple[object, ...]:
-    """By dtype, then as the columns read, with numbers in their own order."""
-    return task.dtype, [(name, isinstance(value, str), value) for name, value in task.shape.items()]

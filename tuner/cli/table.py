@@ -15,6 +15,7 @@ from tuner.cli.console import console, print_json, printable
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import FORMAT, Result
 from tuner.core.task import Config, Value, text_of
+from tuner.export.wording import common_values, ratio_text, time_text, value_text
 
 _NOISE = 0.02  # a speed-up closer to 1 than this gets no colour
 
@@ -42,7 +43,11 @@ def print_rows(rows: Sequence[Row], as_json: bool) -> None:
     for (kernel, target, _, _), group in groups.items():
         name = target if sum(other == kernel for other, _ in shared) > 1 else kernel
         lines += [*([[]] if lines else []), *_table(name, group, width)]
-    if width is None:
+    print_lines(lines)
+
+
+def print_lines(lines: Sequence[Line]) -> None:
+    if not sys.stdout.isatty():
         sys.stdout.writelines("".join(text for text, _ in line) + "\n" for line in lines)
     elif lines:
         console().print(
@@ -54,14 +59,14 @@ def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
     """`width` is the terminal's. Without one, a result is one line."""
     results = [row.result for row in rows]
     task, shapes = results[0].task, [result.task.shape for result in results]
-    common = _common(shapes)
+    common = common_values(shapes)
     title = f" on {task.gpu}, {task.dtype}" + (f", {text_of(common, ' ')}" if common else "")
-    yield [(_plain(name), "bold cyan"), (_plain(title), "bold")]
+    yield [(plain(name), "bold cyan"), (plain(title), "bold")]
     keys = [_value_column(dimension, shapes, "") for dimension in _names(shapes) if dimension not in common]
     figures = _figure_columns(rows)
     configs = [result.config or {} for result in results]
     if width is None:
-        winners = [(_plain(text_of(config, " ")), "") for config in configs]
+        winners = [(plain(text_of(config, " ")), "") for config in configs]
         columns = [*keys, *figures, *([Column(["winner"], winners, left=True)] if any(configs) else [])]
         yield from lines_of([replace(c, heading=[" ".join(c.heading)]) for c in columns], rule=None)
     else:
@@ -74,7 +79,7 @@ def _fitted(keys: list[Column], configs: list[Config], figures: list[Column], wi
     fixed: dict[str, Value] = {}
     winners = _winner_columns(configs, fixed)
     if width_of([*keys, *winners, *figures]) > width:
-        fixed = _common([config for config in configs if config])
+        fixed = common_values([config for config in configs if config])
         winners = _winner_columns(configs, fixed)
     tight = [*winners[:1], *(replace(column, gap=1) for column in winners[1:])]
     layouts = [[[*keys, *chosen, *figures]] for chosen in (winners, tight)]
@@ -84,17 +89,12 @@ def _fitted(keys: list[Column], configs: list[Config], figures: list[Column], wi
     for number, columns in enumerate(fewest):
         if number:
             yield []
-        yield from lines_of(columns, rule="─" if _plain("─") == "─" else "-")
+        yield from lines_of(columns, rule="─" if plain("─") == "─" else "-")
     if fixed:
         label = "winner:" if sum(map(bool, configs)) == 1 else "every winner:"
-        text = _plain(f"{label} {text_of(fixed, ' ')}")
+        text = plain(f"{label} {text_of(fixed, ' ')}")
         for line in wrap(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False):
             yield [(line, "cyan")]
-
-
-def _common(mappings: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
-    first = mappings[0] if mappings else {}
-    return {k: v for k, v in first.items() if all(k in other and other[k] == v for other in mappings)}
 
 
 def _names(mappings: Sequence[Mapping[str, Value]]) -> list[str]:
@@ -102,8 +102,8 @@ def _names(mappings: Sequence[Mapping[str, Value]]) -> list[str]:
 
 
 def _value_column(name: str, mappings: Sequence[Mapping[str, Value]], style: str) -> Column:
-    cells = [(_spelled(mapping[name]) if name in mapping else "", style) for mapping in mappings]
-    return Column([_plain(name)], cells, left=any(isinstance(mapping.get(name), str) for mapping in mappings))
+    cells = [(plain(value_text(mapping[name])) if name in mapping else "", style) for mapping in mappings]
+    return Column([plain(name)], cells, left=any(isinstance(mapping.get(name), str) for mapping in mappings))
 
 
 def _winner_columns(configs: list[Config], left_out: Mapping[str, Value]) -> list[Column]:
@@ -118,7 +118,7 @@ def _figure_columns(rows: list[Row]) -> list[Column]:
     statuses = [_status(result) for result in results]
     plain_success = all(result.latency_us is not None and not result.warning for result in results)
     columns = [
-        Column(["time"], [(_time(result.latency_us), "") for result in results]),
+        Column(["time"], [(time_text(result.latency_us), "") for result in results]),
         _speedups("default", [(result.default_us, result.latency_us) for result in results]),
         _speedups("baseline", [(result.baseline_us, result.latency_us) for result in results]),
         Column(["trials"], [(str(result.trials or ""), "") for result in results]),
@@ -138,19 +138,11 @@ def _speedup(ratio: float | None) -> Cell:
     if ratio is None:
         return "", ""
     style = "green" if ratio > 1 + _NOISE else "yellow" if ratio < 1 - _NOISE else ""
-    return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x", style
+    return ratio_text(ratio), style
 
 
 def _status(result: Result) -> Cell:
     return ("failed", "red") if result.status == "failed" else ("unwell", "yellow") if result.warning else ("ok", "")
-
-
-def _time(microseconds: float | None) -> str:
-    if microseconds is None:
-        return ""
-    scale, unit = (1e6, "s") if microseconds >= 1e7 else (1e3, "ms") if microseconds >= 1e4 else (1, "us")
-    value = microseconds / scale
-    return f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f} {unit}"
 
 
 def _notes(results: list[Result], common: Mapping[str, Value]) -> Iterator[Line]:
@@ -159,18 +151,14 @@ def _notes(results: list[Result], common: Mapping[str, Value]) -> Iterator[Line]
         where = f" at {own}" if own else ""
         if result.status == "failed":
             reason = result.reason or next((rejection.reason for rejection in result.rejected), "no config passed")
-            yield [(_plain(f"failed{where}: {reason}"), "red")]
+            yield [(plain(f"failed{where}: {reason}"), "red")]
         if result.warning:
-            yield [(_plain(f"unwell card{where}: {result.warning}"), "yellow")]
+            yield [(plain(f"unwell card{where}: {result.warning}"), "yellow")]
     if results[0].task.gpu == INTERPRETER.name and any(result.latency_us is not None for result in results):
         yield [("These are not GPU timings: they come from Triton's interpreter on the CPU.", "yellow")]
 
 
-def _spelled(value: Value) -> str:
-    return str(value).lower() if isinstance(value, bool) else _plain(str(value))
-
-
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """On one line, unable to steer a terminal, and in characters that stdout can take."""
     encoding = sys.stdout.encoding or "utf-8"
     return printable(text.replace("\n", " ").replace("\t", " ")).encode(encoding, "backslashreplace").decode(encoding)

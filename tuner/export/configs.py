@@ -1,6 +1,6 @@
 """Writing one template's winners on one GPU to its config file."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -8,11 +8,10 @@ from pathlib import Path
 from tuner.core.config_file import ConfigFile, config_path, read_config_file, write_config_file
 from tuner.core.errors import TunerError
 from tuner.core.files import locked, write_atomically
-from tuner.core.task import Task, key_of, text_of
+from tuner.core.task import key_of
 from tuner.export.merge import merged
+from tuner.export.winners import winners_of
 from tuner.tracking.selection import Standing
-
-_MAX_LISTED = 3
 
 
 @dataclass
@@ -38,16 +37,9 @@ def export_configs(
 
     `limit` gets the merged file, so that it counts the entries that are kept too.
     """
-    failed = [run.result.task for run in standing.runs if run.result.status != "ok"]
-    winners = [run for run in standing.runs if run.result.status == "ok"]
-    unwell = [run.result.task for run in winners if run.result.warning]
-    winners = [run for run in winners if allow_unwell or not run.result.warning]
-    export = Export(standing.gpu, exported=len(winners), warnings=_omissions(standing, failed, unwell, allow_unwell))
-
-    origin = (winners or standing.runs)[-1].origin
-    head = ConfigFile(
-        standing.owner.kernel, standing.gpu, [], origin.source, origin.triton, origin.arch, origin.template
-    )
+    found = winners_of(standing, allow_unwell)
+    head, winners, failed = found.head, found.runs, found.failed
+    export = Export(standing.gpu, exported=len(winners), warnings=found.warnings)
     path = config_path(directory, head.kernel, head.gpu)
     if not winners and not path.exists():
         return export
@@ -63,7 +55,7 @@ def export_configs(
         file = merged(head, None if replace else old, winners, failed)
         file = limit(file) if limit else file
         if obstacle or stale or withdrawn:
-            export.backup = _back_up(path)
+            export.backup = back_up(path)
             loss = obstacle or (
                 f"dropped {withdrawn} of the entries of {path}, whose shapes have failed since"
                 if withdrawn
@@ -90,7 +82,7 @@ def _existing(path: Path, head: ConfigFile, foreign_sources: Collection[str]) ->
     return old, None
 
 
-def _back_up(path: Path) -> Path:
+def back_up(path: Path) -> Path:
     names = (path.with_name(f"{path.name}{f'.{number}' if number > 1 else ''}.bak") for number in count(1))
     backup = next(name for name in names if not name.exists())
     try:
@@ -98,21 +90,3 @@ def _back_up(path: Path) -> Path:
     except OSError as error:
         raise TunerError(f"cannot keep a copy of {path}: {error.strerror}") from None
     return backup
-
-
-def _omissions(standing: Standing, failed: Sequence[Task], unwell: Sequence[Task], allow_unwell: bool) -> list[str]:
-    warnings = []
-    if failed:
-        warnings.append(f"no winner for {_listed(failed)}")
-    if unwell and allow_unwell:
-        warnings.append(f"exported with a warning, as the card was unwell: {_listed(unwell)}")
-    elif unwell:
-        warnings.append(f"left out, as the card was unwell: {_listed(unwell)}. Search again, or pass --allow-unwell")
-    if standing.outdated:
-        warnings.append(f"left out {standing.outdated} of the shapes, which were searched only for earlier source code")
-    return [f"{standing.owner.kernel} on {standing.gpu}: {warning}" for warning in warnings]
-
-
-def _listed(tasks: Sequence[Task]) -> str:
-    named = "; ".join(f"{text_of(task.shape)} {task.dtype}" for task in tasks[:_MAX_LISTED])
-    return named + (f" and {len(tasks) - _MAX_LISTED} more" if len(tasks) > _MAX_LISTED else "")

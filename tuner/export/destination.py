@@ -6,6 +6,8 @@ from tuner.core import settings
 from tuner.tracking.owner import Owner
 from tuner.workload.kernel_target import user_path
 
+FALLBACK = Path("configs")
+
 
 def folders_read(owner: Owner, target: str) -> list[Path]:
     """Where the runtime looks for this template's configs and an export may write, best first."""

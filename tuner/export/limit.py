@@ -73,7 +73,7 @@ def limit_configs(
 def _shared(entry: Entry, share: Share, triton: dict[str, str]) -> Entry:
     if share.config == entry.config:
         return entry
-    kept = {key: value for key, value in entry.notes.items() if key not in ("triton", "warning")}
+    kept = {key: value for key, value in entry.notes.items() if key not in ("triton", "warning", "interval_us")}
     measured = {"latency_us": share.latency_us, "winner_us": share.winner_us, "warning": share.warning}
     notes = kept | {key: value for key, value in measured.items() if value is not None} | triton
     return replace(entry, config=share.config, notes=notes)

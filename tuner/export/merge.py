@@ -17,8 +17,13 @@ def merged(head: ConfigFile, old: ConfigFile | None, winners: Iterable[Run], fai
         entries.pop(task.key[2:], None)
     for run in winners:
         result, earlier = run.result, entries.get(run.result.task.key[2:])
-        ours = {"latency_us": result.latency_us, "run_id": run.mlflow_id, "warning": result.warning}
-        ours["winner_us"] = None  # only an entry that shares another shape's config has one
+        ours = {
+            "latency_us": result.latency_us,
+            "interval_us": list(result.intervals.get("latency_us", ())) or None,
+            "winner_us": None,  # only an entry that shares another shape's config has one
+            "run_id": run.mlflow_id,
+            "warning": result.warning,
+        }
         notes = (earlier.notes if earlier else {}) | ours | {"triton": run.origin.triton}
         notes = {key: value for key, value in notes.items() if value is not None or key not in ours}
         entry = Entry(result.task.dtype, result.task.shape, result.config or {}, notes)

@@ -6,9 +6,9 @@ from statistics import median
 
 from tuner.bench.interface import Bench, Race
 from tuner.core.task import Config, Key, Task, key_of
+from tuner.export.noise import beyond_noise
 from tuner.search.finals import interval
 
-NOISE = 1.02  # two times this close are a tie, however narrow their intervals
 _LEAST_ROUNDS = 8  # the ranges of two equal configs' eight timings are apart once in 6,400 races
 _HEATS = 4
 
@@ -41,6 +41,4 @@ def middle(samples: Sequence[float]) -> float | None:
 
 def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     """Whether the first series is slower beyond noise."""
-    if not ours or not theirs:
-        return False
-    return median(ours) > NOISE * median(theirs) and interval(ours)[0] > interval(theirs)[1]
+    return bool(ours and theirs) and beyond_noise(median(ours), interval(ours), median(theirs), interval(theirs))

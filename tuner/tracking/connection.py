@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 
 from tuner.core.errors import TunerError
@@ -32,12 +33,12 @@ class Connection:
         return connect(self._address)
 
     @cached_property
-    def _experiment(self) -> str:
+    def experiment(self) -> str:
         return ensure_experiment(self._client)
 
     def deliver(self) -> None:
         """Empties the outbox. A result that is unreadable or refused stays, and does not hold up the others."""
-        experiment = self._experiment
+        experiment = self.experiment
         problems: list[Exception] = []
         for path in self._outbox.waiting():
             self._progress()
@@ -53,12 +54,13 @@ class Connection:
         if problems:
             raise problems[0]
 
-    def fetch(self) -> dict[str, dict[str, str]]:
+    def fetch(self, superseded: bool) -> dict[str, dict[str, str]]:
         records: dict[str, dict[str, str]] = {}
         experiment, token = find_experiment(self._client), None
+        view = ViewType.ALL if superseded else ViewType.ACTIVE_ONLY
         while experiment:
             self._progress()
-            page = self._client.search_runs([experiment], "status != 'RUNNING'", max_results=_PAGE, page_token=token)
+            page = self._client.search_runs([experiment], "status != 'RUNNING'", view, _PAGE, page_token=token)
             for run in page:
                 if tags := {key: value for key, value in run.data.tags.items() if key.startswith(RECORD_TAG)}:
                     records[run.info.run_id] = tags

@@ -21,9 +21,8 @@ from tuner.tracking.outbox import Outbox
 # For work on this machine: starting MLflow, creating a database, waiting for another command's write.
 _LOCAL_PATIENCE_S = 120.0
 
-_ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_MODEL_CATALOG_URI": "",
+OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+_ENVIRONMENT = OFFLINE | {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the outbox is the retry
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
     "OPENBLAS_NUM_THREADS": "1",
@@ -69,9 +68,12 @@ class Courier:
                 )
         return None
 
-    def fetch(self, patience_s: float) -> dict[str, dict[str, str]]:
-        """The record tags of every live run, by run id."""
-        return dict(self._ask(b"f", patience_s))
+    def fetch(self, patience_s: float, superseded: bool) -> dict[str, dict[str, str]]:
+        """The record tags of every live run, and if asked of the deleted ones, by run id."""
+        return dict(self._ask(b"a" if superseded else b"f", patience_s))
+
+    def experiment(self, patience_s: float) -> str:
+        return str(self._ask(b"e", patience_s))
 
     def close(self) -> None:
         with self._process:

@@ -40,6 +40,12 @@ def _serve(store: Path, orders: SimpleQueue[bytes], report: Callable[..., None],
     connection = Connection(store, progress)
     gc.freeze()
     gc.enable()
+    answers: dict[bytes, Callable[[], object]] = {
+        b"d": connection.deliver,
+        b"f": lambda: connection.fetch(superseded=False),
+        b"a": lambda: connection.fetch(superseded=True),
+        b"e": lambda: connection.experiment,
+    }
     report()  # from here on, silence is the server's
     while True:
         if (order := orders.get()) == b"n":
@@ -47,9 +53,7 @@ def _serve(store: Path, orders: SimpleQueue[bytes], report: Callable[..., None],
                 connection.deliver()
             continue
         try:
-            if order == b"d":
-                connection.deliver()
-            report(answer=connection.fetch() if order == b"f" else None)
+            report(answer=answers[order]())
         except Exception as error:
             report(error=_cause(error))
 

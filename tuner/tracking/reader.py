@@ -17,22 +17,22 @@ Records = dict[str, dict[str, str]]  # each run's record tags
 _PATIENCE_S = 15.0  # for one answer of a server, or of a locked database
 _QUERY = """
     SELECT run_uuid, key, value FROM tags JOIN runs USING (run_uuid) JOIN experiments USING (experiment_id)
-    WHERE key GLOB ? AND experiments.name = ? AND runs.lifecycle_stage = 'active' AND status != 'RUNNING'
+    WHERE key GLOB ? AND experiments.name = ? AND (runs.lifecycle_stage = 'active' OR ?) AND status != 'RUNNING'
 """
 
 
-def read_runs(store: Path, warn: Callable[[str], None]) -> list[Run]:
-    """Oldest first. Where there is no store, there are none, and none is made."""
+def read_runs(store: Path, warn: Callable[[str], None], superseded: bool = False) -> list[Run]:
+    """Oldest first; with `superseded`, the deleted ones too. Where there is no store, none is made."""
     address = Address.of(store)
     try:
         if address.database:
             deliver_waiting(store, warn)
-            records = _read_database(address.database)
+            records = _read_database(address.database, superseded)
         else:
             with closing(Courier(store)) as courier:
                 if warning := courier.flush(_PATIENCE_S):
                     warn(warning)
-                records = courier.fetch(_PATIENCE_S)
+                records = courier.fetch(_PATIENCE_S, superseded)
     except (TunerError, sqlite3.Error, OSError) as error:
         raise TunerError(f"cannot read MLflow at {address}: {error}") from None
     gc.disable()  # none of these objects is garbage, and looking for some would double the time
@@ -41,6 +41,16 @@ def read_runs(store: Path, warn: Callable[[str], None]) -> list[Run]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def read_experiment(store: Path) -> str:
+    """MLflow's id of the experiment, in a store that has runs."""
+    if database := Address.of(store).database:
+        with _open(database) as connection:
+            query = "SELECT experiment_id FROM experiments WHERE name = ?"
+            return str(connection.execute(query, (EXPERIMENT,)).fetchone()[0])
+    with closing(Courier(store)) as courier:
+        return courier.experiment(_PATIENCE_S)
 
 
 def deliver_waiting(store: Path, warn: Callable[[str], None]) -> None:
@@ -62,12 +72,16 @@ def _decode(records: Records, warn: Callable[[str], None]) -> list[Run]:
     return runs
 
 
-def _read_database(database: Path) -> Records:
+def _read_database(database: Path, superseded: bool) -> Records:
     """Straight from MLflow's tables: its client takes seconds to start, and many more to build thousands of runs."""
     records: Records = {}
     if database.exists() and database.stat().st_size:
-        # `rw` creates nothing, and unlike `ro` can roll back what a killed writer left.
-        with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", _PATIENCE_S, uri=True)) as connection:
-            for mlflow_id, key, value in connection.execute(_QUERY, (f"{RECORD_TAG}*", EXPERIMENT)):
+        with _open(database) as connection:
+            for mlflow_id, key, value in connection.execute(_QUERY, (f"{RECORD_TAG}*", EXPERIMENT, superseded)):
                 records.setdefault(mlflow_id, {})[key] = value
     return records
+
+
+def _open(database: Path) -> closing[sqlite3.Connection]:
+    # `rw` creates nothing, and unlike `ro` can roll back what a killed writer left.
+    return closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", _PATIENCE_S, uri=True))

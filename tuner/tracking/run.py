@@ -48,16 +48,19 @@ class Run:
     def from_json(cls, data: Any, mlflow_id: str | None = None) -> "Run":
         """Raises one of `DAMAGE` for what `to_json` did not write, or `TunerError` for a newer format."""
         check_format("it", data["format"], FORMAT)
-        stored = data["result"]
-        result = Result(
-            Task(stored["kernel"], stored["gpu"], stored["dtype"], stored["shape"]),
-            rejected=[Rejection(item["config"], item["status"], item["reason"]) for item in stored["rejected"]],
-            intervals={key: (low, high) for key, (low, high) in stored["intervals"].items()},
-            curve=[(number, latency) for number, latency in stored["curve"]],
-            **{key: value for key, value in stored.items() if key in _RESULT_KEYS},
-        )
+        result = result_from_json(data["result"])
         origin = Origin(**{key: value for key, value in data["origin"].items() if key in _ORIGIN_KEYS})
         return cls(data["id"], data["search_id"], origin, result, data["rejected_omitted"], mlflow_id)
+
+
+def result_from_json(stored: Any) -> Result:
+    return Result(
+        Task(stored["kernel"], stored["gpu"], stored["dtype"], stored["shape"]),
+        rejected=[Rejection(item["config"], item["status"], item["reason"]) for item in stored["rejected"]],
+        intervals={key: (low, high) for key, (low, high) in stored["intervals"].items()},
+        curve=[(number, latency) for number, latency in stored["curve"]],
+        **{key: value for key, value in stored.items() if key in _RESULT_KEYS},
+    )
 
 
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)

@@ -1,0 +1,1 @@
+"""The HTML report: its figures, its page and the script that draws its charts."""

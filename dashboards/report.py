@@ -1,0 +1,51 @@
+"""The report as one page, with its script, style and data inside."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+import tuner
+from tuner.export.sections import Section
+from tuner.export.wording import ratio_text, time_text, value_text
+
+from .labels import Labels
+from .parameters import parameter_data
+from .rejections import causes
+from .shapes import ceilings, shape_data
+from .tiles import tiles
+
+_SCRIPTS = ("plot.js", "shapes.js", "parameters.js", "main.js")
+
+
+def render(sections: Sequence[Section]) -> str:
+    """Users' text reaches the page only through Jinja's escaping, and the charts only as JSON."""
+    folder = files(__package__) / "page"
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"time": time_text, "ratio": ratio_text, "spelled": value_text}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment.from_string((folder / "report.html").read_text("utf-8")).render(
+        sections=list(map(_view, sections)),
+        version=tuner.__version__,
+        style=(folder / "report.css").read_text("utf-8"),
+        scripts=[get_plotlyjs(), *((folder / name).read_text("utf-8") for name in _SCRIPTS)],
+    )
+
+
+def _view(section: Section) -> dict[str, object]:
+    results, labels = section.results, Labels([result.task for result in section.results])
+    shapes, rejected = shape_data(section, labels), causes(section, labels)
+    return {
+        "name": section.name,
+        "task": results[0].task,
+        "common": labels.common,
+        "facts": section.facts,
+        "notes": section.notes,
+        "timings": sorted({result.timing for result in results if result.timing}),
+        "tiles": tiles(section, shapes, sum(cause.count for cause in rejected)),
+        "causes": rejected,
+        "parameters": list(dict.fromkeys(name for result in results for name in result.config or {})),
+        "rows": list(zip(results, shapes, strict=True)),
+        "charts": {"shapes": shapes, "ceilings": ceilings(results), "parameters": parameter_data(section, labels)},
+    }

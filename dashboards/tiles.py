@@ -1,0 +1,52 @@
+"""A section's headline figures."""
+
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from tuner.export.sections import Section
+from tuner.export.wording import ratio_text
+
+from .shapes import ceilings
+
+_RIVALS = {"default": "over the default", "baseline": "over the baseline", "median": "over the median config"}
+_RATES = {"tflops": "TFLOP/s", "gbps": "GB/s"}
+
+
+class Tile(NamedTuple):
+    value: str
+    label: str
+    detail: str
+
+
+def tiles(section: Section, shapes: Sequence[dict[str, Any]], rejected: int) -> list[Tile]:
+    count, failed = len(shapes), sum(result.status == "failed" for result in section.results)
+    trials = sum(result.trials for result in section.results)
+    outcome = f"{failed:,} with no winner" if failed else "each with a winner" if count > 1 else "with a winner"
+    return [
+        *_speedups(shapes),
+        *_peak(section, shapes),
+        Tile(f"{count:,}", "shape" + "s" * (count != 1), outcome),
+        Tile(f"{trials:,}", "trial" + "s" * (trials != 1), f"{rejected:,} rejected"),
+    ]
+
+
+def _speedups(shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
+    for rival, label in _RIVALS.items():
+        if ratios := [ratio for shape in shapes if (ratio := shape["speedups"].get(rival, [0])[0])]:
+            span = f"geometric mean; {ratio_text(min(ratios))} to {ratio_text(max(ratios))}" if ratios[1:] else ""
+            yield Tile(ratio_text(geometric_mean(ratios)), label, span)
+
+
+def _peak(section: Section, shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
+    """The rate that comes nearest to its ceiling, which is the one that limits the kernel."""
+    peaks = [
+        (best / ceiling, best, key)
+        for key, ceiling in ceilings(section.results).items()
+        if (best := max(shape[key] or 0 for shape in shapes))
+    ]
+    if peaks:
+        share, best, key = max(peaks)
+        yield Tile(
+            f"{best:,.{0 if best >= 10 else 2}f}", f"{_RATES[key]} at best", f"{share:.0%} of the measured ceiling"
+        )

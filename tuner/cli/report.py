@@ -1,0 +1,63 @@
+"""`tuner report`."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli.options import Json
+from tuner.cli.show import GpuFilter
+from tuner.core.errors import TunerError
+
+_NAME = "report.html"
+
+
+def report(
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[KERNEL|FILE]", help="A kernel in the store, or a landscape. Default: all the store."),
+    ] = None,
+    gpu: GpuFilter = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path(_NAME),
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page of charts, which works offline."""
+    from tuner.cli.console import note, print_json, say, warn
+    from tuner.core import settings
+    from tuner.core.files import write_atomically
+    from tuner.core.landscape import read_landscape
+    from tuner.core.result import FORMAT
+    from tuner.export.sections import landscape_sections, store_sections
+    from tuner.tracking.address import Address
+    from tuner.tracking.reader import read_runs
+    from tuner.tracking.selection import matching_gpus, standings
+    from tuner.workload.kernel_target import user_path
+
+    path = (output / _NAME if output.is_dir() else output).resolve()
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise TunerError(f"{path} exists and is no web page; name an .html file with -o")
+    try:
+        page = import_module("tuner.dashboards.report")
+    except ModuleNotFoundError as error:
+        raise TunerError(f"the report needs {error.name}; install it, or copy the store to another machine") from None
+    if source and source.lower().endswith((".csv", ".tsv", ".gz")):
+        trials = read_landscape(user_path(source, Path()))
+        gpus = matching_gpus(gpu, {trial.task.gpu for trial in trials})
+        sections = landscape_sections(trial for trial in trials if trial.task.gpu in gpus)
+    else:
+        store = settings.store_dir()
+        if not (found := standings(read_runs(store, warn), source, gpu)):
+            raise TunerError(
+                f"there are no results in {Address.of(store)}; first run: tuner search {source or 'KERNEL'}"
+            )
+        sections = store_sections(found, store, warn)
+    write_atomically(path, page.render(sections).encode(errors="replace"))
+    notes = list(dict.fromkeys(text for section in sections for text in section.notes))
+    for text in notes:
+        note(text)
+    shapes = sum(len(section.results) for section in sections)
+    if as_json:
+        print_json({"format": FORMAT, "path": str(path), "sections": len(sections), "shapes": shapes, "notes": notes})
+    else:
+        say(f"Wrote a report of {shapes:,} shape{'s' * (shapes != 1)} to {path}")

@@ -1,0 +1,32 @@
+"""How tables and reports write times, ratios and shapes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tuner.core.task import Task, Value
+
+
+def time_text(microseconds: float | None) -> str:
+    if microseconds is None:
+        return ""
+    scale, unit = (1e6, "s") if microseconds >= 1e7 else (1e3, "ms") if microseconds >= 1e4 else (1, "us")
+    value = microseconds / scale
+    return f"{value:.{2 if value < 10 else 1 if value < 1000 else 0}f} {unit}"
+
+
+def ratio_text(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+
+
+def value_text(value: Value) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def common_values(mappings: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    first = mappings[0] if mappings else {}
+    return {k: v for k, v in first.items() if all(k in other and other[k] == v for other in mappings)}
+
+
+def reading_order(task: Task) -> tuple[str, list[tuple[str, bool, Any]]]:
+    """By dtype, then as the columns read, with numbers in their own order."""
+    return task.dtype, [(name, isinstance(value, str), value) for name, value in task.shape.items()]
