@@ -78,13 +78,13 @@ def main() -> None:
         "--exhaustive", type=Path, help="where the exhaustive search is kept; it runs if that is missing"
     )
     options = parser.parse_args()
-    runs = [search(options.gpu, "--seed", str(seed)) for seed in range(options.seeds)]
-    runs += [search(options.gpu, "--shape", shape) for shape in options.alone]
     exhaustive = None
     if options.exhaustive:
         if not options.exhaustive.exists():
             options.exhaustive.write_text(json.dumps(search(options.gpu, "--exhaustive")))
         exhaustive = json.loads(options.exhaustive.read_text())
+    runs = [search(options.gpu, "--seed", str(seed)) for seed in range(options.seeds)]
+    runs += [search(options.gpu, "--shape", shape) for shape in options.alone]
     race(options.gpu, [*runs, *([exhaustive] if exhaustive else [])])
     report(exhaustive, runs)
 

@@ -27,9 +27,9 @@ def measure(name: str, gpu: str, shapes: list[list[int]]) -> dict[str, Any]:
             tuner(["export", "matmul"], env)
         start = time.time()
         command = [sys.executable, str(Path(__file__).with_name("peer.py")), name, json.dumps(shapes)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
     if done.returncode:
-        return {"error": done.stderr.strip().splitlines()[-1]}
+        return {"error": f"exit code {done.returncode}"}
     turn: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
     return turn | {"seconds": seconds or turn["tuned_at"] - start}
 

@@ -72,6 +72,22 @@ def test_a_winner_that_fails_on_a_neighbour_gives_way(cli):
     assert [(r["config"]["FAULT"], r["status"]) for r in result["rejected"]] == [("unmasked", "out_of_bounds")] * 2
 
 
+def test_configs_that_fail_at_a_neighbour_win_once_a_rule_excludes_it(cli):
+    search = ["search", f"{ROOT}/tests/templates/picky.py:picky", "--gpu", "cpu", "--json"]
+    result, unlucky = results(cli(*search, "--shape", "N=512", "--shape", "N=13", code=1))
+    assert result["config"] == {"WAY": "plain"}
+    assert {r["config"]["WAY"]: r["status"] for r in result["rejected"]} == {
+        "drops_tail": "wrong",
+        "asserts": "crashed",
+    }
+    assert all("neighbouring shape N=511,bytes=2044" in r["reason"] for r in result["rejected"])
+    assert "unlucky" in unlucky["reason"]
+
+    (result,) = results(cli(*search, ALIGNED_ONLY="1"))
+    assert (result["config"]["WAY"] != "plain", result["rejected"], result["reused"]) == (True, [], 1)
+    assert "unlucky" in cli(*search, "--shape", "N=13", code=2).stderr
+
+
 def test_shapes_without_a_winner_are_reported_and_the_rest_go_on(cli):
     shapes = ["--shape", "N=10000000000000", "--shape", "N=100"]
     huge, wrong = results(cli("search", f"{FAULTY}:hopeless", "--gpu", "cpu", *shapes, "--json", code=1))

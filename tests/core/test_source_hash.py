@@ -1,6 +1,8 @@
 import runpy
+import sys
 
 import pytest
+import torch
 
 from tuner.core.source_hash import source_hash
 
@@ -62,3 +64,27 @@ def test_closures_count_by_value():
         return lambda x: x * scale
 
     assert source_hash(make(2)) == source_hash(make(2)) != source_hash(make(3))
+
+
+def test_defaults_dtypes_and_class_attributes_count():
+    def make(default=1, dtype=torch.float16, size=1):
+        class Settings:
+            SIZE = size
+
+        return lambda x, scale=default: x.to(dtype) * scale * Settings.SIZE
+
+    variants = [make(), make(), make(default=2), make(dtype=torch.float32), make(size=2)]
+    assert len(set(map(source_hash, variants))) == 4
+
+
+@pytest.mark.parametrize("body", ["from lazy_impl import run; run()", "import lazy_impl; lazy_impl.run()"])
+def test_imports_inside_the_function_are_followed(tmp_path, monkeypatch, body):
+    hashes = set()
+    for number in (1, 2):
+        folder = tmp_path / str(number)
+        folder.mkdir()
+        (folder / "lazy_impl.py").write_text(f"def run():\n    return {number}\n")
+        monkeypatch.syspath_prepend(folder)
+        hashes.add(hash_of(f"def host():\n    {body}\n", folder / "a.py"))
+        del sys.modules["lazy_impl"]
+    assert len(hashes) == 2

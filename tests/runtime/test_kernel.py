@@ -1,3 +1,4 @@
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 import tuner
 from tuner.core.config_file import ConfigFile, Entry, config_path, write_config_file
 from tuner.core.gpu import Gpu
+from tuner.kernels import matmul
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "softmax.py"
@@ -64,6 +66,16 @@ def test_a_bad_file_is_named_and_passed_over(softmax, tmp_path, text):
     (tmp_path / "configs/softmax/cpu-interpreter.json").write_text(text)
     with pytest.warns(UserWarning, match=r"cpu-interpreter\.json"):
         assert picked(softmax, 250) == (256, 4)
+
+
+def test_an_entry_that_the_rules_cannot_judge_is_passed_over(softmax, tmp_path):
+    export(softmax, tmp_path / "configs", {250: ("big", 2), 1000: (1024, 8)})
+    with pytest.warns(UserWarning, match=r"cpu-interpreter\.json has entries"):
+        assert picked(softmax, 250) == (1024, 8)
+
+
+def test_a_kernel_pickles_as_a_function_does():
+    assert pickle.loads(pickle.dumps(matmul)) is matmul
 
 
 def test_a_card_takes_its_architectures_file_and_never_the_interpreters(softmax, tmp_path):

@@ -99,6 +99,13 @@ def test_an_unmeasurable_shape_does_not_stop_the_rest():
     assert [(r.status, r.reason) for r in results] == [("ok", None), ("failed", "too large")]
 
 
+def test_with_no_budget_a_kernel_that_is_always_wrong_is_given_up():
+    wrong = [replace(trial, measurement=Measurement("wrong", "no")) for trial in table(range(1000))]
+    (result,) = search(Rigged(wrong), Budget())
+    assert result.status == "failed"
+    assert 200 <= result.trials < 210
+
+
 def test_a_deadline_that_has_passed_still_gives_a_winner():
     (result,) = search(Rigged(table(range(10, 900))), Budget(deadline=time.monotonic() - 1))
     assert result.status == "ok"

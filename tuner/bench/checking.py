@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tuner.bench.interface import Problem, Unmeasurable
+from tuner.bench.interface import Problem, Unmeasurable, raise_if_all_mistaken
 from tuner.bench.local import LocalBench
 from tuner.bench.problems import Workload
 from tuner.bench.workshop import Workshop
@@ -34,15 +34,17 @@ def check_workload(
         chosen = None if isinstance(chosen, str) else chosen
         configs = {key_of(c): c for c in [chosen, *(_every_config(problem) if exhaustive else ())] if c}
         started.append((problem.task, chosen, [(c, bench.check(problem.task, c)) for c in configs.values()]))
+    errors = {}
     for task, chosen, checks in started:
         try:
             own = [Trial(task, config, future.result()) for config, future in checks]
         except Unmeasurable as error:
-            results[task] = Result(task, "failed", reason=str(error))
+            results[task], errors[task] = Result(task, "failed", reason=str(error)), error
             continue
         trials += own
         rejected = [Rejection(t.config, m.status, m.reason or m.status) for t in own if not (m := t.measurement).ok]
         results[task] = Result(task, "failed" if rejected else "ok", chosen, trials=len(own), rejected=rejected)
+    raise_if_all_mistaken(errors, len(workload.tasks))
     return [results[task] for task in workload.tasks], trials
 
 

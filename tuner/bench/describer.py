@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Mapping
 
 import torch
 import triton
@@ -39,13 +40,15 @@ class Describer:
             driver=driver_version() if on_card else "none",
         )
         space = template.space.for_arch(self._gpu.arch)
-        return Description(target, template.name, origin, space, template.shapes, template.dtypes, template.exact)
+        return Description(
+            target, template.name, origin, space, template.shapes, template.dtypes, template.exact, template.settable
+        )
 
     def resolve(self, target: str, asked: Shape, dtype: str) -> Resolved:
         """Fills in the dimensions left out, and checks that the template's inputs have the shape asked for."""
         template = load(target).template
         with users_code(f"{template.name} at {text_of(asked)}" if asked else f"{template.name} with no --shape"):
-            asked = _respelled(asked, list(inspect.signature(template.inputs).parameters))
+            asked = _respelled(asked, inspect.signature(template.inputs).parameters)
             with users_code("`inputs` failed"):
                 arguments = shaped_inputs(template, asked, getattr(torch, dtype))
             with users_code("`shape` failed"):
@@ -55,6 +58,9 @@ class Describer:
                     raise TunerError(f"unknown dimension {name}; {choices(name, shape)}")
                 if shape[name] != value:
                     raise TunerError(f"`inputs` was given {name}={value}, but `shape` reads {name}={shape[name]}")
+            for name in template.exact:
+                if name not in shape:
+                    raise TunerError(f"`exact` names unknown dimension {name}; {choices(name, shape)}")
             actual = leading_tensor(arguments).dtype
             with users_code("`default` failed"):
                 default = template.default_for(shape, actual, self._gpu)
@@ -72,13 +78,20 @@ class Describer:
         return config, [str(warning.message) for warning in caught]
 
 
-def _respelled(shape: Shape, known: list[str]) -> Shape:
-    """With `m` read as `M`, where only one dimension can be meant."""
+def _respelled(shape: Shape, known: Mapping[str, inspect.Parameter]) -> Shape:
+    """With `m` read as `M` where only one dimension can be meant, and `1` as `true` where the default is a boolean."""
     spelled: Shape = {}
     for name, value in shape.items():
         alike = [other for other in known if other.lower() == name.lower()]
         name = alike[0] if len(alike) == 1 else name
         if name in spelled:
             raise TunerError(f"dimension {name} is given twice")
-        spelled[name] = value
+        kind = type(known[name].default) if name in known else None
+        spelled[name] = (
+            bool(value)
+            if kind is bool and value in (0, 1)
+            else str(value)
+            if kind is str and type(value) is int
+            else value
+        )
     return spelled

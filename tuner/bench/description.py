@@ -17,6 +17,7 @@ class Description:
     shapes: tuple[Shape, ...] | Path
     dtypes: tuple[str, ...]
     exact: tuple[str, ...]
+    settable: frozenset[str] | None  # as in `Template`
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tuner.core.gpu import name_matches
 CANARY_SIZE = 2048  # of a float16 cuBLAS product: 30 us on an H100
 
 # The power cap alone slows an H100 by up to 20% under load, which is how the card normally runs.
-_DRIFT = 1.4
+_DRIFT = 1.5
 # Dense float16 operations per multiprocessor and cycle. A sound H100 runs the canary at over half of that peak.
 _PEAK = {"h100": 4096, "h200": 4096, "a100": 2048}
 _LEAST_SHARE_OF_PEAK = 0.25

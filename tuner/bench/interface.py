@@ -1,12 +1,13 @@
 """What a search needs from whatever measures for it: a local card, the interpreter or a recording."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tuner.core.domain import Domain
-from tuner.core.measurement import Measurement
+from tuner.core.errors import TunerError
+from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Config, Task
 
 
@@ -44,6 +45,16 @@ class Race:
 class Unmeasurable(Exception):
     """No config can be judged on this task: it is too large for the card, or its reference fails."""
 
+    def __init__(self, reason: str, mistake: bool = False) -> None:
+        super().__init__(reason)
+        self.mistake = mistake  # the template's own code failed
+
+
+def raise_if_all_mistaken(errors: Mapping[Task, Unmeasurable], tasks: int) -> None:
+    """A template that fails at every shape is bad input, not a result."""
+    if errors and len(errors) == tasks and all(error.mistake for error in errors.values()):
+        raise TunerError("{}: {}".format(*next(iter(errors.items()))))
+
 
 class Bench(ABC):
     """Calls return at once. A config's failure is a result; a future raises only `Unmeasurable` or `TunerError`."""
@@ -51,9 +62,9 @@ class Bench(ABC):
     timing: str  # the regime: cold | interpreter | replay
     rounds: int  # timings of each entrant in one heat of the finals; 0 where another timing says nothing new
 
-    def trusts(self, measurement: Measurement) -> bool:
-        """Whether a stored measurement may stand in for a new one."""
-        return not measurement.doubtful
+    def trusts(self, trial: Trial) -> bool:
+        """Whether a stored trial may stand in for a new one."""
+        return not trial.measurement.doubtful
 
     @abstractmethod
     def room(self) -> Room:

@@ -44,8 +44,10 @@ def load(target: str) -> Kernel:
             module = import_module(place)
     kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
     kernels = {kernel.template.name: kernel for kernel in kernels.values()} | kernels
-    if name in kernels:
-        return kernels[name]
+    if found := kernels.get(name):
+        if any(k is not found and k.template.identity == found.template.identity for k in kernels.values()):
+            raise TunerError(f"two templates in {place} are named {found.template.name}; give one another `name=`")
+        return found
     if name in vars(module):
         raise TunerError(f"{name} in {place} is not a template; decorate its host function with @tuner.template")
     raise TunerError(f"{place} has no template {name}; {choices(name, kernels)}")

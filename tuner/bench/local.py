@@ -12,9 +12,10 @@ from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Race, Room, Unmeasurable
 from tuner.bench.workers import WorkerDied
 from tuner.bench.workshop import Workshop
-from tuner.core.measurement import Measurement
+from tuner.core.errors import TunerError
+from tuner.core.measurement import Measurement, Trial
 from tuner.core.space import serves
-from tuner.core.task import Config, Task
+from tuner.core.task import Config, Shape, Task
 from tuner.gate.neighbours import neighbours
 
 # Enough to keep the card busy while the sampler thinks: a trial takes about 3 ms.
@@ -41,8 +42,14 @@ class LocalBench(Bench):
         # Compiles take long enough that they should start even while the card has a queue.
         return Room(max(trials, builds if len(self._trials) - self._builds.waiting < 4 * _CARD_QUEUE else 0), builds)
 
-    def trusts(self, measurement: Measurement) -> bool:
-        return super().trusts(measurement) and (measurement.limit_s or self._shop.timeout_s) >= self._shop.timeout_s
+    def trusts(self, trial: Trial) -> bool:
+        limit_s, neighbour = trial.measurement.limit_s, trial.measurement.neighbour
+        if neighbour and not self._allowed(trial.task, trial.config, neighbour):
+            return False  # a rule has since been added
+        return super().trusts(trial) and (limit_s is None or limit_s >= self._shop.timeout_s)
+
+    def _allowed(self, task: Task, config: Config, shape: Shape) -> bool:
+        return serves(self._description.space, config, task.dtype, self._shop.card.gpu, shape)
 
     def trial(self, task: Task, config: Config) -> Future[Measurement]:
         ticket = object()
@@ -91,8 +98,9 @@ class LocalBench(Bench):
         raise Unmeasurable(f"the finalists fail when they run in turn, though not alone: {race.reason}")
 
     async def _check(self, task: Task, config: Config) -> Measurement:
-        allowed = partial(serves, self._description.space, config, task.dtype, self._shop.card.gpu)
-        near = neighbours(task.shape, self._description.exact, allowed)
+        settable = self._description.settable
+        fixed = {*self._description.exact, *(() if settable is None else task.shape.keys() - settable)}
+        near = neighbours(task.shape, fixed, partial(self._allowed, task, config))
         builds = (self._build(replace(task, shape=shape), config) for shape in (task.shape, *near))
         binaries, *_ = await asyncio.gather(*builds)
         await self._prepare(task)
@@ -111,6 +119,8 @@ class LocalBench(Bench):
                 await self._shop.measurer.call("prepare", self._target, task)
             except WorkerDied as death:
                 raise Unmeasurable(f"while its inputs and reference were built, {death}") from None
+            except TunerError as error:
+                raise Unmeasurable(str(error), mistake=True) from None
 
         if task not in self._prepared:
             self._prepared[task] = asyncio.create_task(prepare())

@@ -21,6 +21,7 @@ from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.interface import Race, Unmeasurable
 from tuner.bench.loading import load, users_code
 from tuner.bench.stopwatch import Stopwatch
+from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, summary
 from tuner.core.measurement import Measurement
 from tuner.core.space import serves
@@ -109,12 +110,36 @@ class Measurer:
     def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
         template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)
         allowed = partial(serves, template.space, config, task.dtype, self._card.gpu)
-        gate = partial(full_gate, template, task.shape, dtype, self._device, call, self._seed, neighbours, allowed)
+        gate = partial(
+            full_gate,
+            template,
+            task.shape,
+            dtype,
+            self._device,
+            call,
+            self._seed,
+            neighbours,
+            allowed,
+            partial(self._blame_unless_default_fails, target, dtype),
+        )
         try:
             with self._blamed(passing=(Unmeasurable,)):
                 return self._with_room(gate)
         except _Failed as failure:
             return failure.measurement
+
+    def _blame_unless_default_fails(
+        self, target: str, dtype: torch.dtype, case: Case, error: Exception
+    ) -> Measurement | None:
+        """Exporting a config must not break a call that worked without it."""
+        template = load(target).template
+        try:
+            default = template.default_for(case.shape, dtype, self._card.gpu)
+            works = serves(template.space, default, dtype_name(dtype), self._card.gpu, case.shape)
+            works = works and case.check(self._guarded_call(target, default)).ok
+        except Exception:
+            return None
+        return Measurement(triton_jit.status_of(error), summary(error)) if works else None
 
     def _case(self, target: str, task: Task) -> Case:
         key, template = (target, task), load(target).template

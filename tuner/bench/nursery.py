@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -55,12 +56,13 @@ def _serve(channel: int, log: int) -> NoReturn:
             method, args = connection.recv()
             os.ftruncate(log, 0)  # only what the last call printed can explain a crash
             os.lseek(log, 0, os.SEEK_SET)
+            start = time.perf_counter()
             try:
                 with deadline(IDLE_LIMIT_S):
                     reply = getattr(role, method)(*args)
             except (TunerError, Unmeasurable) as error:
                 reply = type(error)(str(error))
-            connection.send(reply)
+            connection.send((reply, time.perf_counter() - start))
     except BaseException:
         traceback.print_exc()
     finally:

@@ -11,8 +11,9 @@ from tuner.bench.cards import Card
 
 Call = Callable[[], object]
 
-# How long the stream is held while the host queues a call. A launch takes 15 to 60 us; slower hosts get the next step.
-_HEAD_STARTS_S = (100e-6, 800e-6, 6400e-6)
+# How long the stream is held while the host queues a call. It follows the host, whose launches take 15 to 150 us.
+_LEAST_HEAD_START_S, _MOST_HEAD_START_S = 100e-6, 1e-3
+_RETRIES = (1, 4, 16)  # times the head start
 
 
 class HostTimer:
@@ -32,26 +33,30 @@ class ColdTimer:
         # It is read, not written: dirty lines would be written back on the next kernel's time.
         self._filler = torch.ones(card.l2_bytes * 5 // 2 // 4, device="cuda")
         self._sum = self._filler.sum()
+        self._head_start_s = 2 * _LEAST_HEAD_START_S
 
     def time(self, calls: Sequence[Call], restore: Call) -> list[float]:
         """One timing of each call, in microseconds."""
         timings, late = [0.0] * len(calls), list(range(len(calls)))
-        for head_start in _HEAD_STARTS_S:
+        stream, head_start_s = torch.cuda.current_stream(), self._head_start_s
+        for factor in _RETRIES:
             queued, late = late, []
             for i in queued:
                 start, end = _events(i)
                 restore()
-                spin(int(head_start * self._clock_hz))
+                spin(int(factor * head_start_s * self._clock_hz))
                 torch.sum(self._filler, 0, out=self._sum)
-                start.record()
+                start.record(stream)
                 calls[i]()
-                end.record()
-                if start.query():  # the card got there first, so the timing may include the host's work
-                    late.append(i)
+                end.record(stream)
+                if start.query():  # type: ignore[no-untyped-call]
+                    late.append(i)  # the card got there first, so the timing may include host work
             torch.cuda.synchronize()
             for i in queued:
                 start, end = _events(i)
                 timings[i] = start.elapsed_time(end) * 1e3
+            self._head_start_s *= 1.2 if late else 0.995
+            self._head_start_s = min(max(self._head_start_s, _LEAST_HEAD_START_S), _MOST_HEAD_START_S)
             if not late:
                 break
         return timings  # a host function that waits for the card is always late, and its wait is part of its time
@@ -59,4 +64,4 @@ class ColdTimer:
 
 @cache
 def _events(position: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
-    return torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    return torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]

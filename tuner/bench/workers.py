@@ -10,14 +10,14 @@ import socket
 import struct
 import subprocess
 import sys
-import time
-from collections import Counter
+from collections import defaultdict, deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.errors import TunerError
 
 _LENGTH = struct.Struct("!i")  # the framing of multiprocessing.connection, which the worker uses
+_CALLS_AHEAD = 4  # so that the card does not idle while a reply travels and the sampler holds the interpreter lock
 
 
 class WorkerDied(Exception):
@@ -82,39 +82,66 @@ class Nursery:
         os.close(self._log)
 
 
+class _Call(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    reply: asyncio.Future[Any]
+
+
 class Worker:
-    """One process that holds an instance of `role`, a `module:Class`. It takes one call at a time."""
+    """One process that holds an instance of `role`, a `module:Class`. It runs calls one at a time, in order."""
 
     def __init__(self, nursery: Nursery, role: str, *args: Any) -> None:
         self._nursery = nursery
         self._greeting = (*role.split(":"), args)
         self._channel: socket.socket | None = None
-        self._turn = asyncio.Lock()
-        self.busy_s: Counter[str] = Counter()  # by method
+        self._waiting: deque[_Call] = deque()
+        self._sent: deque[_Call] = deque()
+        self._pump: asyncio.Task[None] | None = None
+        self.busy_s: defaultdict[str, float] = defaultdict(float)  # by method
 
     async def call(self, method: str, *args: Any) -> Any:
-        await self._turn.acquire()
-        # A caller may be cancelled, but a call that was sent must have its reply read.
-        exchange = asyncio.ensure_future(self._exchange(method, args))
-        exchange.add_done_callback(lambda _: self._turn.release())
-        reply = await asyncio.shield(exchange)
+        call = _Call(method, args, asyncio.get_running_loop().create_future())
+        self._waiting.append(call)
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._serve())
+        reply = await call.reply
         if isinstance(reply, Exception):
             raise reply
         return reply
 
-    async def _exchange(self, method: str, args: tuple[Any, ...]) -> Any:
-        start = time.perf_counter()
+    async def _serve(self) -> None:
+        while self._waiting or self._sent:
+            try:
+                await self._exchange()
+            except Exception as error:  # no worker can be had, and no caller may be left waiting
+                self._waiting += self._sent
+                self._sent.clear()
+                while self._waiting:
+                    _answer(self._waiting.pop(), error)
+
+    async def _exchange(self) -> None:
+        """Tops up the calls that are sent ahead, and reads one reply."""
+        channel = self._channel or await self._start()
+        while self._waiting and len(self._sent) < _CALLS_AHEAD:
+            if not (call := self._waiting.popleft()).reply.cancelled():
+                self._sent.append(call)
+                await _send(channel, (call.method, call.args))
+        if not self._sent:
+            return
         try:
-            channel = self._channel or await self._start()
-            await _send(channel, (method, args))
             (length,) = _LENGTH.unpack(await _receive(channel, _LENGTH.size))
-            return pickle.loads(await _receive(channel, length))
+            reply, seconds = pickle.loads(await _receive(channel, length))
         except ConnectionError:
+            # It died in the oldest call. The others never began, and go to its successor.
             died = WorkerDied(self._nursery.end(self._ticket), _last_words(self._log))
             self.close()
-            return died
-        finally:
-            self.busy_s[method] += time.perf_counter() - start  # type: ignore[assignment]
+            _answer(self._sent.popleft(), died)
+            self._waiting.extendleft(reversed(self._sent))
+            self._sent.clear()
+        else:
+            self.busy_s[self._sent[0].method] += seconds
+            _answer(self._sent.popleft(), reply)
 
     async def _start(self) -> socket.socket:
         self._channel, theirs = socket.socketpair()
@@ -132,9 +159,15 @@ class Worker:
             self._channel = None
 
 
+def _answer(call: _Call, reply: object) -> None:
+    if not call.reply.done():
+        call.reply.set_result(reply)
+
+
 async def _send(channel: socket.socket, message: object) -> None:
     data = pickle.dumps(message)
-    await asyncio.get_running_loop().sock_sendall(channel, _LENGTH.pack(len(data)) + data)
+    with suppress(ConnectionError):  # replies may still be unread; reading finds out which call it died in
+        await asyncio.get_running_loop().sock_sendall(channel, _LENGTH.pack(len(data)) + data)
 
 
 async def _receive(channel: socket.socket, length: int) -> bytes:

@@ -15,16 +15,20 @@ from tuner.core.errors import TunerError
 
 T = TypeVar("T")
 
-_TIMEOUT_S = {True: 10.0, False: 60.0}  # for one run, on a card and on the interpreter
 _MAX_COMPILERS = 64
 _COMPILER_NICENESS = 10  # feeding the card comes first
+
+
+def default_timeout(card: Card) -> float:
+    """Seconds for one run of one config."""
+    return 60.0 if card.index is None else 10.0
 
 
 class Workshop:
     def __init__(self, card: Card, timeout_s: float | None = None, seed: int = 0) -> None:
         self.card = card
         self.on_card = card.index is not None
-        self.timeout_s = timeout_s or _TIMEOUT_S[self.on_card]
+        self.timeout_s = timeout_s or default_timeout(card)
         self._nursery = Nursery(interpret=not self.on_card)
         self.measurer = Worker(self._nursery, "tuner.bench.measurer:Measurer", card, self.timeout_s, seed)
         self._describer = Worker(self._nursery, "tuner.bench.describer:Describer", card)

@@ -32,7 +32,7 @@ def search(
     """
     started = time.monotonic()
     from tuner.bench.cards import choose_card
-    from tuner.bench.workshop import Workshop
+    from tuner.bench.workshop import Workshop, default_timeout
     from tuner.workload.duration import parse_duration
     from tuner.workload.targets import read_plan
 
@@ -45,6 +45,9 @@ def search(
     plan = read_plan(target, card.gpu.arch, shape or [], shapes, dtype or [])
     if trials is None and seconds is None and not exhaustive:
         trials, seconds = plan.trials, plan.seconds
+
+    if timeout is None and seconds is not None:  # one hang must not use up the budget
+        timeout = min(default_timeout(card), max(2.0, seconds / 4))
 
     # The workers import torch while this process imports the rest.
     with _resumable(), Workshop(card, timeout, seed) as shop:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 
 from tuner.bench.local import LocalBench
 from tuner.bench.problems import Workload, load_workload
@@ -60,7 +61,7 @@ class Tuning(Listener):
         for workload in workloads:
             if any(result.status == "ok" and result.task in workload.tasks for result in results):
                 target, name = workload.description.target, workload.description.name
-                shown = name if builtin_kernels().get(name) in (None, target) else target
+                shown = name if builtin_kernels().get(name) == target else target.removeprefix(f"{Path.cwd()}/")
                 note(f"Next: tuner export {shlex.quote(shown)}", "bold")
         return all(result.status == "ok" for result in results)
 

@@ -68,21 +68,27 @@ class RuleDomain(Domain):
         return allowed
 
     def candidates(self, limit: int, rng: np.random.Generator) -> tuple[Rows, bool]:
+        rows, complete = self._walk(min(_FRONTIER, 4 * limit + 1000), rng)
+        if not complete and len(rows) <= limit:
+            rows, complete = self._walk(_FRONTIER, rng)
+        if len(rows) > limit:
+            return rows[rng.choice(len(rows), limit, replace=False)], False
+        return rows, complete
+
+    def _walk(self, frontier: int, rng: np.random.Generator) -> tuple[Rows, bool]:
         # Adds one parameter at a time and applies each rule as soon as it can, so that tight rules in a huge space
         # still leave rows, where drawing whole configs and rejecting them would leave none.
         rows, complete = np.zeros((1, 0), np.int32), True
         waiting, unbound = list(self._space.rules), set(self.values)
         for name, listed in self.values.items():
             count = len(rows) * len(listed)
-            picks = np.arange(count) if count <= _FRONTIER else rng.choice(count, _FRONTIER, replace=False)
+            picks = np.arange(count) if count <= frontier else rng.choice(count, frontier, replace=False)
             complete &= len(picks) == count
             rows = np.column_stack([rows[picks // len(listed)], (picks % len(listed)).astype(np.int32)])
             unbound.remove(name)
             for rule in [rule for rule in waiting if not rule.names & unbound]:
                 waiting.remove(rule)
                 rows = rows[np.broadcast_to(rule.holds(self._named(rows)), len(rows))]
-        if len(rows) > limit:
-            return rows[rng.choice(len(rows), limit, replace=False)], False
         return rows, complete
 
     def features(self, rows: Rows) -> NDArray[np.float64]:

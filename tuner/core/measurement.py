@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tuner.core.task import Config, Task
+from tuner.core.task import Config, Shape, Task
 
 Status = Literal["ok", "wrong", "out_of_bounds", "flaky", "compile_error", "out_of_resources", "crashed", "timeout"]
 
@@ -22,6 +22,7 @@ class Measurement:
     registers: int | None = None
     spills: int | None = None
     doubtful: bool = False  # the machine may be at fault: the card was unwell, or short of memory
+    neighbour: Shape | None = None  # where it failed, if not at the task's own shape
     limit_s: float | None = None  # the deadline that a `timeout` missed
 
     @property

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
+from importlib import import_module
+from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -40,6 +42,8 @@ class _Walk:
     def value(self, value: Any, root: bool = False) -> None:
         if isinstance(value, bool | int | float | str | None):
             self.parts.append(ascii(value))
+        elif type(value).__name__ == "dtype":
+            self.parts.append(str(value))
         elif isinstance(value, tuple):
             for item in value:
                 self.value(item)
@@ -57,7 +61,8 @@ class _Walk:
         elif isinstance(value, FunctionType) and (root or _is_users(value.__module__)):
             self._function(value, root)
         elif isinstance(value, type) and _is_users(value.__module__):
-            self.value(tuple(filter(_is_code, vars(value).values())))
+            self.value(tuple(item for name, item in vars(value).items() if _is_code(item) or _is_setting(name, item)))
+            self.value(value.__bases__)
         elif _is_users(type(value).__module__):
             self.value(type(value))
 
@@ -72,6 +77,8 @@ class _Walk:
             # A template's own decorator holds its space, which may change without making trials stale.
             fields = [field for name, field in ast.iter_fields(node) if not (root and name == "decorator_list")]
             self._code(fields, function.__globals__, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
+        if "<locals>" in code.co_qualname:  # a factory's own variables may be its defaults
+            self.value((function.__defaults__ or (), tuple((function.__kwdefaults__ or {}).values())))
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # not yet assigned
                 self.value(cell.cell_contents)
@@ -83,10 +90,31 @@ class _Walk:
         for node in nodes:
             if isinstance(node, ast.Name) and node.id not in local and node.id in scope:
                 self._global(node.id, scope, module)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                self._imported(node, nodes, scope.get("__package__"))
             elif isinstance(node, ast.Attribute):
                 owner = _module_at(node.value, scope, local)
                 if owner is not None and _is_users(owner.__name__):
                     self.value(vars(owner).get(node.attr))
+
+    def _imported(self, statement: ast.Import | ast.ImportFrom, body: list[ast.AST], package: str | None) -> None:
+        """Follows an import inside a function. Of a module, the attributes that the function names count."""
+        named = dict.fromkeys(node.attr for node in body if isinstance(node, ast.Attribute))
+        for alias in statement.names:
+            with suppress(Exception):  # it may be optional, and a call that needs it fails by itself
+                path = alias.name
+                if isinstance(statement, ast.ImportFrom):
+                    path = resolve_name("." * statement.level + (statement.module or ""), package)
+                if not _is_users(path):
+                    continue
+                found = import_module(path)
+                if isinstance(statement, ast.ImportFrom):
+                    found = (
+                        getattr(found, alias.name)
+                        if hasattr(found, alias.name)
+                        else import_module(f"{path}.{alias.name}")
+                    )
+                self.value(tuple(map(vars(found).get, named)) if isinstance(found, ModuleType) else found)
 
     def _global(self, name: str, scope: dict[str, Any], module: ast.Module) -> None:
         if not self._first_visit((id(scope), name)):
@@ -118,6 +146,10 @@ def _wrapped(value: Any) -> Any:
 
 def _is_code(value: Any) -> bool:
     return isinstance(value, FunctionType | partial) or _wrapped(value) is not None
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    return not name.startswith("__") and isinstance(value, int | float | str | tuple)
 
 
 def _module_at(node: ast.expr, scope: dict[str, Any], local: set[str]) -> ModuleType | None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from tuner.core.dtypes import ITEMSIZE
 from tuner.core.errors import TunerError
 from tuner.core.expression import Expression
@@ -74,6 +76,7 @@ def check_value(name: object, value: Any) -> Value:
     """A parameter's value, if JSON can carry it."""
     if not isinstance(name, str):
         raise TunerError(f"a parameter's name must be text, not {name!r}")
+    value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, Value) or (isinstance(value, float) and not math.isfinite(value)):
         raise TunerError(f"parameter {name} has the value {value!r}; use finite numbers, booleans, text or None")
     return value

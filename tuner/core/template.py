@@ -63,6 +63,12 @@ class Template:
         whole = inspect.signature(self.function)
         return whole.replace(parameters=[p for p in whole.parameters.values() if p.name != "config"])
 
+    @cached_property
+    def settable(self) -> frozenset[str] | None:
+        """The dimensions that `inputs` takes, or None if it takes any. The others follow from these."""
+        parameters = inspect.signature(self.inputs).parameters
+        return None if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) else frozenset(parameters)
+
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """A call's arguments with defaults applied, as `shape` and `reference` get them."""
         bound = self.signature.bind(*args, **kwargs)

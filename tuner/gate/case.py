@@ -101,7 +101,7 @@ class Case:
         with blamed_on("inputs", template), PoisonedAllocations():
             arguments = template.make_inputs(self._shape, self._dtype, self._device)
         with blamed_on("shape", template):
-            found = template.shape_of(arguments)
+            found = self.shape = template.shape_of(arguments)
         if any(found.get(name, value) != value for name, value in self._shape.items()):
             raise TunerError(f"`inputs` of {template.name} made {text_of(found)} when asked for {text_of(self._shape)}")
         variable_arguments(template, arguments)  # a mistake in `vary` must not pass for a variation that does not suit

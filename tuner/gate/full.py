@@ -15,11 +15,14 @@ from tuner.gate.case import Call, Case
 from tuner.gate.poison import ROUNDS
 from tuner.gate.reference import OUT_OF_MEMORY
 from tuner.gate.variation import Variation
+from tuner.runtime.lookup import may_serve
 
 _MIN_REPEATS, _MAX_REPEATS = 8, 100
 _REPEAT_SECONDS = {"cuda": 0.025, "cpu": 0.75}
 # How often a failure is run again, to tell a race from a plain bug.
 _SECOND_OPINIONS = 3
+
+Blame = Callable[[Case, Exception], Measurement | None]
 
 
 def full_gate(
@@ -31,26 +34,37 @@ def full_gate(
     seed: int,
     neighbours: Sequence[Shape],
     allowed: Callable[[Shape], bool] = lambda shape: True,
+    blame: Blame = lambda case, error: None,
 ) -> Measurement:
     """The first failure, or `ok`.
 
-    When a neighbour cannot be made, its dimensions are tried one at a time, wherever `allowed` holds.
+    When a neighbour cannot be made, its dimensions are tried one at a time, wherever `allowed` holds. When the call
+    raises at a neighbour, `blame` gives the failure, or None if no config could be expected to serve that shape.
     """
-    gate = _Gate(template, shape, dtype, device, call, seed)
-    return next((verdict for verdict in gate.verdicts(neighbours, allowed) if not verdict.ok), Measurement("ok"))
+    gate = _Gate(template, shape, dtype, device, call, seed, allowed, blame)
+    return next((verdict for verdict in gate.verdicts(neighbours) if not verdict.ok), Measurement("ok"))
 
 
 class _Gate:
     def __init__(
-        self, template: Template, shape: Shape, dtype: torch.dtype, device: torch.device, call: Call, seed: int
+        self,
+        template: Template,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        call: Call,
+        seed: int,
+        allowed: Callable[[Shape], bool],
+        blame: Blame,
     ) -> None:
+        self._allowed, self._blame = allowed, blame
         self._template, self._shape, self._dtype, self._device, self._call = template, shape, dtype, device, call
         self._seeds = count(seed + 1)
         self._dtypes: dict[str, torch.dtype] = {}
         self._steep = False
         self._too_much: set[Variation] = set()
 
-    def verdicts(self, neighbours: Sequence[Shape], allowed: Callable[[Shape], bool]) -> Iterator[Measurement]:
+    def verdicts(self, neighbours: Sequence[Shape]) -> Iterator[Measurement]:
         yield from self._repeated()
         for number, ladder in enumerate(self._ladders()):
             # Inputs that cannot be varied still get a fresh seed.
@@ -62,7 +76,7 @@ class _Gate:
                 yield verdict
                 continue
             singles = [{**self._shape, name: near[name]} for name in near if near[name] != self._shape.get(name)]
-            for single in filter(allowed, singles if len(singles) > 1 else ()):
+            for single in filter(self._allowed, singles if len(singles) > 1 else ()):
                 yield self._neighbour(single, number == 0) or Measurement("ok")
 
     def _case(self, shape: Shape, variation: Variation | None = None) -> Case:
@@ -119,21 +133,28 @@ class _Gate:
 
     def _neighbour(self, shape: Shape, shifted: bool) -> Measurement | None:
         """None if there is no such call: the template cannot make it, or the host function refuses it."""
+        settable, case = self._template.settable, None
         try:
-            case = self._case(shape)
+            case = self._case({name: value for name, value in shape.items() if settable is None or name in settable})
+            shape = case.shape
+            if not (may_serve(self._shape, shape, self._template.exact) and self._allowed(shape)):
+                return None
             verdict = next((v for round_ in range(ROUNDS) if not (v := self._check(case, round_)).ok), None)
         except (*OUT_OF_MEMORY, TimeoutError):
             raise
-        except Exception:
+        except Exception as error:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)  # a fault is no refusal, and raises again here
-            return None
+            if case is None or (verdict := self._blame(case, error)) is None:
+                return None
         del case
         if verdict is None and shifted:
             # Padding a maximum with zeros shows only where there is padding and all values are negative.
             verdict = self._varied(shape, self._offsets(-1), 0)
         advice = "the runtime would use this config there, so fix the kernel, or add a rule or `exact=`"
-        return _under(f"at the neighbouring shape {text_of(shape)}", verdict or Measurement("ok"), advice)
+        if verdict is None or verdict.ok:
+            return Measurement("ok")
+        return _under(f"at the neighbouring shape {text_of(shape)}", replace(verdict, neighbour=shape), advice)
 
 
 def _flaky(verdict: Measurement) -> Measurement:

@@ -6,6 +6,7 @@ from pathlib import Path
 from tuner.core.config_file import ConfigFile, Entry, config_path, read_config_file
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
+from tuner.core.space import Space, facts_of
 from tuner.core.template import Template
 
 
@@ -21,15 +22,27 @@ def load_entries(template: Template, gpu: Gpu, config_dir: str | None) -> list[E
         for _, file in files:
             _warn(f"{template.name} has no configs for {gpu.name}, so it uses those of {file.gpu}", template)
     space = template.space.for_arch(gpu.arch)
-    named = {name for rule in space.rules for name in rule.names} & space.values.keys()
     entries = []
     for path, file in files:
         if file.source == template.source:
-            entries += [entry for entry in file.entries if named <= entry.config.keys()]
+            usable = [entry for entry in file.entries if _is_sound(entry, space, gpu)]
+            if len(usable) < len(file.entries):
+                _warn(f"{path} has entries that the rules of {template.name} cannot judge", template)
         else:
             _warn(f"{path} was tuned for other source code of {template.name}", template)
-            entries += [entry for entry in file.entries if space.contains(entry.config)]
+            usable = [entry for entry in file.entries if space.contains(entry.config)]
+        entries += usable
     return entries
+
+
+def _is_sound(entry: Entry, space: Space, gpu: Gpu) -> bool:
+    values = {**facts_of(entry.shape, entry.dtype, gpu), **entry.config}
+    try:
+        for rule in space.rules:
+            rule.holds(values)
+    except TunerError:
+        return False
+    return bool(entry.config)
 
 
 def _read(template: Template, paths: list[Path]) -> list[tuple[Path, ConfigFile]]:

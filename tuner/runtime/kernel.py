@@ -42,6 +42,9 @@ class Kernel:
     def __call__(self, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
         return self.template.function(*args, **kwargs, config=self._config(args, kwargs, config))
 
+    def __reduce__(self) -> str:
+        return self.template.function.__qualname__  # by reference, as a function is pickled
+
     def config_for(self, *args: Any, **kwargs: Any) -> Config:
         """The config that this call would use."""
         return self._config(args, kwargs, None)
@@ -51,7 +54,7 @@ class Kernel:
             args, kwargs = self.template.bind(args, kwargs)
         shape = self.template.shape(*args, **kwargs)
         tensor = leading_tensor((*args, *kwargs.values()))
-        choice = settings.config_dir() if given is None else tuple(given.items())
+        choice = settings.config_dir() if given is None else (repr(given),)
         key = (tensor.dtype, tensor.device, choice, *shape.items())
         config = self._chosen.get(key)
         if config is None:

@@ -7,16 +7,21 @@ from tuner.core.config_file import Entry
 from tuner.core.task import Shape
 
 
+def may_serve(tuned: Shape, shape: Shape, exact: Collection[str]) -> bool:
+    """Whether the shapes differ only in integers that may be approximated."""
+    return tuned.keys() == shape.keys() and all(
+        tuned[name] == value or (type(value) is type(tuned[name]) is int and name not in exact)
+        for name, value in shape.items()
+    )
+
+
 def nearest_first(entries: Iterable[Entry], shape: Shape, dtype: str, exact: Collection[str]) -> list[Entry]:
     """The entries that may serve a shape: its own, then by distance, with ties to the smaller shape."""
-    sizes = sorted(name for name, value in shape.items() if type(value) is int and name not in exact)
-    fixed = [name for name in shape if name not in sizes]
+    sizes = [name for name, value in shape.items() if type(value) is int]
     ranked = []
     for entry in entries:
         tuned = entry.shape
-        if entry.dtype != dtype or tuned.keys() != shape.keys() or any(tuned[name] != shape[name] for name in fixed):
-            continue
-        if any(type(tuned[name]) is not int for name in sizes):
+        if entry.dtype != dtype or not may_serve(tuned, shape, exact):
             continue
         # The product of the ratios orders as the sum of their logs does, and has no rounding to break a tie.
         distance, volume = Fraction(1), 1

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from tuner.bench.interface import Bench, Problem, Unmeasurable
+from tuner.bench.interface import Bench, Problem, Unmeasurable, raise_if_all_mistaken
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Result
 from tuner.core.task import Config, Task, key_of
@@ -21,6 +21,7 @@ from tuner.search.tally import Tally
 _TICK_S = 0.02  # a compiler may fall idle with no trial finishing
 _FIRST_LEG = 0.45  # of a time budget; the first finals then show how long the last will take
 _CLOSE_ENOUGH = 0.04  # of a time budget
+_HOPELESS = 200  # failures with no pass, after which a search with no budget gives a task up
 _MAX_HISTORY = 4000  # stored trials of other tasks that the sampler learns from
 
 _Finals = Generator[Future[Any], Any, Result]
@@ -56,7 +57,8 @@ class Search:
         self._tallies = {problem.task: Tally(problem) for problem in problems}
         self._open = dict(self._tallies)  # still trying configs
         self._spent: set[Task] = set()  # with no config or quota left
-        self._unmeasurable: set[Task] = set()
+        self._unmeasurable: dict[Task, Unmeasurable] = {}
+        self._dropped: list[tuple[Task, Config]] = []  # in flight when their task closed
         self._trials: dict[Future[Any], tuple[Task, Config]] = {}
         self._flying: Counter[Task] = Counter()
         self._finals: dict[Future[Any], tuple[Task, _Finals]] = {}
@@ -69,7 +71,7 @@ class Search:
             tally = self._tallies.get(trial.task)
             if tally is None:
                 history.append(trial)
-            elif self._bench.trusts(trial.measurement) and tally.may_try(trial.config):
+            elif self._bench.trusts(trial) and tally.may_try(trial.config):
                 tally.add(trial.config, trial.measurement)
                 tally.reused += 1
                 self._strategy.tell(trial)
@@ -86,6 +88,7 @@ class Search:
         finally:
             for future in [*self._trials, *self._finals]:
                 future.cancel()
+        raise_if_all_mistaken(self._unmeasurable, len(self._tallies))
         return [tally.result(self._bench.timing) for tally in self._tallies.values()]
 
     def trials(self) -> list[Trial]:
@@ -107,6 +110,10 @@ class Search:
         closing = time.monotonic() - stop
         while (left := deadline - time.monotonic()) > _CLOSE_ENOUGH * total and len(self._spent) < len(self._tallies):
             self._open = {task: tally for task, tally in self._tallies.items() if task not in self._spent}
+            dropped, self._dropped = self._dropped, []
+            for task, config in dropped:  # the strategy still waits for them
+                if task in self._open:
+                    self._submit(task, config)
             self._leg(deadline - min(closing, left * 0.7), deadline)
         for task, tally in self._tallies.items():
             if task not in self._unmeasurable:
@@ -114,7 +121,9 @@ class Search:
 
     def _leg(self, stop: float, give_up: float) -> None:
         """Tries configs until `stop`, and runs finals until they end or `give_up`."""
-        while (self._open or self._finals) and time.monotonic() < give_up:
+        while self._open or self._finals:
+            if time.monotonic() >= give_up and all(tally.outcome for tally in self._tallies.values()):
+                return
             late = time.monotonic() >= stop
             for task in [task for task in self._open if self._should_close(task, late)]:
                 self._close(task)
@@ -137,7 +146,9 @@ class Search:
             return False
         if late:
             return bool(tally.curve) or (bool(tally.trials) and not flying)
-        return self._budget == Budget() and bool(tally.curve) and self._strategy.settled(task)
+        if self._budget != Budget():
+            return False
+        return self._strategy.settled(task) if tally.curve else len(tally.trials) >= _HOPELESS
 
     def _propose(self, late: bool) -> None:
         wanting = [task for task, tally in self._open.items() if not (late and tally.trials)]
@@ -176,7 +187,7 @@ class Search:
         try:
             trial = self._record(task, config, future.result())
         except Unmeasurable as error:
-            self._give_up(task, str(error))
+            self._give_up(task, error)
         else:
             self._strategy.tell(trial)
 
@@ -188,18 +199,19 @@ class Search:
 
     def _close(self, task: Task) -> None:
         tally = self._open.pop(task)
-        if self._budget.deadline is None:  # a slow compile must not hold up the end; a later leg can still use it
-            self._drop_trials(task)
+        self._drop_trials(task)  # a slow compile or a hang must not hold up the finals
 
         def reject(config: Config, measurement: Measurement) -> None:
             self._record(task, config, measurement)
+            if tally.outcome and tally.outcome.config == config:  # an earlier leg's winner
+                tally.outcome = None
 
         self._advance(task, finals(self._bench, tally, reject), None)
 
     def _drop_trials(self, task: Task) -> None:
         for future in [future for future, (owner, _) in self._trials.items() if owner == task]:
-            if future.cancel() or future.exception():
-                del self._trials[future]
+            if future.cancel() or isinstance(future.exception(), Unmeasurable):
+                self._dropped.append(self._trials.pop(future))
                 self._flying[task] -= 1
             else:
                 self._take_trial(future)
@@ -210,17 +222,17 @@ class Search:
         except StopIteration as end:
             self._finish(task, end.value)
         except Unmeasurable as error:
-            self._give_up(task, str(error))
+            self._give_up(task, error)
         else:
             self._finals[future] = task, steps
             future.add_done_callback(self._done.put)
 
-    def _give_up(self, task: Task, reason: str) -> None:
+    def _give_up(self, task: Task, error: Unmeasurable) -> None:
         self._open.pop(task, None)
         self._spent.add(task)
         self._drop_trials(task)
-        self._unmeasurable.add(task)
-        self._tallies[task].outcome = Result(task, "failed", reason=reason)
+        self._unmeasurable[task] = error
+        self._tallies[task].outcome = Result(task, "failed", reason=str(error))
 
     def _finish(self, task: Task, outcome: Result) -> None:
         self._tallies[task].outcome = outcome
