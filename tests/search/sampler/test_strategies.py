@@ -170,3 +170,15 @@ def test_settles_long_before_the_space_runs_out():
         done += drive(strategy, [only], valley, 1 if len(done) < 30 else 50, Room(50, 50))
     assert best(done) == 1
     assert len(done) < 300
+
+
+def test_a_task_settles_only_after_the_other_leaders_and_its_own_neighbours():
+    problems = [problem(GRID, n=n) for n in (1, 2)]
+    centres = {problems[0].task: (4, 32, 8), problems[1].task: (128, 1, 128)}
+    strategy, done = make_strategy("surrogate", problems, 0), []
+    while unsettled := [each for each in problems if not strategy.settled(each.task)]:
+        done += drive(strategy, unsettled, lambda task, config: valley(task, config, centres[task]), 20, Room(40, 40))
+    tried = [trial.config for trial in done if trial.task == problems[0].task]
+    leader = {"a": 4, "b": 32, "c": 8, "mode": "y"}
+    steps = [{"a": 2}, {"a": 8}, {"b": 16}, {"b": 64}, {"c": 4}, {"c": 16}, {"mode": "x"}, {"mode": "z"}]
+    assert all(leader | step in tried for step in [*steps, {"a": 128, "b": 1, "c": 128}])

@@ -29,10 +29,13 @@ class Lane:
         self.in_flight: dict[Key, Config] = {}
         self.forecast: Forecast | None = None
         self.configs: list[Config] = []  # those of the forecast
+        self.leader: Config | None = None
+        self.last_checks: list[Config] | None = None  # to start before it may stop; None until it would
+        self.checking: set[Key] = set()  # those of them in flight
         self.exhausted = False
         self.passed = False  # the forecast holds no compiled config that is worth a trial
         self._results = self._last_gain = self._compiles = 0
-        self._best = self._hope = math.inf
+        self._least = self._best = self._hope = math.inf
         self._draws = self._results_at_fit = self._all_results_at_fit = 0
         self._untaken: list[Config] = []
         self._rows: list[Rows] = []
@@ -57,6 +60,9 @@ class Lane:
         if self.in_flight.pop(key_of(config), None) is None:
             self._take(config)
         self._results += 1
+        self.checking.discard(key_of(config))
+        if loss < self._least:
+            self._least, self.leader, self.last_checks = loss, config, None
         if loss < self._best - _GAIN:
             self._best, self._last_gain = loss, self._results
 

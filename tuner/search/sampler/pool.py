@@ -70,6 +70,15 @@ class Pool:
         rows = rows[places[keep & np.array([code not in self._taken for code in codes.tolist()], bool)]]
         return np.asarray(rows[self.domain.allows(rows)])
 
+    def beside(self, row: Rows) -> Rows:
+        """Those around a row whose changed value is the next one up or down, or is no number."""
+        rows = self.around(row[None])
+        near = np.ones(len(rows), bool)
+        for i, (listed, ranks) in enumerate(zip(self.domain.values.values(), self._ranks, strict=True)):
+            if all(as_number(value) is not None for value in listed):
+                near &= abs(ranks[rows[:, i]] - ranks[row[i]]) <= 1
+        return np.asarray(rows[near])
+
     def around(self, rows: Rows) -> Rows:
         """The rows that differ from these in one parameter, whether allowed or not."""
         moved = [rows[:0]]

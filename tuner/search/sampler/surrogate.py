@@ -20,6 +20,7 @@ from tuner.search.strategy import Strategy
 _KNEE = 0.15  # of log latency; 0.05 and 0.5 replay about as well
 _IDLE_FITS = 4  # in one call; with trials in flight it is one, so that compile slots are refilled promptly
 _COMPILED_ROWS = 300
+_DEAREST_CHECK = 3.0  # times the usual compile; a task does not wait for a slower one
 _FAILED_ELSEWHERE = 0.02  # what is left of the hope for a config that has only ever failed
 # Multiples of the model's uncertainty. Simulated on five matmul shapes, 1.4 reaches 0.995 of the optimum, 1.0 0.986.
 _TRIALS_LEFT, _BOLDNESS = (0, 15, 50, 100), (0.5, 1.0, 1.0, 1.4)
@@ -98,6 +99,8 @@ class Surrogate(Strategy):
         """The task's next config, and whether it is compiled. With `ample` room, compiling is no constraint."""
         if lane.exhausted or lane.crowded(left):
             return None
+        if lane.last_checks or (lane.last_checks is not None and lane.checking):
+            return self._next_check(lane, may_compile)
         stale = lane.stale(self._results, len(self._lanes), thrifty=not ample and left is None)
         if stale and (self._fits_left > 0 or ample or not self._in_flight):
             self._fits_left -= 1
@@ -135,4 +138,35 @@ class Surrogate(Strategy):
         lane.renew(self._model.forecast(lane.task, lane.pool, list(lane.in_flight.values()), favoured), self._results)
 
     def settled(self, task: Task) -> bool:
-        return self._lanes[task].settled(self._results, len(self._lanes))
+        lane = self._lanes[task]
+        if not lane.settled(self._results, len(self._lanes)):
+            lane.last_checks = None
+            return False
+        if not lane.last_checks and not lane.checking:
+            lane.last_checks = self._last_checks(lane)
+        return not lane.last_checks and not lane.checking
+
+    def _last_checks(self, lane: Lane) -> list[Config]:
+        """Whatever the model thinks of them: the other tasks' leaders, and the configs beside this one's.
+
+        Where it has settled on a wrong optimum, the right one is nearly always among these.
+        """
+        leaders = (lane.domain.encode(other.leader) for other in self._lanes.values() if other.leader)
+        rows = [row[None] for row in leaders if row is not None]
+        if lane.leader and (own := lane.domain.encode(lane.leader)) is not None:
+            rows.append(lane.pool.beside(own))
+        if not rows:
+            return []
+        untried = lane.pool.untried(np.concatenate(rows))
+        costs = self._cost.relative(self._model.encoding.of_rows(lane.domain, untried))
+        return [lane.domain.decode(row) for row in untried[costs < _DEAREST_CHECK]]
+
+    def _next_check(self, lane: Lane, may_compile: bool) -> tuple[Config, bool] | None:
+        assert lane.last_checks is not None
+        compiled, compiling = self._compiles.states(lane.last_checks)
+        ready = np.flatnonzero(compiled | compiling | may_compile)
+        if not len(ready):
+            return None
+        config = lane.last_checks.pop(ready[0])
+        lane.checking.add(key_of(config))
+        return config, bool((compiled | compiling)[ready[0]])
