@@ -11,6 +11,7 @@ from .shapes import ceilings
 
 _RIVALS = {"default": "over the default", "baseline": "over the baseline", "median": "over the median config"}
 _RATES = {"tflops": "TFLOP/s", "gbps": "GB/s"}
+_NEAR = 0.5
 
 
 class Tile(NamedTuple):
@@ -34,19 +35,19 @@ def tiles(section: Section, shapes: Sequence[dict[str, Any]], rejected: int) -> 
 def _speedups(shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
     for rival, label in _RIVALS.items():
         if ratios := [ratio for shape in shapes if (ratio := shape["speedups"].get(rival, [0])[0])]:
-            span = f"geometric mean; {ratio_text(min(ratios))} to {ratio_text(max(ratios))}" if ratios[1:] else ""
+            span = f"geomean of {ratio_text(min(ratios))} to {ratio_text(max(ratios))}" if ratios[1:] else ""
             yield Tile(ratio_text(geometric_mean(ratios)), label, span)
 
 
 def _peak(section: Section, shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
-    """The rate that comes nearest to its ceiling, which is the one that limits the kernel."""
+    """TFLOP/s for a kernel that comes near that ceiling, else whichever rate comes nearest to its own."""
     peaks = [
         (best / ceiling, best, key)
         for key, ceiling in ceilings(section.results).items()
         if (best := max(shape[key] or 0 for shape in shapes))
     ]
     if peaks:
-        share, best, key = max(peaks)
+        share, best, key = peaks[0] if peaks[0][0] > _NEAR else max(peaks)
         yield Tile(
             f"{best:,.{0 if best >= 10 else 2}f}", f"{_RATES[key]} at best", f"{share:.0%} of the measured ceiling"
         )

@@ -4,7 +4,10 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = {"tuner": "tuner", **{name: f"tuner/{name}" for name in ("dashboards", "kernels", "search_spaces", "studies")}}
+FOLDERS = {
+    "tuner": "tuner",
+    **{name: f"tuner/{name}" for name in ("dashboards", "kernels", "search_spaces", "studies")},
+}
 
 
 def test_the_wheel_is_whole_and_runs_the_main_job(python, tmp_path):

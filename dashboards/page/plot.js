@@ -1,7 +1,7 @@
 // What every chart shares.
 "use strict";
 
-const COLOR = { ink: "#16202e", soft: "#5f6b7c", grid: "#edf0f5", blue: "#2457d6", orange: "#e0793a", grey: "#aab3c2" };
+const COLOR = { ink: "#16202e", soft: "#5f6b7c", grid: "#edf0f5", blue: "#3d74ee", orange: "#e0793a", grey: "#aab3c2" };
 const CHARTS = {};
 
 // Plotly reads tags and entities in any text, and `%{...}` in a template.

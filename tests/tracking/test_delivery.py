@@ -24,7 +24,7 @@ def test_a_run_as_mlflow_shows_it(store):
     found = result(flops=4e6, traffic_bytes=6000, curve=[(1, 4.0), (5, 2.0)], intervals={"latency_us": (1.9, 2.1)})
     store.add(run(found), run(result(16)))
     [stored] = store.search(f"tags.`shape.N` = '8' and tags.gpu = '{H100}' and tags.kernel = 'scale'")
-    assert stored.info.run_name == "scale M=4,N=8 float16"
+    assert stored.info.run_name == "scale M=4,N=8 float16 on NVIDIA H100 80GB HBM3, Triton 3.6.0"
     assert stored.data.params == {"BLOCK": "64"}
     figures = {"latency_us": 2, "speedup_default": 2, "speedup_baseline": 1.5, "tflops": 2, "gbps": 3}
     assert figures.items() <= stored.data.metrics.items()

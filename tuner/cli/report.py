@@ -53,7 +53,7 @@ def report(
             )
         sections = store_sections(found, store, warn)
     write_atomically(path, page.render(sections).encode(errors="replace"))
-    notes = list(dict.fromkeys(text for section in sections for text in section.notes))
+    notes = list(dict.fromkeys(f"{section.name}: {text}" for section in sections for text in section.notes))
     for text in notes:
         note(text)
     shapes = sum(len(section.results) for section in sections)

@@ -26,21 +26,21 @@ def ui(
     """Open the store in MLflow's UI, until Ctrl-C."""
     from tuner.tracking.address import Address
     from tuner.tracking.links import links
-    from tuner.tracking.reader import read_experiment, read_runs
+    from tuner.tracking.reader import read_runs, share_view
     from tuner.tracking.server import Server
 
     store = settings.store_dir()
     address, runs = Address.of(store), read_runs(store, warn)
     if not runs:
         raise TunerError(f"there are no results in {address} yet; first run: tuner search KERNEL")
-    experiment = read_experiment(store)
     if address.uri.startswith(("http://", "https://")):
         note("MLFLOW_TRACKING_URI names a server, which has its own UI.")
-        _print_links(links(str(address).rstrip("/"), experiment, runs), store, as_json)
+        _print_links(links(str(address).rstrip("/"), share_view(store), runs), store, as_json)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), Server(address, port) as server:
         note(f"Starting MLflow on {address}")
+        experiment = share_view(store)
         server.wait_until_ready()
         _print_links(links(server.url, experiment, runs), store, as_json)
         note("Ctrl-C stops it.")

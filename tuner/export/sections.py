@@ -19,6 +19,10 @@ T = TypeVar("T")
 
 # Of one report, whose trials are read from the journal. All shapes appear in the charts that need none.
 _DETAILED_SHAPES = 96
+_TRIALS_ONLY = (
+    "From a landscape, which holds trials only: a winner is the fastest trial, trials are in the file's order, "
+    "and there is no default, baseline or roofline."
+)
 
 
 @dataclass
@@ -61,23 +65,15 @@ def store_sections(standings: Sequence[Standing], store: Path, warn: Callable[[s
     return [section for section, _ in groups]
 
 
-def landscape_sections(trials: Iterable[Trial], recorded: Iterable[Result] = ()) -> list[Section]:
-    """A shape's result is the one `recorded` with the landscape, or else its fastest trial."""
+def landscape_sections(trials: Iterable[Trial]) -> list[Section]:
     by_task: dict[Task, list[Trial]] = {}
     for trial in trials:
         by_task.setdefault(trial.task, []).append(trial)
-    known = {result.task: result for result in recorded}
     sections: dict[tuple[str, str, str], Section] = {}
     for task in sorted(by_task, key=lambda task: (task.kernel, task.gpu, reading_order(task))):
-        section = sections.setdefault(task.key[:3], Section(task.kernel, []))
-        section.results.append(known.get(task) or _fastest(task, by_task[task]))
+        section = sections.setdefault(task.key[:3], Section(task.kernel, [], notes=[_TRIALS_ONLY]))
+        section.results.append(_fastest(task, by_task[task]))
         section.trials[task] = by_task[task]
-    for section in sections.values():
-        if any(result.task not in known for result in section.results):
-            section.notes.append(
-                "From a landscape, which holds trials only: a winner is the fastest trial, trials are in the file's "
-                "order, and there is no default, baseline or roofline."
-            )
     return list(sections.values())
 
 

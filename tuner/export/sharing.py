@@ -42,7 +42,7 @@ class Sharing:
 
     def recall(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            if self._bench.trusts(trial.measurement):
+            if self._bench.trusts(trial):
                 self._learn(trial.task, trial.config, trial.measurement)
 
     def choose(self, candidates: Sequence[Config], allowed: Allowed, limit: int) -> list[Share]:

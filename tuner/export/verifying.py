@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Problem, Unmeasurable
 from tuner.bench.local import LocalBench
 from tuner.bench.problems import load_workload
 from tuner.bench.workshop import Workshop
 from tuner.core.config_file import ConfigFile
+from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement
 from tuner.core.result import Rejection, Result
 from tuner.core.space import facts_of
@@ -15,6 +17,8 @@ from tuner.core.task import Config, Task, text_of
 from tuner.export.races import Heat, loses, middle
 from tuner.search.finals import interval
 from tuner.workload.plan import Job, Request
+
+_STALE = "it was tuned for other source code"
 
 Verdict = Literal["ok", "wrong", "invalid", "stale", "slower", "unmeasurable"]
 
@@ -28,9 +32,16 @@ class Verified:
 def verify_file(shop: Workshop, target: str, file: ConfigFile) -> list[Verified]:
     """Each entry's gravest fault. Stale entries are gated too, since the runtime still uses them."""
     requests = [Request(entry.shape, entry.dtype, entry.config) for entry in file.entries]
-    workload = load_workload(shop, Job(target, requests))
-    description, bench = workload.description, LocalBench(shop, workload.description)
-    stale = file.source != description.origin.source
+    description: Description = shop.ask("describe", target)
+    bench, stale = LocalBench(shop, description), file.source != description.origin.source
+    try:
+        workload = load_workload(shop, Job(target, requests))
+    except TunerError as error:
+        if not stale:
+            raise
+        # The edit may have renamed a dimension, which is the file's fault and not the user's.
+        tasks = [(Task(file.kernel, shop.card.gpu.name, e.dtype, e.shape), e.config) for e in file.entries]
+        return [_failed(task, config, "stale", f"{_STALE}, and {error}") for task, config in tasks]
     found = {task: _failed(task, None, "unmeasurable", reason) for task, reason in workload.refused.items()}
     started = []
     for problem in workload.problems:
@@ -45,14 +56,15 @@ def verify_file(shop: Workshop, target: str, file: ConfigFile) -> list[Verified]
     for problem, config, gate, rival in started:
         try:
             default = problem.default if rival and rival.result().ok else None
-            found[problem.task] = _judge(bench, problem, config, gate.result(), default)
+            found[problem.task] = judge(bench, problem, config, gate.result(), default)
         except Unmeasurable as error:
             found[problem.task] = _failed(problem.task, config, "unmeasurable", str(error))
     verified = [found[task] for task in workload.tasks]
     return [_stale(each) if stale and each.verdict in ("ok", "slower") else each for each in verified]
 
 
-def _judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, default: Config | None) -> Verified:
+def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, default: Config | None) -> Verified:
+    """`gate` is the full gate's verdict on the config. A default that failed its own trial is given as None."""
     task = problem.task
     if not gate.ok:
         return _wrong(task, config, gate)
@@ -93,4 +105,4 @@ def _wrong(task: Task, config: Config, found: Measurement) -> Verified:
 
 
 def _stale(verified: Verified) -> Verified:
-    return Verified(replace(verified.result, status="failed", reason="it was tuned for other source code"), "stale")
+    return Verified(replace(verified.result, status="failed", reason=_STALE), "stale")

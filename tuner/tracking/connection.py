@@ -1,6 +1,7 @@
 """What the courier's process does with MLflow."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,7 @@ from tuner.tracking.address import Address
 from tuner.tracking.client import connect, ensure_experiment, find_experiment
 from tuner.tracking.delivery import deliver
 from tuner.tracking.layout import RECORD_TAG
+from tuner.tracking.links import VIEW, VIEW_TAG
 from tuner.tracking.outbox import Outbox
 
 _PAGE = 200  # a busy server takes so long over 1,000 runs that it would pass for one that hangs
@@ -33,12 +35,12 @@ class Connection:
         return connect(self._address)
 
     @cached_property
-    def experiment(self) -> str:
+    def _experiment(self) -> str:
         return ensure_experiment(self._client)
 
     def deliver(self) -> None:
         """Empties the outbox. A result that is unreadable or refused stays, and does not hold up the others."""
-        experiment = self.experiment
+        experiment = self._experiment
         problems: list[Exception] = []
         for path in self._outbox.waiting():
             self._progress()
@@ -53,6 +55,12 @@ class Connection:
                     problems.append(error)
         if problems:
             raise problems[0]
+
+    def share_view(self) -> str:
+        """Returns the experiment's id. A reader who may not write still gets the table, in MLflow's own columns."""
+        with suppress(MlflowException):
+            self._client.set_experiment_tag(self._experiment, VIEW_TAG, VIEW)
+        return self._experiment
 
     def fetch(self, superseded: bool) -> dict[str, dict[str, str]]:
         records: dict[str, dict[str, str]] = {}

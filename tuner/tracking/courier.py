@@ -72,8 +72,9 @@ class Courier:
         """The record tags of every live run, and if asked of the deleted ones, by run id."""
         return dict(self._ask(b"a" if superseded else b"f", patience_s))
 
-    def experiment(self, patience_s: float) -> str:
-        return str(self._ask(b"e", patience_s))
+    def share_view(self, patience_s: float) -> str:
+        """Stores the view of the runs table, and returns the experiment's id."""
+        return str(self._ask(b"v", patience_s))
 
     def close(self) -> None:
         with self._process:

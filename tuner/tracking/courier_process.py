@@ -44,7 +44,7 @@ def _serve(store: Path, orders: SimpleQueue[bytes], report: Callable[..., None],
         b"d": connection.deliver,
         b"f": lambda: connection.fetch(superseded=False),
         b"a": lambda: connection.fetch(superseded=True),
-        b"e": lambda: connection.experiment,
+        b"v": connection.share_view,
     }
     report()  # from here on, silence is the server's
     while True:

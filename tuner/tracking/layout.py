@@ -30,7 +30,9 @@ MAX_REJECTED_CHARACTERS = 6000
 
 
 def name_of(run: Run) -> str:
-    return _storable(str(run.result.task))[:_MAX_NAME]
+    """Whole enough to tell apart the runs of a chart's legend."""
+    task = run.result.task
+    return _storable(f"{task} on {task.gpu}, Triton {run.origin.triton}")[:_MAX_NAME]
 
 
 def params_of(run: Run) -> dict[str, str]:
@@ -104,7 +106,7 @@ def _sample(rejected: list[Rejection]) -> list[Rejection]:
 
 
 def _ratio(above: float | None, below: float | None) -> float | None:
-    return above / below if above and below else None
+    return float(f"{above / below:.4g}") if above and below else None  # the UI prints every digit
 
 
 def _key(name: str) -> str:

@@ -8,14 +8,20 @@ from tuner.tracking.run import Run
 
 _MAX_COMPARED = 6  # more do not fit side by side
 
+# The runs table shows no tag or metric until someone picks columns, so the experiment carries a view that has them.
+VIEW_TAG = "mlflow.sharedViewState.tuner"
+_TAGS = ("shape", "gpu", "triton")
+_METRICS = ("latency_us", "speedup_default", "speedup_baseline")
+VIEW = json.dumps({"selectedColumns": [*(f"metrics.`{key}`" for key in _METRICS), *(f"tags.`{key}`" for key in _TAGS)]})
+
 
 def links(base: str, experiment: str, runs: Sequence[Run]) -> dict[str, str]:
     """The runs table, and for a few of the runs their comparison and their best-so-far curves."""
     mode = {"workflowType": "machine_learning"}  # or the UI opens on its GenAI pages
     chosen = {"runs": _json([run.mlflow_id for run in _comparable(runs)]), "experiments": _json([experiment])}
-    curves = {"metric": _json("best_us"), "plot_metric_keys": _json(["best_us"])}
+    curves = {"metric": _json("best_us"), "plot_metric_keys": _json(["best_us"]), "x_axis": "step"}
     pages = {
-        "runs": (f"experiments/{quote(experiment)}/runs", mode),
+        "runs": (f"experiments/{quote(experiment)}/runs", {"viewStateShareKey": VIEW_TAG.rpartition(".")[2]} | mode),
         "compare": ("compare-runs", chosen | mode),
         "curves": ("metric", chosen | curves | mode),
     }

@@ -43,14 +43,13 @@ def read_runs(store: Path, warn: Callable[[str], None], superseded: bool = False
         gc.enable()
 
 
-def read_experiment(store: Path) -> str:
-    """MLflow's id of the experiment, in a store that has runs."""
-    if database := Address.of(store).database:
-        with _open(database) as connection:
-            query = "SELECT experiment_id FROM experiments WHERE name = ?"
-            return str(connection.execute(query, (EXPERIMENT,)).fetchone()[0])
-    with closing(Courier(store)) as courier:
-        return courier.experiment(_PATIENCE_S)
+def share_view(store: Path) -> str:
+    """Readies the store for MLflow's UI, and returns the experiment's id."""
+    try:
+        with closing(Courier(store)) as courier:
+            return courier.share_view(_PATIENCE_S)
+    except TunerError as error:
+        raise TunerError(f"cannot open MLflow at {Address.of(store)}: {error}") from None
 
 
 def deliver_waiting(store: Path, warn: Callable[[str], None]) -> None:
@@ -76,12 +75,8 @@ def _read_database(database: Path, superseded: bool) -> Records:
     """Straight from MLflow's tables: its client takes seconds to start, and many more to build thousands of runs."""
     records: Records = {}
     if database.exists() and database.stat().st_size:
-        with _open(database) as connection:
+        # `rw` creates nothing, and unlike `ro` can roll back what a killed writer left.
+        with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", _PATIENCE_S, uri=True)) as connection:
             for mlflow_id, key, value in connection.execute(_QUERY, (f"{RECORD_TAG}*", EXPERIMENT, superseded)):
                 records.setdefault(mlflow_id, {})[key] = value
     return records
-
-
-def _open(database: Path) -> closing[sqlite3.Connection]:
-    # `rw` creates nothing, and unlike `ro` can roll back what a killed writer left.
-    return closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", _PATIENCE_S, uri=True))

@@ -22,6 +22,11 @@ HOST = "127.0.0.1"
 _USUAL_PORT = 5000
 _PATIENCE_S = 180.0
 _PR_SET_PDEATHSIG = 1
+_ENVIRONMENT = OFFLINE | {
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # several more processes, for features that we do not use
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    "PYTHONSAFEPATH": "1",  # nothing is imported from a store, which may have come from anywhere
+}
 
 
 class Server:
@@ -33,12 +38,11 @@ class Server:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed on exit)
         # From inside the folder its name needs no escaping; in the environment, a password stays out of `ps`.
         uri = f"sqlite:///{quote(address.database.name)}" if address.database else address.uri
-        ours = {"MLFLOW_BACKEND_STORE_URI": uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONSAFEPATH": "1"}
         flags = ["--host", HOST, "--port", str(self._port), "--workers", "1", "--no-serve-artifacts"]
         self._process = subprocess.Popen(
             [sys.executable, "-m", "mlflow", "server", *flags],
             cwd=address.database.parent if address.database else None,
-            env=os.environ | OFFLINE | ours,
+            env=os.environ | _ENVIRONMENT | {"MLFLOW_BACKEND_STORE_URI": uri},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,

@@ -1,0 +1,18 @@
+"""A template with no kernel, so that it is quick. `BLOCK` must hold a row, and `MODE=wrong` is wrong."""
+
+import torch
+
+import tuner
+
+
+@tuner.template(
+    space={"BLOCK": [16, 64], "MODE": ["right", "wrong"]},
+    rules=["BLOCK >= N", "BLOCK <= 2 * N or MODE == 'wrong' or M > sms"],
+    default=lambda N: {"BLOCK": 16 if N <= 16 else 64, "MODE": "right"},
+    shape=lambda x: {"M": x.shape[0], "N": x.shape[1]},
+    inputs=lambda M, N, dtype, device: (torch.randn(M, N, dtype=dtype, device=device),),
+    reference=lambda x: 2 * x,
+    shapes=[{"M": 8, "N": 16}, {"M": 8, "N": 64}],
+)
+def rows(x, *, config):
+    return x * (2 if config["MODE"] == "right" else 3)
