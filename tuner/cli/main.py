@@ -1,5 +1,6 @@
 """Assembles the commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -47,3 +48,5 @@ def main() -> None:
     except TunerError as problem:
         error(str(problem))
         sys.exit(2)
+    finally:
+        gc.freeze()  # a last sweep over thousands of trials would delay the exit

@@ -44,7 +44,9 @@ class Progress(Listener):
             return
         self._shown_at = now
         done, trials = sum(t.outcome is not None for t in tallies), sum(len(t.trials) for t in tallies)
-        status = f"{self._kernel}: {now - self._started:.0f} s, {trials:,} trials, {done} of {len(tallies)} shapes done"
+        status = (
+            f"{self._kernel}: {now - self._started:.0f} s, {trials:,} trials, {done} of {len(tallies)} have a result"
+        )
         if self._live is None:
             note(status)
             return
