@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from tuner import kernels
 from tuner.core.config_file import read_config_file
 from tuner.kernels import matmul, rmsnorm
 
@@ -65,9 +66,8 @@ def test_rmsnorm(block):
     torch.testing.assert_close(out, x * (x.square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight)
 
 
-@pytest.mark.parametrize("kernel", [matmul, rmsnorm])
-def test_the_shipped_configs_are_for_this_source(kernel):
-    template = kernel.template
-    file = read_config_file(template.file.parent / "configs" / template.name / "NVIDIA_H100_80GB_HBM3.json")
-    assert file.source == template.source, "the kernel changed: search and export it again"
+@pytest.mark.parametrize("path", sorted(matmul.template.file.parent.glob("configs/*/*.json")))
+def test_the_shipped_configs_are_for_this_source(path):
+    file = read_config_file(path)
+    assert file.source == getattr(kernels, file.kernel).template.source, "the kernel changed: search and export it again"
     assert file.entries
