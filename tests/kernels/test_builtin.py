@@ -69,5 +69,5 @@ def test_rmsnorm(block):
 @pytest.mark.parametrize("path", sorted(matmul.template.file.parent.glob("configs/*/*.json")))
 def test_the_shipped_configs_are_for_this_source(path):
     file = read_config_file(path)
-    assert file.source == getattr(kernels, file.kernel).template.source, "the kernel changed: search and export it again"
+    assert file.source == getattr(kernels, file.kernel).template.source, "search and export it again"
     assert file.entries
