@@ -5,9 +5,11 @@ BIN := .venv/bin
 
 install: .venv/installed
 
+# pip byte-compiles on one core, its packages' tests included. A few of their files are for other Pythons, and fail.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib tuner || true
 	touch $@
 
 # Tunes matmul on the GPU, or else on Triton's interpreter; exports the winners; calls the kernel with them.

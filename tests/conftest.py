@@ -7,6 +7,8 @@ from hypothesis import settings
 
 # Triton reads this when it is imported. Tests that need a card or the compiler start processes of their own.
 os.environ["TRITON_INTERPRET"] = "1"
+# Tests run side by side, and idle math threads spin on the cores that the others need.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
