@@ -28,12 +28,12 @@ from tuner.core.space import serves
 from tuner.core.task import Config, Shape, Task
 from tuner.gate.case import Case
 from tuner.gate.full import full_gate
+from tuner.gate.reference import OUT_OF_MEMORY
 
 # One timing is usually within 7%, so a config this far behind the best is a clear loser and gets no other.
 _CONTENDER = 1.15
 _REPEATS = 4
 _CASES_SHARE_OF_MEMORY = 0.35
-_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 T = TypeVar("T")
 
@@ -156,7 +156,7 @@ class Measurer:
         for _ in range(2):
             try:
                 return work()
-            except _OUT_OF_MEMORY:
+            except OUT_OF_MEMORY:
                 self._cases.clear()
         raise Unmeasurable(
             f"too large: its inputs and reference do not fit in the free memory of {self._card.gpu.name}"
@@ -203,7 +203,7 @@ class Measurer:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise TunerError(f"cannot write compiled kernels: {error}") from None
             self._exit_if_poisoned(error)
-            if isinstance(error, _OUT_OF_MEMORY):
+            if isinstance(error, OUT_OF_MEMORY):
                 raise _Failed(Measurement("out_of_resources", summary(error, 10_000)[:160], doubtful=True)) from None
             raise _Failed(Measurement(triton_jit.status_of(error), summary(error))) from None
 

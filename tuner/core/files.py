@@ -21,6 +21,14 @@ _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ 
 _DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{MAX_TOML_DEPTH}}}")
 
 
+def decode(data: bytes) -> str:
+    """UTF-8, UTF-16 or Windows-1252 as text, without a byte order mark."""
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
 def read_text(path: Path, max_bytes: int) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, without a byte order mark and with plain newlines."""
     try:
@@ -30,10 +38,7 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise TunerError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > max_bytes:
         raise TunerError(f"{path} is larger than the limit of {max_bytes // 2**20} MiB")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = decode(data)
     if "\0" in text:
         raise TunerError(f"{path} is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,6 +1,5 @@
 """Landscapes: CSV files that hold a whole search space, with every config's measured latency."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tuner.core.errors import TunerError, choices
-from tuner.core.files import write_atomically
+from tuner.core.files import decode, write_atomically
 from tuner.core.measurement import Measurement, Status, Trial
 from tuner.core.task import Task, Value, key_of
 
@@ -69,10 +68,7 @@ def _text(path: Path) -> str:
         raise TunerError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise TunerError(f"{path} holds more than the limit of {MAX_BYTES // 2**20} MiB")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = decode(data)
     if "\0" in text:
         raise TunerError(f"{path} is not a text file; save it as CSV in UTF-8")
     return text
