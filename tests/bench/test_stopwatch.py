@@ -1,5 +1,7 @@
 """The timing logic, on a simulated stream whose clock the test sets. tests/gpu runs it on a card."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -46,6 +48,9 @@ def stream(monkeypatch):
 
     monkeypatch.setattr(timer, "_events", lambda i, made={}: made.setdefault(i, (Event(), Event())))
     monkeypatch.setattr(timer, "spin", simulated.launch)
+    clock = SimpleNamespace(perf_counter=lambda: simulated.host / 1e6, sleep=lambda _: None)
+    monkeypatch.setattr(timer, "time", clock)
+    monkeypatch.setattr(stopwatch, "time", clock)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
     monkeypatch.setattr(torch.cuda, "synchronize", simulated.synchronize)
     for name, value in {"_LARGE": 8, "CANARY_SIZE": 8, "_PAUSES_S": (0, 0)}.items():
@@ -79,3 +84,21 @@ def test_a_card_that_stays_unwell_is_reported(stream):
     watch = stopwatch.Stopwatch(CARD, timeout_s=60)
     stream.slowdown = lambda: 4
     assert "4.0 times slower" in watch.time([lambda: stream.launch(7)], lambda: None, 1)[1]
+
+
+def test_a_batch_waits_for_one_head_start(stream):
+    watch = stopwatch.Stopwatch(CARD, timeout_s=60)
+    watch.time([lambda: stream.launch(7)], lambda: None, 1)
+    start = stream.host
+    watch.time([lambda: stream.launch(7)] * 4, lambda: None, 4)
+    assert stream.host - start < 200 + 16 * (15 + 30 + 7) + 30  # the head start; each launch, flush and kernel
+
+
+def test_quick_trials_share_a_canary_until_it_is_old(stream):
+    watch, calls = stopwatch.Stopwatch(CARD, timeout_s=60), [lambda: stream.launch(7)]
+    assert watch.time(calls, lambda: None, 1)[1] is None
+    stream.slowdown = lambda: 4
+    assert watch.time(calls, lambda: None, 1)[1] is None
+    stream.host += 25_000
+    assert "slower" in watch.time(calls, lambda: None, 1)[1]
+    assert "slower" in watch.time(calls, lambda: None, 1)[1]

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -30,9 +31,9 @@ from tuner.gate.case import Case
 from tuner.gate.full import full_gate
 from tuner.gate.reference import OUT_OF_MEMORY
 
-# One timing is usually within 7%, so a config this far behind the best is a clear loser and gets no other.
-_CONTENDER = 1.15
-_REPEATS = 4
+# On an H100 a trial's time is within about 3% of its time in the finals. One this far behind gets no repeats.
+_CONTENDER = 1.08
+_REPEATS = 2
 _CASES_SHARE_OF_MEMORY = 0.35
 
 T = TypeVar("T")
@@ -55,10 +56,13 @@ class Measurer:
         self._last_run_us = 0.0
         self._kernels = triton_jit.LoadedKernels(lambda: deadline(COMPILE_LIMIT_S))
         torch.set_grad_enabled(False)
+        with ThreadPoolExecutor() as beside:
+            if self._on_card:
+                loading = beside.submit(triton_jit.load_driver)
+                torch.cuda.set_device(self._device)
+            self._stopwatch = Stopwatch(card, timeout_s)
         if self._on_card:
-            torch.cuda.set_device(self._device)
-            triton_jit.load_driver()
-        self._stopwatch = Stopwatch(card, timeout_s)
+            loading.result()
 
     def start(self) -> str | None:
         """Returns once the card is set up, with what is wrong with it."""

@@ -13,6 +13,8 @@ from tuner.bench.timer import Call, ColdTimer, HostTimer
 
 _LARGE = 8192
 _PAUSES_S = (0.0, 0.01, 0.3, 1.0)  # before each further attempt
+_BATCH = 16  # timings queued before one wait for the card
+_FEW_ROUNDS, _CANARY_EVERY_S = 4, 0.025  # a canary beside every trial would double the cost of timing it
 
 
 class Stopwatch:
@@ -21,6 +23,7 @@ class Stopwatch:
         self._timer = HostTimer() if card.index is None else ColdTimer(card)
         self._health = None
         self._stays_unwell = False
+        self._well_until = 0.0
         self.ceilings: dict[str, float] = {}
         if card.index is not None:
             square = torch.randn(CANARY_SIZE, CANARY_SIZE, dtype=torch.float16, device="cuda")
@@ -37,7 +40,7 @@ class Stopwatch:
 
     def time(self, calls: Sequence[Call], restore: Call, rounds: int) -> tuple[list[list[float]], str | None]:
         """Each call's timings, and what was wrong with the card if it did not recover."""
-        if self._health is None:
+        if self._health is None or (rounds <= _FEW_ROUNDS and time.perf_counter() < self._well_until):
             return self._rounds(calls, restore, rounds), None
         # Waiting before every timing of a card that stays unwell would stall the search.
         for pause in (*(() if self._stays_unwell else _PAUSES_S), None):
@@ -47,14 +50,16 @@ class Stopwatch:
                 break
             time.sleep(pause)
         self._stays_unwell = complaint is not None
+        self._well_until = 0.0 if complaint else time.perf_counter() + _CANARY_EVERY_S
         return timings, complaint
 
     def _rounds(self, calls: Sequence[Call], restore: Call, rounds: int) -> list[list[float]]:
         timings: list[list[float]] = [[] for _ in calls]
-        for number in range(rounds):
-            order = [(i + number) % len(calls) for i in range(len(calls))]  # nobody always goes first
-            with deadline(self._timeout_s * len(calls)):
-                taken = self._timer.time([calls[i] for i in order], restore)
-            for i, timing in zip(order, taken, strict=True):
+        order = [(i + number) % len(calls) for number in range(rounds) for i in range(len(calls))]  # each goes first
+        for start in range(0, len(order), _BATCH):
+            batch = order[start : start + _BATCH]
+            with deadline(self._timeout_s * len(batch)):
+                taken = self._timer.time([calls[i] for i in batch], restore)
+            for i, timing in zip(batch, taken, strict=True):
                 timings[i].append(timing)
         return timings

@@ -11,7 +11,7 @@ from tuner.bench.cards import Card
 
 Call = Callable[[], object]
 
-# How long the stream is held while the host queues a call. It follows the host, whose launches take 15 to 150 us.
+# How far the card is kept behind the host. It follows the host, whose launches take up to 600 us beside the compilers.
 _LEAST_HEAD_START_S, _MOST_HEAD_START_S = 100e-6, 1e-3
 _RETRIES = (1, 4, 16)  # times the head start
 
@@ -40,11 +40,14 @@ class ColdTimer:
         timings, late = [0.0] * len(calls), list(range(len(calls)))
         stream, head_start_s = torch.cuda.current_stream(), self._head_start_s
         for factor in _RETRIES:
-            queued, late = late, []
+            queued, late, held_until = late, [], 0.0
             for i in queued:
                 start, end = _events(i)
                 restore()
-                spin(int(factor * head_start_s * self._clock_hz))
+                # Earlier spins still count, so a batch waits for one head start and not for one each.
+                now = time.perf_counter()
+                spin(int((now + factor * head_start_s - max(now, held_until)) * self._clock_hz))
+                held_until = now + factor * head_start_s
                 torch.sum(self._filler, 0, out=self._sum)
                 start.record(stream)
                 calls[i]()
