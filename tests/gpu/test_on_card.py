@@ -34,3 +34,7 @@ def test_matmul_in_every_layout_and_dtype(cli):
 
 def test_offsets_past_2_to_the_31(python):
     assert python(Path(__file__).with_name("large_tensors.py")).stdout == "ok\n"
+
+
+def test_cuda_graphs_and_torch_compile(python):
+    assert python(Path(__file__).with_name("graphs.py")).stdout == "ok\n"

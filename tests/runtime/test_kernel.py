@@ -84,7 +84,10 @@ def test_a_card_takes_its_architectures_file_and_never_the_interpreters(softmax,
     shape = {"M": 2, "N": 250}
     with pytest.warns(UserWarning, match="those of NVIDIA H100"):
         assert softmax.choose(shape, torch.float32, Gpu("NVIDIA H200", 90, 132, 1))["BLOCK"] == 1024
-    assert softmax.choose(shape, torch.float32, Gpu("NVIDIA A100", 80, 108, 1))["BLOCK"] == 256
+    with pytest.warns(UserWarning, match="A100, so it uses its default. To tune it: tuner search") as caught:
+        for _ in range(2):
+            assert softmax.choose(shape, torch.float32, Gpu("NVIDIA A100", 80, 108, 1))["BLOCK"] == 256
+    assert len(caught) == 1
 
 
 def test_a_config_that_breaks_a_rule_is_refused(softmax):
@@ -107,3 +110,38 @@ def test_defaults_are_applied_and_a_call_may_have_no_config():
     assert [kernel(torch.ones(1)), kernel(torch.ones(1))] == [2, 2]
     with pytest.raises(tuner.NoValidConfig, match="n=3,flag=false"):
         kernel(torch.ones(1), 3)
+
+
+def test_calls_that_differ_in_anything_that_shape_may_read_are_told_apart():
+    def shape(x, a=0, b=0):
+        dense = x.layout is torch.strided
+        layout = {"stride": x.stride(0), "offset": x.data_ptr() % 16} if dense else {}
+        return {"N": len(x), "a": len(a) if isinstance(a, list) else a, "b": b, **layout}
+
+    @tuner.template(
+        space={"seen": [""]},
+        default=lambda **dimensions: {"seen": str(dimensions)},
+        shape=shape,
+        inputs=lambda: (),
+        reference=lambda x, a, b: x,
+    )
+    def kernel(x, a=0, b=0, *, config):
+        return config.pop("seen")
+
+    x, growing = torch.ones(8), [0, 0]
+    tensors = [x[:4], x[:3], x[1:5], x[::2], x[:4].half(), x[:4].to_sparse()]
+    calls = [*(((tensor,), {}) for tensor in tensors), ((x,), {"a": 1}), ((x,), {"b": 1}), ((x, growing), {})]
+    seen = [kernel(*args, **kwargs) for args, kwargs in calls]
+    assert len(set(seen)) == len(calls)
+    assert seen == [kernel(*args, **kwargs) for args, kwargs in calls]
+    growing.append(0)
+    assert "'a': 3" in kernel(x, growing)
+
+
+def test_a_call_follows_a_change_of_the_config_dir(softmax, tmp_path, monkeypatch):
+    monkeypatch.setattr(softmax, "_function", lambda x, config: config["BLOCK"])
+    export(softmax, tmp_path / "mine", {250: (4096, 8)})
+    x = torch.empty(2, 250)
+    assert softmax(x) == 256
+    monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "mine"))
+    assert softmax(x) == 4096

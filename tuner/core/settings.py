@@ -1,6 +1,7 @@
 """Every environment variable that the project reads."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 
@@ -12,6 +13,10 @@ def store_dir() -> Path:
 def config_dir() -> str | None:
     """Exported configs that take precedence over those beside a template."""
     return os.environ.get("TUNER_CONFIG_DIR") or None
+
+
+# Changes when `config_dir` does. Each call of a kernel asks, and `os.environ.get` alone would take a microsecond.
+config_dir_mark = partial(os.environ._data.get, b"TUNER_CONFIG_DIR")  # type: ignore[attr-defined]
 
 
 def tracking_uri() -> str | None:

@@ -21,6 +21,8 @@ def load_entries(template: Template, gpu: Gpu, config_dir: str | None) -> list[E
         files = [(path, file) for path, file in _read(template, others) if file.arch == gpu.arch][:1]
         for _, file in files:
             _warn(f"{template.name} has no configs for {gpu.name}, so it uses those of {file.gpu}", template)
+        if not files:
+            _warn(f"{template.name} has no configs for {gpu.name}, so it uses its default", template)
     space = template.space.for_arch(gpu.arch)
     entries = []
     for path, file in files:

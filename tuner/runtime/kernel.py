@@ -3,17 +3,20 @@
 import functools
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from tuner.core import settings
 from tuner.core.config_file import Entry
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError
 from tuner.core.gpu import Gpu
+from tuner.core.settings import config_dir, config_dir_mark
 from tuner.core.space import Space, facts_of
 from tuner.core.space_file import read_space
 from tuner.core.task import Config, Shape, text_of
@@ -25,43 +28,70 @@ from tuner.runtime.lookup import nearest_first
 # A service that sees a new length with each request must not grow for ever.
 _MAX_REMEMBERED = 16384
 _NO_TENSOR = torch.empty(0, dtype=torch.float32, device="cpu")
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
+_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
 class Kernel:
     """A host function that picks its own config."""
 
+    by_handle: ClassVar[WeakValueDictionary[str, "Kernel"]] = WeakValueDictionary()
+    _made: ClassVar[Counter[str]] = Counter()
+
     def __init__(self, template: Template) -> None:
         functools.update_wrapper(self, template.function)
-        self.template = template
+        self.template, self._function = template, template.function
         parameters = template.signature.parameters.values()
-        plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
-        self._arity = len(parameters) if plain else -1
+        self._arity = len(parameters) if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) else -1
         self._entries: dict[tuple[Gpu, str | None], list[Entry]] = {}
-        self._chosen: dict[tuple[Any, ...], Config] = {}
+        self._by_shape: dict[tuple[Any, ...], Config] = {}
+        self._by_call: dict[tuple[Any, ...], Config] = {}
+        # What names it in a compiled graph: the same in each run of a program, so that the graph stays cached.
+        self._made[template.name] += 1
+        self.handle = f"{template.name}#{self._made[template.name]}"
+        self.by_handle[self.handle] = self
 
     def __call__(self, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
-        return self.template.function(*args, **kwargs, config=self._config(args, kwargs, config))
+        if is_dynamo_compiling():
+            from tuner.runtime.compiled import call
+
+            return call(self.handle, args, kwargs, config)
+        # Each line here costs every call, so one that is like an earlier one skips even `shape`.
+        facts = [config_dir_mark() if config is None else repr(config)]
+        value: Any
+        for value in (*kwargs, *args, *kwargs.values()) if kwargs else args:
+            if type(value) in _TENSORS:
+                try:
+                    facts += *value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % 256
+                except RuntimeError:  # it is sparse or nested
+                    break
+            elif type(value) in _PLAIN:
+                facts.append(value)
+            else:
+                break
+        else:
+            if (chosen := self._by_call.get(key := tuple(facts))) is None:
+                chosen = _remember(self._by_call, key, self._config(args, kwargs, config))
+            return self._function(*args, **kwargs, config=chosen.copy())  # host functions often pop from it
+        return self._function(*args, **kwargs, config=self._config(args, kwargs, config).copy())
 
     def __reduce__(self) -> str:
         return self.template.function.__qualname__  # by reference, as a function is pickled
 
     def config_for(self, *args: Any, **kwargs: Any) -> Config:
         """The config that this call would use."""
-        return self._config(args, kwargs, None)
+        return self._config(args, kwargs, None).copy()
 
     def _config(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Mapping[str, Any] | None) -> Config:
         if kwargs or len(args) != self._arity:
             args, kwargs = self.template.bind(args, kwargs)
         shape = self.template.shape(*args, **kwargs)
         tensor = leading_tensor((*args, *kwargs.values()))
-        choice = settings.config_dir() if given is None else (repr(given),)
-        key = (tensor.dtype, tensor.device, choice, *shape.items())
-        config = self._chosen.get(key)
-        if config is None:
-            if len(self._chosen) >= _MAX_REMEMBERED:
-                self._chosen.clear()
-            config = self._chosen[key] = self.choose(check_shape(shape), tensor.dtype, gpu_at(tensor.device), given)
-        return config.copy()  # host functions often pop from it
+        key = (tensor.dtype, tensor.device, config_dir_mark(), repr(given), *shape.items())
+        if (config := self._by_shape.get(key)) is None:
+            config = self.choose(check_shape(shape), tensor.dtype, gpu_at(tensor.device), given)
+            _remember(self._by_shape, key, config)
+        return config
 
     def choose(self, shape: Shape, dtype: torch.dtype, gpu: Gpu, given: Mapping[str, Any] | None = None) -> Config:
         """The given config, else the nearest exported one, else the default; whichever it is obeys the rules."""
@@ -78,10 +108,17 @@ class Kernel:
         return config
 
     def _exported(self, gpu: Gpu) -> list[Entry]:
-        key = gpu, settings.config_dir()
+        key = gpu, config_dir()
         if key not in self._entries:
             self._entries[key] = load_entries(self.template, *key)
         return self._entries[key]
+
+
+def _remember(configs: dict[tuple[Any, ...], Config], key: tuple[Any, ...], config: Config) -> Config:
+    if len(configs) >= _MAX_REMEMBERED:
+        configs.clear()
+    configs[key] = config
+    return config
 
 
 def leading_tensor(values: Iterable[Any]) -> torch.Tensor:
@@ -115,6 +152,7 @@ def template(
     vary: Sequence[str | int] | None = None,
     flops: Function | None = None,
     features: Mapping[str, str] | None = None,
+    outputs: Function | None = None,
 ) -> Callable[[Function], Kernel]:
     """Make a host function tunable. It takes its config as the keyword argument `config`.
 
@@ -134,6 +172,7 @@ def template(
         vary: the arguments that the gate may rescale, if not all the floating ones.
         flops: maps the dimensions to the floating-point operations of one call.
         features: derived numbers that help the sampler, written as rules are.
+        outputs: stands in for the reference while `torch.compile` traces a call, if that reads tensor values.
     """
 
     def decorate(function: Function) -> Kernel:
@@ -164,6 +203,7 @@ def template(
             compare=compare,
             vary=None if vary is None else _listed(vary),
             flops=flops,
+            outputs=outputs,
         )
         return Kernel(made)
 
