@@ -10,7 +10,7 @@ from tuner.export.wording import ratio_text
 from .shapes import ceilings
 
 _RIVALS = {"default": "over the default", "baseline": "over the baseline", "median": "over the median config"}
-_RATES = {"tflops": "TFLOP/s", "gbps": "GB/s"}
+_RATES = {"tflops": ("TFLOP/s", "large float16 cuBLAS"), "gbps": ("GB/s", "a large copy")}
 _NEAR = 0.5
 
 
@@ -48,6 +48,5 @@ def _peak(section: Section, shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
     ]
     if peaks:
         share, best, key = peaks[0] if peaks[0][0] > _NEAR else max(peaks)
-        yield Tile(
-            f"{best:,.{0 if best >= 10 else 2}f}", f"{_RATES[key]} at best", f"{share:.0%} of the measured ceiling"
-        )
+        unit, yardstick = _RATES[key]
+        yield Tile(f"{best:,.{0 if best >= 10 else 2}f}", f"{unit} at best", f"{share:.0%} of {yardstick}")

@@ -70,6 +70,13 @@ def test_a_landscape_needs_no_store_and_is_never_overwritten(cli, page, tmp_path
     assert "2.00x over the median config" in charts["speedups"].text_content()
 
 
+def test_the_example_is_a_whole_report_of_an_h100(cli, page, tmp_path):
+    cli("report", "--example")
+    section, charts = opened(page, tmp_path / "report.html")
+    assert "H100" in section.locator("h1").inner_text()
+    assert list(charts) == ["speedups", "roofline", "convergence", "importance", "heatmap"]
+
+
 def test_an_excerpt_of_the_journal_reads_as_the_whole_does(cli, tmp_path):
     journal, tasks = Journal(tmp_path / "store"), [result(n).task for n in range(3)]
     for trials in zip(*map(trials_of, tasks), strict=True):

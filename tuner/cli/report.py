@@ -20,6 +20,7 @@ def report(
     ] = None,
     gpu: GpuFilter = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path(_NAME),
+    example: Annotated[bool, typer.Option("--example", help="Report a search that was recorded on an H100.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write one HTML page of charts, which works offline."""
@@ -41,7 +42,11 @@ def report(
         page = import_module("tuner.dashboards.report")
     except ModuleNotFoundError as error:
         raise TunerError(f"the report needs {error.name}; install it, or copy the store to another machine") from None
-    if source and source.lower().endswith((".csv", ".tsv", ".gz")):
+    if example:
+        if source or gpu:
+            raise TunerError("--example takes no kernel, file or --gpu")
+        sections = import_module("tuner.dashboards.example").sections()
+    elif source and source.lower().endswith((".csv", ".tsv", ".gz")):
         trials = read_landscape(user_path(source, Path()))
         gpus = matching_gpus(gpu, {trial.task.gpu for trial in trials})
         sections = landscape_sections(trial for trial in trials if trial.task.gpu in gpus)
