@@ -13,6 +13,7 @@ from tuner.core.errors import TunerError
 from tuner.core.task import key_of, text_of
 from tuner.export.limit import count_configs, limit_configs
 from tuner.export.sharing import Share
+from tuner.export.wording import reading_order
 
 
 class Limiter:
@@ -52,7 +53,7 @@ class Limiter:
         if not shares:
             say(f"The winners on {gpu} are only {after} config{'s' * (after != 1)}, so no speed is given up.")
             return
-        _print_table(shares)
+        _print_table(sorted(shares, key=lambda share: reading_order(share.task)))
         worst, mean = max(shares, key=lambda share: share.slowdown), geometric_mean(s.slowdown for s in shares)
         say(
             f"{after} config{'s' * (after != 1)} in place of {before} on {gpu}: {mean - 1:+.1%} time "
