@@ -77,6 +77,7 @@ def main() -> None:
     parser.add_argument(
         "--exhaustive", type=Path, help="where the exhaustive search is kept; it runs if that is missing"
     )
+    parser.add_argument("--also", nargs="+", type=Path, default=[], help="saved runs to race, such as cluster.py's")
     options = parser.parse_args()
     exhaustive = None
     if options.exhaustive:
@@ -84,6 +85,7 @@ def main() -> None:
             options.exhaustive.write_text(json.dumps(search(options.gpu, "--exhaustive")))
         exhaustive = json.loads(options.exhaustive.read_text())
     runs = [search(options.gpu, "--seed", str(seed)) for seed in range(options.seeds)]
+    runs += [json.loads(path.read_text()) for path in options.also]
     runs += [search(options.gpu, "--shape", shape) for shape in options.alone]
     race(options.gpu, [*runs, *([exhaustive] if exhaustive else [])])
     report(exhaustive, runs)

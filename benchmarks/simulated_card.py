@@ -14,10 +14,12 @@ from tuner.core.measurement import Trial
 from tuner.core.task import Key, Task, key_of
 from tuner.search.strategy import Strategy
 
-WORKERS, QUEUE, TRIAL_S = 13, 48, 1 / 300
-COMPILE_FACTOR = 1.3  # a worker's whole job, over the recorded compile time
-NOISE = 0.03  # of one timing
-FINALISTS = 12
+# As measured on an H100 whose 16 cores were all busy.
+WORKERS, QUEUE, TRIAL_S = 14, 48, 0.007
+CLOSING_S = 0.3  # a task's finals and full gate
+COMPILE_FACTOR = 2.0  # a worker's whole job, over the recorded compile time
+NOISE = 0.015  # of one timing
+FINALISTS = 8
 TICK_S = 0.02
 
 
@@ -60,9 +62,11 @@ def simulate(bench: ReplayBench, problems: Sequence[Problem], strategy: Strategy
                 timings[trial.task].append((seen, latency))
                 trial = replace(trial, measurement=replace(trial.measurement, latency_us=seen))
             strategy.tell(trial)
-        quota = {task: None for task in quota if not (timings[task] and strategy.settled(task))}
+        for task in [task for task in quota if timings[task] and strategy.settled(task)]:
+            del quota[task]
+            gpu_free = max(gpu_free, now) + CLOSING_S
     winners = {
         task: min((true for _, true in sorted(own)[:FINALISTS]), default=np.inf) for task, own in timings.items()
     }
     shares = [(bench.optimum(task) or 0) / latency for task, latency in winners.items()]
-    return Outcome(shares, now, started.total(), len(compiled_at), longest)
+    return Outcome(shares, max(now, gpu_free), started.total(), len(compiled_at), longest)

@@ -106,6 +106,16 @@ def test_with_no_budget_a_kernel_that_is_always_wrong_is_given_up():
     assert 200 <= result.trials < 210
 
 
+def test_the_favourites_checks_are_anticipated_once_a_task_is_settling():
+    bench, anticipated = Rigged(table([30, 12, 11, 50, 10])), []
+    bench.anticipate = lambda task, config: anticipated.append(config["B"])
+    strategy = make_strategy("random", bench.problems, 0)
+    made = Search(bench, bench.problems, strategy, Budget(), Listener())
+    strategy.settling = lambda task: len(made.trials()) == 5
+    made.run()
+    assert anticipated == [4, 2]
+
+
 def test_a_deadline_that_has_passed_still_gives_a_winner():
     (result,) = search(Rigged(table(range(10, 900))), Budget(deadline=time.monotonic() - 1))
     assert result.status == "ok"

@@ -81,3 +81,6 @@ class Bench(ABC):
     @abstractmethod
     def check(self, task: Task, config: Config) -> Future[Measurement]:
         """The full gate, on this shape and on the neighbours that the config would serve."""
+
+    def anticipate(self, task: Task, config: Config) -> None:  # noqa: B027
+        """This config may well be checked soon, so what that needs can be compiled now."""

@@ -66,6 +66,9 @@ class LocalBench(Bench):
     def check(self, task: Task, config: Config) -> Future[Measurement]:
         return self._shop.submit(self._check(task, config))
 
+    def anticipate(self, task: Task, config: Config) -> None:
+        self._shop.submit(self._build_for_check(task, config))
+
     async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
         prepared = self._prepare(task)
         names = await self._plan(task, config)
@@ -98,13 +101,18 @@ class LocalBench(Bench):
         raise Unmeasurable(f"the finalists fail when they run in turn, though not alone: {race.reason}")
 
     async def _check(self, task: Task, config: Config) -> Measurement:
+        binaries, near = await self._build_for_check(task, config)
+        await self._prepare(task)
+        return _unbuilt(binaries) or await self._measure("check", task, config, near)
+
+    async def _build_for_check(self, task: Task, config: Config) -> tuple[list[Binary], list[Shape]]:
+        """The config's own binaries, and the neighbouring shapes, whose binaries are compiled too."""
         settable = self._description.settable
         fixed = {*self._description.exact, *(() if settable is None else task.shape.keys() - settable)}
         near = neighbours(task.shape, fixed, partial(self._allowed, task, config))
         builds = (self._build(replace(task, shape=shape), config) for shape in (task.shape, *near))
         binaries, *_ = await asyncio.gather(*builds)
-        await self._prepare(task)
-        return _unbuilt(binaries) or await self._measure("check", task, config, near)
+        return binaries, near
 
     async def _plan(self, task: Task, config: Config) -> tuple[str, ...]:
         return await self._builds.plan(self._target, task, config) if self._shop.on_card else ()

@@ -13,7 +13,7 @@ from tuner.core.result import Result
 from tuner.core.task import Config, key_of
 from tuner.search.tally import Tally
 
-_FIELDS = (12, 6, 3)  # the most entrants in each heat, besides the default
+_FIELDS = (8, 4, 2)  # the most entrants in each heat, besides the default
 _REACH = 1.10  # a trial's timing is usually within 7%, so a config further behind than this will not win
 _TIE = 1.02
 _MAX_REFUSALS = 48  # by the full gate; a kernel with more has a fault that no config mends

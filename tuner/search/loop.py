@@ -22,6 +22,7 @@ _TICK_S = 0.02  # a compiler may fall idle with no trial finishing
 _FIRST_LEG = 0.45  # of a time budget; the first finals then show how long the last will take
 _CLOSE_ENOUGH = 0.04  # of a time budget
 _HOPELESS = 200  # failures with no pass, after which a search with no budget gives a task up
+_FAVOURITES = 2  # on an H100, one of a shape's two fastest trials won 21 of 23 finals
 _MAX_HISTORY = 4000  # stored trials of other tasks that the sampler learns from
 
 _Finals = Generator[Future[Any], Any, Result]
@@ -57,6 +58,7 @@ class Search:
         self._tallies = {problem.task: Tally(problem) for problem in problems}
         self._open = dict(self._tallies)  # still trying configs
         self._spent: set[Task] = set()  # with no config or quota left
+        self._anticipated: set[Task] = set()
         self._unmeasurable: dict[Task, Unmeasurable] = {}
         self._dropped: list[tuple[Task, Config]] = []  # in flight when their task closed
         self._trials: dict[Future[Any], tuple[Task, Config]] = {}
@@ -127,6 +129,7 @@ class Search:
             late = time.monotonic() >= stop
             for task in [task for task in self._open if self._should_close(task, late)]:
                 self._close(task)
+            self._anticipate()
             self._propose(late)
             self._collect()
             self._listener.tick(list(self._tallies.values()))
@@ -149,6 +152,14 @@ class Search:
         if self._budget != Budget():
             return False
         return self._strategy.settled(task) if tally.curve else len(tally.trials) >= _HOPELESS
+
+    def _anticipate(self) -> None:
+        """The full gate needs new binaries, and at the end of a search nothing else would fill the wait for them."""
+        for task in self._open.keys() - self._anticipated:
+            if self._strategy.settling(task):
+                self._anticipated.add(task)
+                for trial in self._tallies[task].ranked()[:_FAVOURITES]:
+                    self._bench.anticipate(task, trial.config)
 
     def _propose(self, late: bool) -> None:
         wanting = [task for task, tally in self._open.items() if not (late and tally.trials)]

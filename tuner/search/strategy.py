@@ -30,3 +30,7 @@ class Strategy(ABC):
     @abstractmethod
     def settled(self, task: Task) -> bool:
         """Whether more trials have stopped paying. A search with no budget of its own then closes the task."""
+
+    def settling(self, task: Task) -> bool:
+        """Whether the task is in its last few trials."""
+        return False

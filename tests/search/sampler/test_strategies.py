@@ -182,3 +182,18 @@ def test_a_task_settles_only_after_the_other_leaders_and_its_own_neighbours():
     leader = {"a": 4, "b": 32, "c": 8, "mode": "y"}
     steps = [{"a": 2}, {"a": 8}, {"b": 16}, {"b": 64}, {"c": 4}, {"c": 16}, {"mode": "x"}, {"mode": "z"}]
     assert all(leader | step in tried for step in [*steps, {"a": 128, "b": 1, "c": 128}])
+
+
+def test_a_task_whose_best_configs_all_tie_settles_sooner():
+    problems = [problem(GRID, n=n) for n in (1, 2)]
+    flat, steep = (each.task for each in problems)
+    strategy, done, settling = make_strategy("surrogate", problems, 0), [], set()
+
+    def latency(task, config):
+        return valley(task, config) if task == steep else Measurement("ok", latency_us=1.0 + (config["a"] < 8))
+
+    while unsettled := [each for each in problems if not strategy.settled(each.task)]:
+        settling |= {each.task for each in unsettled if strategy.settling(each.task)}
+        done += drive(strategy, unsettled, latency, 4, Room(8, 8))
+    assert 1.5 * sum(trial.task == flat for trial in done) < sum(trial.task == steep for trial in done)
+    assert flat in settling

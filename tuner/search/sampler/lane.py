@@ -14,10 +14,12 @@ from tuner.search.sampler.pool import Pool
 
 # The stop rule. docs/sampler.md has what it reaches in simulation.
 _GAIN = 0.01  # less is noise
-_MIN_TRIALS = 80
-_MIN_SEARCH, _SHARING = 170, 0.7  # trials of all tasks together: this many, times their number to this power
-_PATIENCE, _MAX_PATIENCE = 25, 80  # trials without a gain: the first if no config promises _HOPE, else the second
+_MIN_TRIALS = 50
+_MIN_SEARCH, _SHARING = 140, 0.7  # trials of all tasks together: this many, times their number to this power
+_PATIENCE, _MAX_PATIENCE = 20, 40  # trials without a gain: the first if no config promises _HOPE, else the second
 _HOPE = 0.002
+# With this many configs this close to its best, a task has met a limit of the card, and needs only this many trials.
+_PLATEAU, _CLOSE, _PLATEAU_TRIALS = 8, 0.03, 40
 
 _MAX_IN_FLIGHT = 32
 _DRAWS_PER_FIT = 12
@@ -37,6 +39,7 @@ class Lane:
         self._results = self._last_gain = self._compiles = 0
         self._least = self._best = self._hope = math.inf
         self._draws = self._results_at_fit = self._all_results_at_fit = 0
+        self._fastest: list[float] = []
         self._untaken: list[Config] = []
         self._rows: list[Rows] = []
         self._rows_seen = 0
@@ -61,6 +64,7 @@ class Lane:
             self._take(config)
         self._results += 1
         self.checking.discard(key_of(config))
+        self._fastest = sorted([*self._fastest, loss])[:_PLATEAU]
         if loss < self._least:
             self._least, self.leader, self.last_checks = loss, config, None
         if loss < self._best - _GAIN:
@@ -114,5 +118,7 @@ class Lane:
         if self.exhausted:
             return not self.in_flight
         idle = self._results - self._last_gain
+        if tasks > 1 and self._results >= _PLATEAU_TRIALS and self._fastest[-1] < self._least + _CLOSE:
+            return idle >= _PATIENCE
         enough = self._results >= _MIN_TRIALS and all_results >= _MIN_SEARCH * tasks**_SHARING
         return enough and idle >= (_PATIENCE if self._hope < _HOPE else _MAX_PATIENCE)

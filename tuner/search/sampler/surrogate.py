@@ -146,6 +146,9 @@ class Surrogate(Strategy):
             lane.last_checks = self._last_checks(lane)
         return not lane.last_checks and not lane.checking
 
+    def settling(self, task: Task) -> bool:
+        return self._lanes[task].last_checks is not None
+
     def _last_checks(self, lane: Lane) -> list[Config]:
         """Whatever the model thinks of them: the other tasks' leaders, and the configs beside this one's.
 
