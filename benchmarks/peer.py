@@ -24,7 +24,7 @@ def exported() -> Linear:
 
 def autotune() -> Linear:
     """Our masked-pointer kernel, under a list of 16 configs such as people write."""
-    from tuner.kernels.matmul import _pointer
+    from tuner.kernels._products import by_pointers
 
     tiles = [
         (128, 256, 8),
@@ -40,13 +40,13 @@ def autotune() -> Linear:
         triton.Config({"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k}, num_warps=warps, num_stages=stages)
         for (m, n, warps), (k, stages) in itertools.product(tiles, [(64, 4), (128, 3)])
     ]
-    kernel = triton.autotune(configs, key=["M", "N", "K"])(_pointer)
+    kernel = triton.autotune(configs, key=["M", "N", "K"])(by_pointers)
 
     def linear(a: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
         (M, K), N = a.shape, w.shape[0]
         out = a.new_empty(M, N)
         launch = kernel[lambda c: (triton.cdiv(M, c["BLOCK_M"]) * triton.cdiv(N, c["BLOCK_N"]),)]
-        launch(a, w, out, M, N, K, K, 1, 1, K, 8, M_MULTIPLE=1)
+        launch(a, w, out, M, N, K, K, 1, 1, K, 8, None, None, ACTIVATION=None, TF32=False, M_MULTIPLE=1)
         return out
 
     return linear

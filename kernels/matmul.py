@@ -1,119 +1,16 @@
-"""`a @ b` in float16, bfloat16 or float32, for any sizes and strides. Sums are kept in float32."""
+"""`a @ b` for any sizes and strides, with an optional epilogue. Sums are kept in 32 bits."""
 
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tuner
 
-from ._checks import check_tensors
-
-
-@triton.jit
-def _corner(tile, M, N, GROUP_M, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """A tile's first row and column. Tiles go down bands of GROUP_M rows, so that neighbours share operands in L2."""
-    per_band = GROUP_M * tl.cdiv(N, BLOCK_N)
-    band_start = tile // per_band * GROUP_M
-    band_rows = tl.minimum(GROUP_M, tl.cdiv(M, BLOCK_M) - band_start)
-    place = tile % per_band
-    return (band_start + place % band_rows) * BLOCK_M, place // band_rows * BLOCK_N
-
-
-@triton.jit
-def _my_steps(K, BLOCK_K: tl.constexpr):
-    """This program's share of the steps along K, which the grid's second axis splits."""
-    steps = tl.cdiv(K, BLOCK_K)
-    share = tl.cdiv(steps, tl.num_programs(1))
-    first = tl.program_id(1) * share
-    return first, tl.minimum(first + share, steps)
-
-
-@triton.jit
-def _store_masked(out, total, row, col, M, N):
-    """Stores a tile in this program's slice of `out`, which is [splits, M, N]."""
-    rows, cols = row + tl.arange(0, total.shape[0]), col + tl.arange(0, total.shape[1])
-    places = (tl.program_id(1).to(tl.int64) * M + rows)[:, None] * N + cols[None, :]
-    tl.store(out + places, total.to(out.dtype.element_ty), (rows < M)[:, None] & (cols < N)[None, :])
-
-
-# Sizes that only steer the grid are left unspecialised, so that one binary serves many shapes.
-@triton.jit(do_not_specialize=["M", "GROUP_M"])
-def _pointer(
-    a, b, out, M, N, K, a_row, a_col, b_row, b_col, GROUP_M,
-    M_MULTIPLE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    M = M // M_MULTIPLE * M_MULTIPLE  # lets the compiler widen the loads of a column-major `a`
-    row, col = _corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
-    first, last = _my_steps(K, BLOCK_K)
-    rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    starts = (first * BLOCK_K + ks).to(tl.int64)
-    a += rows.to(tl.int64)[:, None] * a_row + starts[None, :] * a_col
-    b += starts[:, None] * b_row + cols.to(tl.int64)[None, :] * b_col
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(first, last):
-        live = ks < K - step * BLOCK_K
-        left = tl.load(a, (rows < M)[:, None] & live[None, :], 0.0)
-        right = tl.load(b, live[:, None] & (cols < N)[None, :], 0.0)
-        total = tl.dot(left, right, total, input_precision="ieee")
-        a += tl.cast(a_col, tl.int64) * BLOCK_K
-        b += tl.cast(b_row, tl.int64) * BLOCK_K
-    _store_masked(out, total, row, col, M, N)
-
-
-@triton.jit
-def _tma_step(a, b, total, row, col, k, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr):
-    left = a.load([k, row]).T if A_FLIPPED else a.load([row, k])
-    right = b.load([col, k]).T if B_FLIPPED else b.load([k, col])
-    return tl.dot(left, right, total, input_precision="ieee")
-
-
-@triton.jit(do_not_specialize=["M", "GROUP_M"])
-def _tma(
-    a, b, out, M, N, K, GROUP_M, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, SPLIT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    row, col = _corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
-    if SPLIT:
-        first, last = _my_steps(K, BLOCK_K)
-    else:
-        first, last = 0, tl.cdiv(K, BLOCK_K)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(first, last):
-        total = _tma_step(a, b, total, row, col, step * BLOCK_K, A_FLIPPED, B_FLIPPED)
-    if SPLIT:
-        _store_masked(out, total, row, col, M, N)
-    else:
-        out.store([row, col], total.to(out.dtype))
-
-
-@triton.jit(do_not_specialize=["M", "GROUP_M"])
-def _persistent(
-    a, b, out, M, N, K, GROUP_M, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, SMS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    # The store counts tiles for itself. With no value shared, it can overlap the next tile's first loads.
-    stored = tl.program_id(0) - SMS
-    for tile in tl.range(tl.program_id(0), tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), SMS, flatten=True):
-        row, col = _corner(tile, M, N, GROUP_M, BLOCK_M, BLOCK_N)
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(tl.cdiv(K, BLOCK_K)):
-            total = _tma_step(a, b, total, row, col, step * BLOCK_K, A_FLIPPED, B_FLIPPED)
-        stored += SMS
-        out_row, out_col = _corner(stored, M, N, GROUP_M, BLOCK_M, BLOCK_N)
-        out.store([out_row, out_col], total.to(out.dtype))
-
-
-@triton.jit
-def _add_splits(splits, out, size, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for _ in tl.static_range(SPLITS):
-        total += tl.load(splits + places, places < size, 0.0)
-        splits += size
-    tl.store(out + places, total.to(out.dtype.element_ty), places < size)
+from ._checks import FLOATS, check_placement
+from ._epilogue import FP8, Optional, activated, epilogue_of, finishing, random_extras, result_dtype
+from ._products import add_splits, by_pointers, by_tma, persistently
 
 
 def _is_row_major(x: torch.Tensor, rows_at: int) -> bool:
@@ -127,27 +24,71 @@ def _layout(x: torch.Tensor) -> str:
     return "row" if _is_row_major(x, 0) else "col" if _is_row_major(x, 1) else "strided"
 
 
-def _shape(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
+def _shape(
+    a: torch.Tensor, b: torch.Tensor, bias: Optional, *, activation: str | None, tf32: bool, **others: Any
+) -> dict[str, Any]:
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(f"matmul needs an M x K and a K x N matrix, not {tuple(a.shape)} and {tuple(b.shape)}")
-    b_layout = "col" if _is_row_major(b, 1) else _layout(b)  # a single element is both
-    return {"M": a.shape[0], "N": b.shape[1], "K": a.shape[1], "a_layout": _layout(a), "b_layout": b_layout}
+    if a.dtype != b.dtype or a.dtype not in (*FLOATS, FP8, torch.int8):
+        kinds = "float16, bfloat16, float32, float8_e4m3fn or int8"
+        raise TypeError(f"matmul takes two matrices of one dtype, {kinds}; not {a.dtype} and {b.dtype}")
+    return {
+        "M": a.shape[0],
+        "N": b.shape[1],
+        "K": a.shape[1],
+        "a_layout": _layout(a),
+        "b_layout": "col" if _is_row_major(b, 1) else _layout(b),  # a single element is both
+        "epilogue": epilogue_of(a, b.shape[1], bias, activation, (others["scale_a"], others["scale_b"])),
+        "tf32": bool(tf32) and a.dtype == torch.float32,
+    }
 
 
-def _operand(rows: int, cols: int, layout: str, **options: Any) -> torch.Tensor:
-    if layout == "row":
-        return torch.randn(rows, cols, **options)
-    if layout == "col":
-        return torch.randn(cols, rows, **options).T
-    if layout == "strided":
-        return torch.randn(rows, 2 * cols, **options)[:, ::2]
-    raise ValueError(f"a layout is row, col or strided, not {layout!r}")
+def _operand(rows: int, cols: int, layout: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if layout not in ("row", "col", "strided"):
+        raise ValueError(f"a layout is row, col or strided, not {layout!r}")
+    sizes = {"row": (rows, cols), "col": (cols, rows), "strided": (rows, 2 * cols)}[layout]
+    if dtype == torch.int8:
+        whole = torch.randint(-128, 128, sizes, dtype=dtype, device=device)
+    else:
+        whole = torch.randn(sizes, dtype=torch.float16 if dtype == FP8 else dtype, device=device).to(dtype)
+    return whole if layout == "row" else whole.T if layout == "col" else whole[:, ::2]
 
 
 def _inputs(
-    M: int, N: int, K: int, dtype: torch.dtype, device: torch.device, a_layout: str = "row", b_layout: str = "col"
-) -> tuple[torch.Tensor, torch.Tensor]:
-    return _operand(M, K, a_layout, dtype=dtype, device=device), _operand(K, N, b_layout, dtype=dtype, device=device)
+    M: int, N: int, K: int, dtype: torch.dtype, device: torch.device,
+    a_layout: str = "row", b_layout: str = "col", epilogue: str = "none", tf32: bool = False,
+) -> dict[str, Any]:  # fmt: skip
+    a, b = _operand(M, K, a_layout, dtype, device), _operand(K, N, b_layout, dtype, device)
+    return {"a": a, "b": b, "tf32": tf32, **random_extras(epilogue, M, N, dtype, device)}
+
+
+def _reference(
+    a: torch.Tensor, b: torch.Tensor, bias: Optional, *,
+    activation: str | None, scale_a: Optional, scale_b: Optional, out_dtype: torch.dtype | None, tf32: bool,
+) -> torch.Tensor:  # fmt: skip
+    if a.dtype == torch.int8:
+        return (a.double() @ b.double()).to(torch.int32)  # exact, and torch has no integer product for every shape
+    total = a.float() @ b.float() if a.dtype == FP8 else a @ b
+    if scale_a is not None and scale_b is not None:
+        total = total * scale_a * scale_b
+    return activated(total if bias is None else total + bias, activation).to(result_dtype(a.dtype, out_dtype))
+
+
+def _cublas(
+    a: torch.Tensor, b: torch.Tensor, bias: Optional, *,
+    activation: str | None, scale_a: Optional, scale_b: Optional, out_dtype: torch.dtype | None, tf32: bool,
+) -> torch.Tensor:  # fmt: skip
+    if a.dtype == torch.int8:
+        return torch._int_mm(a, b)
+    if a.dtype == FP8:
+        if scale_a is None or scale_b is None:
+            raise ValueError("torch has no float8 product without scales")
+        return activated(torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=torch.bfloat16), activation)
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, tf32
+    try:
+        return activated(a @ b if bias is None else torch.addmm(bias, a, b), activation)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def _default(M: int, dtype: torch.dtype) -> dict[str, Any]:
@@ -175,9 +116,9 @@ def _launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, ALGORITHM: str,
     (M, K), N = a.shape, b.shape[1]
     block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
     tiles = -(-M // block_m) * -(-N // block_n)
-    if ALGORITHM == "pointer":
+    if ALGORITHM == "pointer" or not K:  # a descriptor cannot be empty
         multiple = 16 if a.stride(0) == 1 and M % 16 == 0 else 1
-        _pointer[tiles, SPLIT_K](a, b, out, M, N, K, *a.stride(), *b.stride(), M_MULTIPLE=multiple, **config)
+        by_pointers[tiles, SPLIT_K](a, b, out, M, N, K, *a.stride(), *b.stride(), M_MULTIPLE=multiple, **config)
         return
     config["A_FLIPPED"], config["B_FLIPPED"] = not _is_row_major(a, 0), _is_row_major(b, 1)
     operands = (
@@ -186,10 +127,10 @@ def _launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, ALGORITHM: str,
         out if SPLIT_K > 1 else _describe(out, False, [block_m, block_n]),
     )
     if ALGORITHM == "tma":
-        _tma[tiles, SPLIT_K](*operands, M, N, K, SPLIT=SPLIT_K > 1, **config)
+        by_tma[tiles, SPLIT_K](*operands, M, N, K, SPLIT=SPLIT_K > 1, **config)
     elif ALGORITHM == "persistent":
         sms = tuner.gpu_of(a).sms
-        _persistent[(min(sms, tiles),)](*operands, M, N, K, SMS=sms, **config)
+        persistently[(min(sms, tiles),)](*operands, M, N, K, SMS=sms, **config)
     else:
         raise ValueError(f"ALGORITHM is pointer, tma or persistent, not {ALGORITHM!r}")
 
@@ -200,21 +141,38 @@ def _launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, ALGORITHM: str,
     default=_default,
     shape=_shape,
     inputs=_inputs,
-    reference=lambda a, b: a @ b,
+    reference=_reference,
+    baseline=_cublas,
     flops=lambda M, N, K: 2 * M * N * K,
 )
-def matmul(a: torch.Tensor, b: torch.Tensor, *, config: dict[str, Any]) -> torch.Tensor:
-    """`a @ b` for an M x K and a K x N matrix. Float32 operands keep their full precision."""
-    check_tensors("matmul", a, b)
-    (M, K), N = a.shape, b.shape[1]
-    if not (M and N and K):
-        return a.new_zeros((M, N))
-    out, count = a.new_empty((M, N)), config["SPLIT_K"]
+def matmul(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: Optional = None,
+    *,
+    activation: str | None = None,
+    scale_a: Optional = None,
+    scale_b: Optional = None,
+    out_dtype: torch.dtype | None = None,
+    tf32: bool = False,
+    config: dict[str, Any],
+) -> torch.Tensor:
+    """`activation(a @ b * scale_a * scale_b + bias)` for an M x K and a K x N matrix.
+
+    Float32 operands keep their full precision unless `tf32` is set. Int8 gives int32. Only float8 takes scales, and
+    it gives bfloat16 or the `out_dtype` float16.
+    """
+    check_placement("matmul", *(tensor for tensor in (a, b, bias, scale_a, scale_b) if tensor is not None))
+    M, N = a.shape[0], b.shape[1]
+    out, count = a.new_empty((M, N), dtype=result_dtype(a.dtype, out_dtype)), config["SPLIT_K"]
+    if not (M and N):
+        return out
+    epilogue = finishing(bias, activation, scale_a, scale_b)
     with torch.cuda.device(a.get_device()):
         if count == 1:
-            _launch(a, b, out, **config)
+            _launch(a, b, out, **config, **epilogue, TF32=tf32)
         else:
-            splits = a.new_empty((count, M, N), dtype=torch.float32)
-            _launch(a, b, splits, **config)
-            _add_splits[(-(-M * N // 1024),)](splits, out, M * N, count, BLOCK=1024)
+            splits = a.new_empty((count, M, N), dtype=torch.int32 if a.dtype == torch.int8 else torch.float32)
+            _launch(a, b, splits, **config, **finishing(None, None, None, None), TF32=tf32)
+            add_splits[(-(-M * N // 1024),)](splits, out, M * N, N, **epilogue, SPLITS=count, BLOCK=1024)
     return out

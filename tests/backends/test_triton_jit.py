@@ -51,8 +51,15 @@ def test_the_built_in_kernels_compile_for_sm_90(compiled, tmp_path):
     jobs += [(RMSNORM, "bfloat16", {"M": 8, "N": n}, {"ROWS": 2, "BLOCK": 1024}, True) for n in (768, 4096)]
     report = compiled(jobs)
     assert [[b["status"] for b in job["built"]] for job in report] == [["ok"]] * 2 + [["ok"] * 2] + [["ok"]] * 4
-    assert all("wgmma" in ptx.read_text() for ptx in (tmp_path / "cache").glob("*/_persistent.ptx"))
+    assert ["wgmma" in ptx.read_text() for ptx in (tmp_path / "cache").glob("*/persistently.ptx")] == [True]
     assert len(list((tmp_path / "cache").glob("*/*.cubin"))) == 8
+
+
+def test_matmuls_epilogues_and_narrow_dtypes_compile(compiled):
+    kinds = [("float8_e4m3fn", "scales"), ("float8_e4m3fn", "row_scales+bias"), ("int8", "none"), ("float16", "gelu")]
+    small = CONFIG | {"BLOCK_M": 64, "BLOCK_N": 32}
+    report = compiled([(MATMUL, dtype, SHAPE | {"epilogue": epilogue}, small, True) for dtype, epilogue in kinds])
+    assert [[b["reason"] for b in job["built"]] for job in report] == [[None]] * 4
 
 
 def test_binaries_are_shared_and_failures_are_told_apart(compiled):

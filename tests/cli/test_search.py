@@ -20,7 +20,7 @@ def test_from_search_to_a_call_that_uses_the_export(cli, python, tmp_path):
     assert "not GPU timings" in done.stderr
     assert "tuner export matmul" in done.stderr
     assert (found["gpu"], found["dtype"], found["status"], found["trials"]) == ("cpu-interpreter", "float16", "ok", 5)
-    assert found["shape"] == {"M": 16, "N": 128, "K": 128, "a_layout": "row", "b_layout": "col"}
+    assert list(found["shape"].values()) == [16, 128, 128, "row", "col", "none", False]
     assert 0 < found["latency_us"] <= found["default_us"]
     assert found["baseline_us"] > 0
     assert [shown["config"] for shown in results(cli("show", "--json"))] == [found["config"]]

@@ -38,3 +38,13 @@ def test_offsets_past_2_to_the_31(python):
 
 def test_cuda_graphs_and_torch_compile(python):
     assert python(Path(__file__).with_name("graphs.py")).stdout == "ok\n"
+
+
+def test_matmul_in_eight_bits_and_with_epilogues(cli, tmp_path):
+    kinds = [("fp8", "row_scales+bias+gelu"), ("fp8", "scales"), ("int8", "none"), ("bf16", "bias+silu")]
+    rows = [f"264,400,4112,{dtype},{epilogue},false" for dtype, epilogue in kinds] + ["264,400,208,fp32,bias+relu,true"]
+    (tmp_path / "shapes.csv").write_text("\n".join(["M,N,K,dtype,epilogue,tf32", *rows]))
+    done = cli("search", "matmul", "--shapes", "shapes.csv", "--trials", 8, "--sampler", "random", "--json")
+    results = json.loads(done.stdout)["results"]
+    assert [result["status"] for result in results] == ["ok"] * 5
+    assert [r for result in results for r in result["rejected"] if r["status"] != "out_of_resources"] == []

@@ -16,8 +16,8 @@ ALGORITHMS = [("pointer", 1), ("pointer", 3), ("tma", 1), ("tma", 2), ("persiste
 def operands(M, N, K, dtype, a_layout="row", b_layout="col"):
     shape = {"M": M, "N": N, "K": K, "a_layout": a_layout, "b_layout": b_layout}
     arguments = matmul.template.make_inputs(shape, dtype, "cpu")
-    assert matmul.template.shape_of(arguments) == shape
-    return arguments[0]
+    assert matmul.template.shape_of(arguments) == shape | {"epilogue": "none", "tf32": False}
+    return arguments[0][:2]
 
 
 def assert_product(out, a, b):
@@ -42,7 +42,7 @@ def test_views_that_tma_cannot_address_get_pointers():
     whole = torch.randn(40, 80, dtype=torch.float16)
     for a in (whole[:, 1:33], whole[:, :64:2], whole[:1, :32].expand(40, 32)):
         b = whole[:32, :64]
-        assert matmul.template.shape(a, b)["a_layout"] == "strided"
+        assert matmul.template.shape_of(matmul.template.bind((a, b), {}))["a_layout"] == "strided"
         assert_product(matmul(a, b), a, b)
 
 
@@ -50,13 +50,55 @@ def test_views_that_tma_cannot_address_get_pointers():
     ("b", "message"),
     [
         (torch.ones(3, 2), "K x N"),
-        (torch.ones(2, 2, dtype=torch.float16), "all float16"),
+        (torch.ones(2, 2, dtype=torch.float16), "of one dtype"),
         (torch.ones(2, 2, requires_grad=True), "no backward"),
     ],
 )
 def test_bad_operands(b, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         matmul(torch.ones(2, 2), b)
+
+
+@pytest.mark.parametrize(("algorithm", "split"), ALGORITHMS)
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
+def test_bias_and_activation(algorithm, split, activation):
+    (a, b), bias = operands(40, 72, 104, torch.float32), torch.randn(144)[::2]
+    out = matmul(a, b, bias, activation=activation, config={**TILES, "ALGORITHM": algorithm, "SPLIT_K": split})
+    exact = a.double() @ b.double() + bias
+    exact = getattr(torch.nn.functional, activation)(exact) if activation else exact
+    torch.testing.assert_close(out, exact.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_an_empty_sum_leaves_the_bias_and_relu_keeps_nan():
+    out = matmul(torch.ones(2, 0), torch.ones(0, 3), torch.tensor([-1, 2, torch.nan]), activation="relu")
+    torch.testing.assert_close(out, torch.tensor([[0, 2, torch.nan]] * 2), equal_nan=True)
+
+
+@pytest.mark.parametrize(("algorithm", "split"), ALGORITHMS)
+def test_int8_is_exact(algorithm, split):
+    a, b = operands(40, 72, 2064, torch.int8)
+    a[0], b[:, 0] = 127, 127  # an odd sum past 2^24, which float32 cannot hold
+    a[0, 0] = 0
+    out = matmul(a, b, config={**TILES, "BLOCK_K": 256, "ALGORITHM": algorithm, "SPLIT_K": split})
+    assert out.dtype == torch.int32 and torch.equal(out.long(), a.long() @ b.long())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "extras", "message"),
+    [
+        (torch.float32, {"bias": torch.ones(3)}, "needs 2 floats"),
+        (torch.float32, {"activation": "tanh"}, "not 'tanh'"),
+        (torch.float32, {"out_dtype": torch.float16}, "only float8"),
+        (torch.float32, {"scale_a": torch.ones(()), "scale_b": torch.ones(())}, "for float8"),
+        (torch.float8_e4m3fn, {"scale_a": torch.ones(())}, "together"),
+        (torch.float8_e4m3fn, {"scale_a": torch.ones(2), "scale_b": torch.ones(())}, r"shape \(2, 1\)"),
+        (torch.int8, {"activation": "relu"}, "exact integers"),
+    ],
+)
+def test_bad_extras(dtype, extras, message):
+    a = torch.ones(2, 2).to(dtype)
+    with pytest.raises((ValueError, TypeError), match=message):
+        matmul(a, a, **extras)
 
 
 @pytest.mark.parametrize("block", [256, 1024])
