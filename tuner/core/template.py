@@ -37,6 +37,7 @@ class Template:
     compare: Function | None = None
     vary: tuple[str | int, ...] | None = None
     flops: Function | None = None
+    outputs: Function | None = None
 
     @cached_property
     def file(self) -> Path:

@@ -115,6 +115,7 @@ def template(
     vary: Sequence[str | int] | None = None,
     flops: Function | None = None,
     features: Mapping[str, str] | None = None,
+    outputs: Function | None = None,
 ) -> Callable[[Function], Kernel]:
     """Make a host function tunable. It takes its config as the keyword argument `config`.
 
@@ -134,6 +135,7 @@ def template(
         vary: the arguments that the gate may rescale, if not all the floating ones.
         flops: maps the dimensions to the floating-point operations of one call.
         features: derived numbers that help the sampler, written as rules are.
+        outputs: stands in for the reference while `torch.compile` traces a call, if that reads tensor values.
     """
 
     def decorate(function: Function) -> Kernel:
@@ -164,6 +166,7 @@ def template(
             compare=compare,
             vary=None if vary is None else _listed(vary),
             flops=flops,
+            outputs=outputs,
         )
         return Kernel(made)
 

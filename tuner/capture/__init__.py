@@ -1,0 +1,1 @@
+"""Turns a running program's launches into templates, and pins their winners."""
