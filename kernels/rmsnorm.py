@@ -1,69 +1,55 @@
-"""RMSNorm over the last dimension, computed in float32."""
+"""RMSNorm over the last dimension, computed in float32, with or without a residual added first."""
 
-import math
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 import tuner
 
-from ._checks import check_tensors
+from ._norms import Normed, norm_shape, normalise
+from ._sweep import SIZES, default, sweep
 
 
-@triton.jit(do_not_specialize=["M"])
-def _rmsnorm(x, weight, out, M, N, eps, ROWS: tl.constexpr, BLOCK: tl.constexpr, WHOLE_ROW: tl.constexpr):
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    cols = tl.arange(0, BLOCK)[None, :]
-    x += rows * N
-    out += rows * N
-    if WHOLE_ROW:  # the row stays in registers, so it is read once
-        live = (rows < M) & (cols < N)
-        values = tl.load(x + cols, live, 0.0).to(tl.float32)
-        gains = tl.load(weight + cols, cols < N, 0.0)
-        scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / N + eps)
-        tl.store(out + cols, values * scale * gains, live)
-    else:
-        squares = tl.zeros((ROWS, BLOCK), tl.float32)
-        for start in range(0, N, BLOCK):
-            values = tl.load(x + start + cols, (rows < M) & (start + cols < N), 0.0).to(tl.float32)
-            squares += values * values
-        scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / N + eps)
-        for start in range(0, N, BLOCK):
-            live = (rows < M) & (start + cols < N)
-            values = tl.load(x + start + cols, live, 0.0).to(tl.float32)
-            gains = tl.load(weight + start + cols, start + cols < N, 0.0)
-            tl.store(out + start + cols, values * scale * gains, live)
+@triton.jit
+def _fold_squares(summary, values, squares, weights, added):
+    unused, total, count = summary
+    return unused, total + tl.sum(values * values if squares is None else squares, 1, keep_dims=True), count + added
 
 
-def _shape(x: torch.Tensor, weight: torch.Tensor, eps: float) -> dict[str, int]:
-    if x.dim() == 0 or weight.shape != x.shape[-1:]:
-        raise ValueError(f"rmsnorm needs one weight per column, not {tuple(weight.shape)} for {tuple(x.shape)}")
-    return {"M": math.prod(x.shape[:-1]), "N": x.shape[-1]}
+@triton.jit
+def _scaled(values, summary, tile, eps):
+    return values * tl.rsqrt(summary[1] / tl.maximum(summary[2], 1) + eps)
 
 
-def _inputs(M: int, N: int, dtype: torch.dtype, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.randn(M, N, dtype=dtype, device=device), torch.randn(N, dtype=dtype, device=device)
+@triton.jit(do_not_specialize=SIZES)
+def _rmsnorm(x, out, words, M, N, gap, patience, residual, summed, weight, bias, eps, PLAN: tl.constexpr):
+    sweep(x, out, words, M, N, gap, patience, residual, summed, weight, bias, eps, _fold_squares, _scaled, 0.0, PLAN)
+
+
+def _inputs(M: int, N: int, dtype: torch.dtype, device: torch.device, residual: bool = False) -> dict[str, Tensor]:
+    sizes = {"x": (M, N), "weight": (N,)} | ({"residual": (M, N)} if residual else {})
+    return {name: torch.randn(size, dtype=dtype, device=device) for name, size in sizes.items()}
+
+
+def _reference(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Normed:
+    summed = x if residual is None else x + residual
+    out = torch.nn.functional.rms_norm(summed, weight.shape, weight, eps)
+    return out if residual is None else (out, summed)
 
 
 @tuner.template(
     space="../search_spaces/rmsnorm.toml",
     shapes="../studies/rmsnorm.toml",
-    default=lambda N: {"ROWS": 1, "BLOCK": min(max(256, triton.next_power_of_2(N)), 8192), "num_warps": 4},
-    shape=_shape,
+    default=default,
+    shape=lambda x, weight, eps, residual: norm_shape("rmsnorm", x, weight, None, residual),
     inputs=_inputs,
-    reference=lambda x, weight, eps: torch.nn.functional.rms_norm(x, weight.shape, weight, eps),
+    reference=_reference,
 )
-def rmsnorm(x: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6, *, config: dict[str, Any]) -> torch.Tensor:
-    """`x / sqrt(mean(x^2) + eps) * weight`, with the mean over the last dimension."""
-    check_tensors("rmsnorm", x, weight)
-    out = x.new_empty(x.shape)
-    if out.numel():
-        N = x.shape[-1]
-        M = x.numel() // N
-        with torch.cuda.device(x.get_device()):
-            _rmsnorm[(-(-M // config["ROWS"]),)](
-                x.contiguous(), weight.contiguous(), out, M, N, eps, WHOLE_ROW=config["BLOCK"] >= N, **config
-            )
-    return out
+def rmsnorm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, residual: Tensor | None = None, *, config: dict[str, Any]
+) -> Normed:
+    """`x / sqrt(mean(x^2) + eps) * weight`. With a residual: that of `x + residual`, and the sum itself."""
+    return normalise("rmsnorm", _rmsnorm, x, weight, None, eps, residual, config)

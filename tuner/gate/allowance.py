@@ -6,7 +6,7 @@ from torch import Tensor
 from tuner.gate.precision import ROUNDING, Precision, unit
 
 # The room that is left above the simulated errors, and above what the reference itself loses.
-SIMULATED, OWN_LOSS = 1.5, 2.0
+SIMULATED, _OWN_LOSS = 1.5, 2.0
 # How many times the error of one rounding any result may have. A sum's own errors are all simulated, while a fused
 # operator may hide several roundings. fp8 gets less: nobody computes in it.
 _FLOOR, _SUM_FLOOR, _FP8_FLOOR = 2.6, 2.1, 1.3
@@ -18,6 +18,11 @@ def floor(dtype: torch.dtype, precision: Precision, summed: bool = False) -> flo
     """The relative error that a result of this dtype may always have."""
     times = _FP8_FLOOR if dtype.itemsize == 1 else _SUM_FLOOR if summed else _FLOOR
     return max(ROUNDING * unit(dtype) * times, 4 * precision.fine)
+
+
+def own_loss(dtype: torch.dtype) -> float:
+    """How many times the reference's own error a result may have. In fp8, twice would admit truncating."""
+    return _FP8_FLOOR if dtype.itemsize == 1 else _OWN_LOSS
 
 
 def least(dtype: torch.dtype, precision: Precision) -> float:

@@ -97,7 +97,7 @@ class Truth:
             relative += precision.chain(max((size for tensor in self._inputs() for size in tensor.shape), default=0))
         torch.hypot(error, sized * relative, out=error)
         for other in seen:
-            torch.maximum(error, _distance(other, truth, allowance.OWN_LOSS), out=error)
+            torch.maximum(error, _distance(other, truth, allowance.own_loss(dtype)), out=error)
         if self._variation is not None and self._variation.offset and precision.stored.itemsize == 2:
             error.mul_(3)  # shifted data gives partial sums so alike that they all round the same way
         # One rounding of a huge score can hand a softmax to another key, so there only gross errors mean anything.

@@ -1,0 +1,138 @@
+"""Cross-entropy of logits against class indices. The logits are read once, and no probability is stored."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import tuner
+
+from ._checks import check_tensors
+from ._exponentials import MINUS_INFINITY, fold_exponentials
+from ._rows import (
+    as_rows,
+    bodies,
+    body_tile,
+    edge_tile,
+    eviction,
+    is_ragged,
+    load_tile,
+    power_of_2,
+    share_of,
+    split_tile,
+)
+from ._sweep import empty_summary
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+@triton.jit(do_not_specialize=["M", "N"])
+def _exponential_sums(
+    logits, target, partials, picked, M, N, gap,
+    RAGGED: tl.constexpr, EVICT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Fills `partials`, which is [M, splits, 2], and picks each target's logit: NaN if there is no such class."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    wanted = tl.load(target + rows, rows < M, -1)
+    body, summary = bodies(rows, M, N, RAGGED), empty_summary(ROWS, MINUS_INFINITY)
+    if RAGGED:
+        edges = load_tile(logits, gap, edge_tile(body, M, N, split == 0, split == 0), MINUS_INFINITY, "")
+    first, last = share_of(N, split, splits, BLOCK)
+    for step in range(first, last):
+        values = load_tile(logits, gap, body_tile(body, step * BLOCK, BLOCK)[0], MINUS_INFINITY, EVICT)
+        summary = fold_exponentials(summary, values.to(tl.float32), None, None, None)
+    if RAGGED:
+        summary = fold_exponentials(summary, edges.to(tl.float32), None, None, None)
+    partials += (rows * splits + split) * 2
+    tl.store(partials, summary[0], rows < M)
+    tl.store(partials + 1, summary[1], rows < M)
+    if split == 0:
+        logit = tl.load(logits + rows * N + rows * gap + wanted, (wanted >= 0) & (wanted < N), float("nan"))
+        tl.store(picked + rows, logit, rows < M)
+
+
+@triton.jit(do_not_specialize=["M", "splits", "ignore_index"])
+def _losses(
+    partials, picked, target, out, M, splits, ignore_index,
+    REDUCTION: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    """One program makes a sum or a mean alone, so that its order is fixed."""
+    lanes = tl.arange(0, SPLITS)[None, :]
+    total, count = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.int32)
+    for step in range(tl.program_id(0), (M - 1) // ROWS + 1, tl.num_programs(0)):
+        rows = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        places, live = partials + (rows * splits + lanes) * 2, (rows < M) & (lanes < splits)
+        peaks, sums = tl.load(places, live, 0.0), tl.load(places + 1, live, 0.0)
+        logit = tl.load(picked + rows, rows < M, 0.0)
+        counted = (tl.load(target + rows, rows < M, 0) != ignore_index) & (rows < M)
+        peaks = tl.where(live, peaks, MINUS_INFINITY)
+        summary = fold_exponentials(empty_summary(ROWS, MINUS_INFINITY), peaks, sums, None, None)
+        losses = tl.where(counted, summary[0] - logit + tl.log(summary[1]), 0.0)
+        if REDUCTION == "none":
+            tl.store(out + rows, losses, rows < M)
+        total += losses
+        count += counted.to(tl.int32)
+    if REDUCTION == "sum":
+        tl.store(out, tl.sum(total))
+    elif REDUCTION == "mean":
+        tl.store(out, tl.sum(total) / tl.sum(count.to(tl.float32)))
+
+
+def _shape(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> dict[str, Any]:
+    if logits.dim() != 2 or target.shape != logits.shape[:1]:
+        found = f"{tuple(logits.shape)} and {tuple(target.shape)}"
+        raise ValueError(f"cross_entropy needs M x N logits and M class indices, not {found}")
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"a reduction is mean, sum or none, not {reduction!r}")
+    return {"M": logits.shape[0], "N": logits.shape[1], "reduction": reduction}
+
+
+def _inputs(M: int, N: int, dtype: torch.dtype, device: torch.device, reduction: str = "mean") -> tuple[Any, ...]:
+    target = torch.randint(max(N, 1), (M,), device=device)
+    target[1::8] = -100
+    return torch.randn(M, N, dtype=dtype, device=device), target, -100, reduction
+
+
+def _reference(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
+
+
+@tuner.template(
+    space="../search_spaces/cross_entropy.toml",
+    shapes="../studies/cross_entropy.toml",
+    default=lambda M, N, gpu: split_tile(M, N, gpu.sms, 64),
+    shape=_shape,
+    inputs=_inputs,
+    reference=_reference,
+)
+def cross_entropy(
+    logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean", *, config: dict[str, Any]
+) -> Tensor:
+    """As `torch.nn.functional.cross_entropy`. A target that is neither a class nor `ignore_index` gives NaN."""
+    check_tensors("cross_entropy", logits)
+    if target.dtype != torch.int64:
+        raise TypeError(f"cross_entropy takes class indices in int64, not {target.dtype}")
+    if target.device != logits.device:
+        raise ValueError(f"cross_entropy takes tensors on one device, not on {logits.device} and {target.device}")
+    (M, N), splits, rows = logits.shape, config["SPLITS"], config["ROWS"]
+    out = logits.new_empty((M,) if reduction == "none" else ())
+    if not M:
+        return out.fill_(torch.nan if reduction == "mean" else 0)
+    if not N:
+        raise ValueError("cross_entropy needs at least one class")
+    (logits, gap), target = as_rows(logits), target.contiguous()
+    partials, picked = (logits.new_empty(size, dtype=torch.float32) for size in ((M, splits, 2), M))
+    lanes = power_of_2(splits)
+    at_once = max(2048 // lanes, 1)
+    with torch.cuda.device(logits.get_device()):
+        _exponential_sums[-(-M // rows), splits](
+            logits, target, partials, picked, M, N, gap, is_ragged(N), eviction(config["STREAM"]), rows,
+            config["BLOCK"], num_warps=config["num_warps"],
+        )  # fmt: skip
+        _losses[(-(-M // at_once) if reduction == "none" else 1,)](
+            partials, picked, target, out, M, splits, ignore_index, reduction, at_once, lanes, num_warps=16
+        )
+    return out
