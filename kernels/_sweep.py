@@ -65,14 +65,13 @@ def _publish(word, summary):
     high = summary[0].to(tl.int32, bitcast=True).to(tl.int64) << 32
     packed = high | (summary[1].to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.int64) | (1 << 31)
     tl.atomic_xchg(word + tl.zeros((1, 1), tl.int32), packed, sem="relaxed")
-    return packed
 
 
 @triton.jit
 def _await(words, lanes, parts, patience):
     """Each thread has a lane of its own. If two read one word they could disagree, and part ways at a barrier."""
     found = tl.zeros(lanes.shape, tl.int64)
-    missing = parts > 0
+    missing, patience = parts > 0, tl.cast(patience, tl.int32)
     while missing & (patience > 0):
         found = tl.load(words + lanes, lanes < parts, 0, volatile=True)
         missing = tl.sum((found != 0).to(tl.int32)) < parts
@@ -122,7 +121,8 @@ def sweep(
             for other in range(steps):
                 theirs, size = body_tile(body, other * BLOCK, BLOCK)
                 made = FOLD(empty, _read(x, gap, residual, theirs, PAD, "").to(tl.float32), None, theirs[3], size)
-                found = tl.where(lanes == other, _publish(words + other, made), found)
+                _publish(words + other, made)
+            found = _await(words, lanes, steps, 2**31 - 1)[0]
             values = _read(x, gap, residual, tile, PAD, EVICT)  # so that its registers were free meanwhile
         firsts = tl.where(lanes < steps, (found >> 32).to(tl.int32).to(tl.float32, bitcast=True), PAD)
         seconds = (found & 0x7FFFFFFF).to(tl.int32).to(tl.float32, bitcast=True)

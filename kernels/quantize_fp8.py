@@ -131,7 +131,9 @@ def _reference(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
     M, N = rows_shape("quantize_fp8", x).values()
     height, width = block or (1, max(N, 1))
     bands, across = -(-M // height), -(-N // width) if block else 1
-    padded = torch.nn.functional.pad(x.reshape(M, N).float(), (0, across * width - N, 0, bands * height - M))
+    padded, margins = x.reshape(M, N).float(), (0, across * width - N, 0, bands * height - M)
+    if any(margins):  # it would copy in any case, and this is also the baseline
+        padded = torch.nn.functional.pad(padded, margins)
     blocks = padded.reshape(bands, height, across, width)
     scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=_LEAST_PEAK.value) / _LARGEST.value
     codes = (blocks / scales).reshape(padded.shape)[:M, :N].to(torch.float8_e4m3fn)
