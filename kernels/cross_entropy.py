@@ -100,6 +100,10 @@ def _reference(logits: Tensor, target: Tensor, ignore_index: int, reduction: str
     return torch.nn.functional.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
 
 
+def _outputs(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
+    return logits.new_empty(target.shape if reduction == "none" else ())
+
+
 @tuner.template(
     space="../search_spaces/cross_entropy.toml",
     shapes="../studies/cross_entropy.toml",
@@ -107,6 +111,7 @@ def _reference(logits: Tensor, target: Tensor, ignore_index: int, reduction: str
     shape=_shape,
     inputs=_inputs,
     reference=_reference,
+    outputs=_outputs,
 )
 def cross_entropy(
     logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean", *, config: dict[str, Any]
@@ -118,7 +123,7 @@ def cross_entropy(
     if target.device != logits.device:
         raise ValueError(f"cross_entropy takes tensors on one device, not on {logits.device} and {target.device}")
     (M, N), splits, rows = logits.shape, config["SPLITS"], config["ROWS"]
-    out = logits.new_empty((M,) if reduction == "none" else ())
+    out = _outputs(logits, target, ignore_index, reduction)
     if not M:
         return out.fill_(torch.nan if reduction == "mean" else 0)
     if not N:

@@ -1,6 +1,7 @@
 """Sum, maximum and argmax along one dimension. Sums are kept in float32, and no atomics are used."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from ._rows import (
     split_tile,
 )
 
-_OPS = {"sum": torch.sum, "max": torch.amax, "argmax": torch.argmax}
+_OPS: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "argmax": torch.argmax}
 _NOWHERE = tl.constexpr(2**31 - 1)
 
 
@@ -159,14 +160,14 @@ def reduce(x: Tensor, op: str = "sum", dim: int | None = -1, *, config: dict[str
     out = x.new_empty(sizes, dtype=torch.int64 if op == "argmax" else x.dtype)
     if not x.numel():
         return out.zero_()
-    results = (None, out) if op == "argmax" else (out, None)
+    values, indices = (None, out) if op == "argmax" else (out, None)
     with torch.cuda.device(x.get_device()):
         if splits == 1:
-            _launch(x, None, *results, M, N, K, op, **config)
+            _launch(x, None, values, indices, M, N, K, op, **config)
         else:
             partials = x.new_empty((M * K, splits), dtype=torch.float32)
             origins = torch.empty_like(partials, dtype=torch.int64) if op == "argmax" else None
             _launch(x, None, partials, origins, M, N, K, op, **config)
             width = 32 if splits <= 32 else 1024
-            _launch(partials, origins, *results, M * K, splits, 1, op, ROWS=1024 // width, BLOCK=width)
+            _launch(partials, origins, values, indices, M * K, splits, 1, op, ROWS=1024 // width, BLOCK=width)
     return out
