@@ -1,0 +1,76 @@
+"""What the tensor-core kernels share: TMA descriptors, the sum of split products, and rows cut into groups."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+def cdiv(size: int, step: int) -> int:
+    """Triton's own takes a microsecond on the host."""
+    return -(-size // step)
+
+
+def power_of_2(size: int) -> int:
+    """The least one that is no smaller."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def addressable(x: torch.Tensor) -> bool:
+    """Whether TMA can read `x`: rows are dense and start on 16 bytes, and coordinates fit 32 bits."""
+    *outer, inner = x.stride()
+    step = 16 // x.element_size()
+    aligned = all(stride and stride % step == 0 for stride in outer) and x.data_ptr() % 16 == 0
+    return inner == 1 and aligned and max(x.shape) < 2**30
+
+
+def describe(x: torch.Tensor, rows: int, cols: int) -> Any:
+    """A descriptor for tiles of the last two dimensions."""
+    return TensorDescriptor.from_tensor(x, [1] * (x.dim() - 2) + [rows, cols])
+
+
+def check_indices(kernel: str, name: str, indices: torch.Tensor, like: torch.Tensor) -> None:
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{kernel} takes {name} as int32 or int64, not {indices.dtype}")
+    if indices.device != like.device:
+        raise ValueError(f"{kernel} takes tensors on one device, not on {like.device} and {indices.device}")
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _sum_splits(parts, out, size, splits, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((DEPTH, BLOCK), tl.float32)
+    for first in range(0, splits, DEPTH):
+        split = (first + tl.arange(0, DEPTH))[:, None]
+        total += tl.load(parts + split.to(tl.int64) * size + places, (split < splits) & (places < size), 0.0)
+    tl.store(out + places, tl.sum(total, 0).to(out.dtype.element_ty), places < size)
+
+
+def sum_splits(parts: torch.Tensor, out: torch.Tensor) -> None:
+    """Adds up `parts` along its first dimension, in a fixed order. Both tensors are dense."""
+    depth, block = (8, 512) if len(parts) <= 16 else (64, 64)
+    _sum_splits[(cdiv(out.numel(), block),)](parts, out, out.numel(), len(parts), DEPTH=depth, BLOCK=block)
+
+
+@triton.jit
+def cut_groups(offsets, groups, rows, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr):
+    """Each group's first row, its end, and the tiles of rows up to that end. The rows left over are one more group."""
+    group = tl.arange(0, BLOCK_G)
+    starts = tl.where(group == 0, 0, tl.load(offsets + group - 1, (group > 0) & (group <= groups), rows))
+    ends = tl.load(offsets + group, group < groups, rows)
+    # Bad offsets cannot be refused without waiting for the device, but they must not lead outside a tensor.
+    starts = tl.minimum(tl.maximum(starts, 0), rows).to(rows.dtype)
+    ends = tl.minimum(tl.maximum(ends, starts), rows).to(rows.dtype)
+    return starts, ends, tl.cumsum(tl.cdiv(ends - starts, BLOCK_M), 0)
+
+
+@triton.jit
+def find_group(row_tile, starts, ends, tile_ends, BLOCK_M: tl.constexpr):
+    """The group that holds this tile of rows, with its first row, its end and its first tile."""
+    tile_starts = tile_ends - tl.cdiv(ends - starts, BLOCK_M)
+    mine = (tile_starts <= row_tile) & (row_tile < tile_ends)
+    group = tl.sum(tl.where(mine, tl.arange(0, starts.shape[0]), 0))
+    start, end = tl.sum(tl.where(mine, starts, 0)), tl.sum(tl.where(mine, ends, 0))
+    return group, start, end, tl.sum(tl.where(mine, tile_starts, 0))
