@@ -8,7 +8,7 @@ import triton.language as tl
 
 import tuner
 
-from ._tiles import addressable, cdiv, cut_groups, describe, find_group, power_of_2
+from ._tiles import addressable, cdiv, cut_groups, describe, find_group, power_of_2, steps_over
 from .matmul import _corner
 
 
@@ -38,7 +38,7 @@ def _by_pointers(
     a += ks.to(tl.int64)[None, :] * a_strides[2]
     b += ks.to(tl.int64)[:, None] * b_strides[1]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(K, BLOCK_K)):
+    for step in range(steps_over(K, BLOCK_K)):
         live = ks < K - step * BLOCK_K
         left = tl.load(a, (rows < end)[:, None] & live[None, :], 0.0)
         right = tl.load(b, live[:, None] & (cols < N)[None, :], 0.0)
@@ -63,7 +63,7 @@ def _by_tma(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for step in range(tl.cdiv(K, BLOCK_K)):
+    for step in range(steps_over(K, BLOCK_K)):
         left = _tile_of(a, batch, row, step * BLOCK_K, BLOCK_M, BLOCK_K, A_FLIPPED)
         right = _tile_of(b, group, step * BLOCK_K, col, BLOCK_K, BLOCK_N, B_FLIPPED)
         total = tl.dot(left, right, total, input_precision="ieee")
@@ -86,9 +86,13 @@ def _store(out, bias, total, batch, row, col, end, M, N, TMA: tl.constexpr):
 def _products(
     a, b, out, bias, offsets, a_strides, b_strides, B, M, N, K, GROUP_M,
     M_MULTIPLE: tl.constexpr, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, TMA_OUT: tl.constexpr,
-    PERSISTENT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PERSISTENT: tl.constexpr, BLOCK_G: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Operands with no strides are descriptors. With offsets, `a` is one matrix whose groups of rows each have a `b`."""
+    """Operands with no strides are descriptors.
+
+    With offsets, `a` is one matrix. Each group of its rows has a matrix of `b`, and the rows left over give zeros.
+    """
     M = M // M_MULTIPLE * M_MULTIPLE  # lets the compiler widen the loads of a column-major `a`
     if offsets is None:
         cuts: tl.constexpr = None
@@ -109,13 +113,13 @@ def _products(
             _store(out, bias, total, batch, row, col, end, M, N, TMA_OUT)
     elif tl.program_id(0) < tiles:
         batch, group, row, col, end = _locate(tl.program_id(0), cuts, M, N, GROUP_M, BLOCK_M, BLOCK_N)
-        depth = K if offsets is None else K * (group < B).to(tl.int32)  # rows that are in no group get zeros
         if a_strides is None:
-            total = _by_tma(a, b, batch, group, row, col, depth, A_FLIPPED, B_FLIPPED, BLOCK_M, BLOCK_N, BLOCK_K)
+            total = _by_tma(a, b, batch, group, row, col, K, A_FLIPPED, B_FLIPPED, BLOCK_M, BLOCK_N, BLOCK_K)
         else:
-            total = _by_pointers(
-                a, b, a_strides, b_strides, batch, group, row, col, end, N, depth, BLOCK_M, BLOCK_N, BLOCK_K
-            )
+            real = tl.minimum(group, B - 1)
+            total = _by_pointers(a, b, a_strides, b_strides, batch, real, row, col, end, N, K, BLOCK_M, BLOCK_N, BLOCK_K)
+        if offsets is not None:
+            total = tl.where(group < B, total, 0.0)
         _store(out, bias, total, batch, row, col, end, M, N, TMA_OUT)
 
 

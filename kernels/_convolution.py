@@ -95,8 +95,9 @@ def gather(
         ys = tl.where(rows < M, ys, -(2**30))  # rows past the end lie outside the image at every tap
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(depth, BLOCK_K)):
-            ks = step * BLOCK_K + tl.arange(0, BLOCK_K)
-            r, s, c = _digits(step * BLOCK_K, taps_w, C, BLOCK_K, WHOLE)
+            start = step * BLOCK_K
+            ks = start + tl.arange(0, BLOCK_K)
+            r, s, c = _digits(start, tl.maximum(taps_w, 1), C, BLOCK_K, WHOLE)
             dy, dx, live = r.to(INDEX) * down, s.to(INDEX) * right, (ks < depth) | WHOLE
             inside = _within(ys[:, None] + dy[None, :], H) & _within(xs[:, None] + dx[None, :], W) & live[None, :]
             pixels = tl.load(image + (corners[:, None] + ((dy * W + dx) * C + c)[None, :]), inside, 0.0)
@@ -135,13 +136,14 @@ def correlate(
     first = tl.program_id(1) * share
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(first, tl.minimum(first + share, tl.cdiv(depth, BLOCK_K))):
-        ks = step * BLOCK_K + tl.arange(0, BLOCK_K)
+        start = tl.cast(step, INDEX) * BLOCK_K
+        ks = start + tl.arange(0, BLOCK_K)
         live = (ks < depth) | WHOLE
         inside = live[:, None] & (cols < width)[None, :]
         if POINTWISE:
             lines, at = ks * K, (ks * C)[:, None] + cols[None, :]
         else:
-            i, j, n = _digits(step * BLOCK_K, Q, N, BLOCK_K, WHOLE)
+            i, j, n = _digits(start, Q, N, BLOCK_K, WHOLE)
             ys, xs = i * stride_h, j * stride_w
             inside &= _within(ys[:, None] + dy[None, :], H) & _within(xs[:, None] + dx[None, :], W)
             lines = n * (P.to(INDEX) * Q * K) + (i * Q + j) * K

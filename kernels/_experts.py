@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ._tiles import cdiv, cut_groups, find_group, power_of_2
+from ._tiles import cdiv, cut_groups, find_group, power_of_2, steps_over
 from .matmul import _corner
 
 
@@ -42,7 +42,7 @@ def _project(
         left_at = x + (slot // repeats).to(tl.int64)[:, None] * K + ks[None, :]
         right_at = weights + expert.to(tl.int64) * expert_stride + cols.to(tl.int64)[None, :] * row_stride + ks[:, None]
         total = tl.zeros((BLOCK_SIZE_M, BLOCK_SIZE_N), tl.float32)
-        for step in range(tl.cdiv(K, BLOCK_SIZE_K)):
+        for step in range(steps_over(K, BLOCK_SIZE_K)):
             live = ks < K - step * BLOCK_SIZE_K
             left = tl.load(left_at, (rows < end)[:, None] & live[None, :], 0.0)
             right = tl.load(right_at, live[:, None] & (cols < N)[None, :], 0.0)

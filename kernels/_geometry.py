@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 Pair = int | Sequence[int]
+_WHOLE = (int, torch.SymInt)
 
 
 class Geometry(NamedTuple):
@@ -37,11 +38,12 @@ class Geometry(NamedTuple):
         }  # fmt: skip
 
 
-def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
-    sides = value if isinstance(value, tuple | list) else (value,)
-    if len(sides) not in (1, 2) or not all(isinstance(side, int | torch.SymInt) and side >= least for side in sides):
+def _pair(name: str, value: Any, least: int) -> tuple[Any, Any]:
+    listed = isinstance(value, (tuple, list)) and 0 < len(value) <= 2
+    down, across = (value[0], value[-1]) if listed else (value, value)
+    if not (isinstance(down, _WHOLE) and isinstance(across, _WHOLE) and down >= least and across >= least):
         raise ValueError(f"a convolution's {name} is one or two whole numbers of at least {least}, not {value!r}")
-    return sides[0], sides[-1]
+    return down, across
 
 
 def geometry(
@@ -49,9 +51,8 @@ def geometry(
 ) -> Geometry:
     """From the sizes of the input and the weight. Those of the output's gradient, if given, must agree."""
     if len(image) != 4 or len(weight) != 4 or image[1] != weight[1] or weight[2] < 1 or weight[3] < 1:
-        raise ValueError(
-            f"a convolution needs an [N, C, H, W] input and a [K, C, R, S] weight, not {tuple(image)} and {tuple(weight)}"
-        )
+        found = f"{tuple(image)} and {tuple(weight)}"
+        raise ValueError(f"a convolution needs an [N, C, H, W] input and a [K, C, R, S] weight, not {found}")
     (N, C, H, W), (K, _, R, S) = image, weight
     steps = *_pair("stride", stride, 1), *_pair("padding", padding, 0), *_pair("dilation", dilation, 1)
     P = (H + 2 * steps[2] - steps[4] * (R - 1) - 1) // steps[0] + 1

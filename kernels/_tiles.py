@@ -38,6 +38,12 @@ def check_indices(kernel: str, name: str, indices: torch.Tensor, like: torch.Ten
         raise ValueError(f"{kernel} takes tensors on one device, not on {like.device} and {indices.device}")
 
 
+@triton.jit
+def steps_over(size, step):
+    """At least one. Where a loop may be skipped, ptxas can make each of Hopper's matrix instructions wait (C7515)."""
+    return tl.maximum(tl.cdiv(size, step), 1)
+
+
 @triton.jit(do_not_specialize=["splits"])
 def _sum_splits(parts, out, size, splits, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

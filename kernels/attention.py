@@ -23,13 +23,13 @@ def _shape(
 ) -> dict[str, Any]:
     if query.dim() == 4 and key.dim() == 4 and key.shape == value.shape:
         (B, HQ, SQ, D), (batch, HKV, SKV, width) = query.shape, key.shape
-        if B == batch and D == width and (HQ % HKV == 0 if HKV else HQ == 0):
+        if batch == B and width == D and (HQ % HKV == 0 if HKV else HQ == 0):
             if D > _MAX_D:
                 raise ValueError(f"attention takes heads of at most {_MAX_D} elements, not {D}")
             return {"B": B, "HQ": HQ, "HKV": HKV, "SQ": SQ, "SKV": SKV, "D": D, "causal": bool(causal)}
     found = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
     raise ValueError(
-        f"attention needs a [B, HQ, SQ, D] query and a [B, HKV, SKV, D] key and value, where HKV divides HQ, not {found}"
+        f"attention needs a [B, HQ, SQ, D] query and [B, HKV, SKV, D] keys and values, HKV dividing HQ, not {found}"
     )
 
 
@@ -75,17 +75,17 @@ def _flops(B: int, HQ: int, SQ: int, SKV: int, D: int, causal: bool) -> int:
     return 4 * B * HQ * D * (seeing * SKV - seeing * (seeing - 1) // 2 if causal else SQ * SKV)
 
 
-def _default(HQ: int, HKV: int, SQ: int, D: int, dtype: torch.dtype) -> dict[str, Any]:
-    """Pointers, in tiles that fit the shared memory of every card since Ampere."""
+def _default(HQ: int, HKV: int, SQ: int, D: int, dtype: torch.dtype, gpu: Any) -> dict[str, Any]:
+    """Tiles that fit the shared memory of every card since Ampere."""
     rows, wide = SQ * HQ // max(HKV, 1), dtype == torch.float32
     return {
-        "TMA": False,
+        "TMA": gpu.capability >= 90,
         "BLOCK_M": 16 if rows <= 16 or (wide and D > 128) else 32 if wide else 64,
         "BLOCK_N": (32 if D > 128 else 64) // (1 + wide),
         "GROUP_H": 8,
         "WAVES": 2 if rows <= 64 else 0,
         "num_warps": 4,
-        "num_stages": 2 if wide or D > 64 else 3,
+        "num_stages": 2 if wide or D > (128 if gpu.capability == 90 else 64) else 3,
     }
 
 

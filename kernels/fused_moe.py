@@ -15,6 +15,8 @@ from ._experts import run_experts
 from ._tiles import check_indices, power_of_2
 
 Tensor = torch.Tensor
+# Imported by name, so that this template's source hash is the same with vLLM and without it.
+_VLLM = "vllm.model_executor.layers.fused_moe"
 _MAX_EXPERTS = 4095  # every program holds the experts' offsets in registers
 
 
@@ -54,6 +56,8 @@ def _inputs(
         torch.empty(E, rows, cols, dtype=dtype, device=device).normal_(std=max(cols, 1) ** -0.5)
         for rows, cols in ((2 * N, K), (K, N))
     )
+    if _chosen(backend, w1) == "vllm" and not w1.is_meta:
+        import_module(_VLLM)  # now, since it takes longer than one run of a config may
     logits, ids = torch.randn(M, E, device=device).topk(top_k)
     return torch.randn(M, K, dtype=dtype, device=device), w1, w2, logits.softmax(1), ids.int(), backend
 
@@ -99,8 +103,7 @@ def _default(M: int, E: int, top_k: int, dtype: torch.dtype) -> dict[str, Any]:
 def _run_vllm(x: Tensor, w1: Tensor, w2: Tensor, shares: Tensor, ids: Tensor, config: dict[str, Any]) -> Tensor:
     if x.is_meta:  # its own operators need a card, so its configs compile as they are measured
         return x.new_empty(x.shape)
-    # By name, so that this template's source hash is the same with vLLM and without it.
-    moe = import_module("vllm.model_executor.layers.fused_moe")
+    moe = import_module(_VLLM)
     override = moe.override_config(config)
     override.__enter__()
     try:

@@ -12,7 +12,7 @@ import tuner
 
 from ._checks import check_tensors
 from ._nibbles import LEVELS, check_format, pack_w4, unpack_w4, unpacking_ptx
-from ._tiles import cdiv, power_of_2, sum_splits
+from ._tiles import cdiv, power_of_2, steps_over, sum_splits
 from .matmul import _corner
 
 __all__ = ["matmul_w4a16", "pack_w4"]
@@ -42,7 +42,7 @@ def _w4a16(
     x, packed, scales, out, M, N, K, GROUP_M, G: tl.constexpr, PTX: tl.constexpr, TABLE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """Computes the transpose. Only a product's left factor may come from registers, and its right may be narrow."""
+    """Computes the transpose: on Hopper only the left factor may come from registers, and only the right be narrow."""
     row, col = _corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
     rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, G)
     share = tl.cdiv(tl.cdiv(K, G), tl.num_programs(1))
@@ -51,9 +51,9 @@ def _w4a16(
     x_at = rows.to(tl.int64)[None, :] * K + ks[:, None]
     word_at = tl.arange(0, BLOCK_N)[:, None] * (G // 4) + tl.arange(0, G // 4)[None, :]
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for start in range(first, last, UNROLL):
+    for step in range(steps_over(last - first, UNROLL)):
         for more in tl.static_range(UNROLL):
-            group = start + more
+            group = first + step * UNROLL + more
             line, live = tl.cast(group, tl.int64) * N + col, (cols < N) & (group < last)
             words = tl.load(packed + line * (G // 4) + word_at, live[:, None], 0)
             factors = tl.load(scales + line + tl.arange(0, BLOCK_N), live, 0.0).to(x.dtype.element_ty)
