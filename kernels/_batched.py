@@ -8,7 +8,7 @@ import triton.language as tl
 
 import tuner
 
-from ._tiles import addressable, cdiv, cut_groups, describe, find_group, power_of_2, steps_over
+from ._tiles import addressable, cdiv, cut_groups, describe, find_group, needs_small_tiles, power_of_2, steps_over
 from .matmul import _corner
 
 
@@ -167,14 +167,15 @@ def multiply(
         )
 
 
-def default_tiles(rows: int, cols: int, dtype: torch.dtype) -> dict[str, Any]:
+def default_tiles(rows: int, cols: int, depth: int, dtype: torch.dtype) -> dict[str, Any]:
     """Masked pointers, in tiles that fit the shared memory of every card since Ampere."""
-    side = 64 if dtype == torch.float32 or rows <= 64 else 128
+    small = needs_small_tiles(dtype, cols, depth)
+    side = 64 if small or rows <= 64 else 128
     return {
         "ALGORITHM": "pointer",
         "BLOCK_M": min(side, max(16, power_of_2(rows))),
         "BLOCK_N": min(side, max(32, power_of_2(cols))),
-        "BLOCK_K": 32 if dtype == torch.float32 else 64,
+        "BLOCK_K": 32 if small else 64,
         "GROUP_M": 8,
         "WAVES": 1,
         "num_warps": 4,

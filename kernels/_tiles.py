@@ -18,6 +18,11 @@ def power_of_2(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def needs_small_tiles(dtype: torch.dtype, *widths: int) -> bool:
+    """Whether large ones would spill: float32 is multiplied, and ragged rows are loaded, an element at a time."""
+    return dtype == torch.float32 or any(width % 16 for width in widths)
+
+
 def addressable(x: torch.Tensor) -> bool:
     """Whether TMA can read `x`: rows are dense and start on 16 bytes, and coordinates fit 32 bits."""
     *outer, inner = x.stride()

@@ -80,7 +80,7 @@ def _default(HQ: int, HKV: int, SQ: int, D: int, dtype: torch.dtype, gpu: Any) -
     rows, wide = SQ * HQ // max(HKV, 1), dtype == torch.float32
     return {
         "TMA": gpu.capability >= 90,
-        "BLOCK_M": 16 if rows <= 16 or (wide and D > 128) else 32 if wide else 64,
+        "BLOCK_M": 16 if rows <= 16 or wide else 64,
         "BLOCK_N": (32 if D > 128 else 64) // (1 + wide),
         "GROUP_H": 8,
         "WAVES": 2 if rows <= 64 else 0,

@@ -51,7 +51,7 @@ def _bmm_inputs(
 @tuner.template(
     space="../search_spaces/bmm.toml",
     shapes="../studies/batched_matmul.toml",
-    default=lambda M, N, dtype: default_tiles(M, N, dtype),
+    default=lambda M, N, K, dtype: default_tiles(M, N, K, dtype),
     shape=_bmm_shape,
     inputs=_bmm_inputs,
     reference=lambda a, b: torch.bmm(a, b),
@@ -99,7 +99,7 @@ def _grouped_reference(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> 
 @tuner.template(
     space="../search_spaces/grouped_gemm.toml",
     shapes="../studies/batched_matmul.toml",
-    default=lambda G, M, N, dtype: default_tiles(2 * M // max(G, 1), N, dtype),
+    default=lambda G, M, N, K, dtype: default_tiles(2 * M // max(G, 1), N, K, dtype),
     shape=_grouped_shape,
     inputs=_grouped_inputs,
     reference=_grouped_reference,

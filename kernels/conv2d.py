@@ -98,7 +98,7 @@ _template = partial(
 
 @_template(
     space="../search_spaces/conv2d.toml",
-    default=lambda N, H, W, K, dtype: default_tiles(max(64, N * H * W), K, dtype),
+    default=lambda N, C, H, W, K, dtype: default_tiles(max(64, N * H * W), K, C, dtype),
     shape=_shape,
     inputs=_inputs(lambda make, x, w, y, bias: (make(x), make(w), make((1, w[0], 1, 1)).view(-1) if bias else None)),
     reference=torch.nn.functional.conv2d,
@@ -127,7 +127,7 @@ def conv2d(
 
 @_template(
     space="../search_spaces/conv2d_dgrad.toml",
-    default=lambda N, H, W, C, dtype: default_tiles(max(64, N * H * W), C, dtype),
+    default=lambda N, C, H, W, K, dtype: default_tiles(max(64, N * H * W), C, K, dtype),
     shape=lambda size, weight, grad, *steps: geometry(size, weight.shape, *steps, grad=grad.shape).dimensions(),
     inputs=_inputs(lambda make, x, w, y, _: (x, make(w), make(y))),
     reference=lambda size, weight, grad, *steps: _torch_gradient(0, empty_image(size, grad), weight, grad, *steps),
@@ -154,7 +154,7 @@ def conv2d_dgrad(
 
 
 def _wgrad_default(K: int, dtype: torch.dtype) -> dict[str, Any]:
-    tiles = default_tiles(max(64, K), 64, dtype)
+    tiles = default_tiles(max(64, K), 64, K, dtype)
     return {name: value for name, value in tiles.items() if name not in ("ALGORITHM", "GROUP_M")} | {"WAVES": 2}
 
 

@@ -12,7 +12,7 @@ import tuner
 
 from ._checks import check_tensors
 from ._experts import run_experts
-from ._tiles import check_indices, power_of_2
+from ._tiles import check_indices, needs_small_tiles, power_of_2
 
 Tensor = torch.Tensor
 # Imported by name, so that this template's source hash is the same with vLLM and without it.
@@ -86,14 +86,14 @@ def _grouped(x: Tensor, w1: Tensor, w2: Tensor, shares: Tensor, ids: Tensor, bac
     return (shares.to(x.dtype)[:, None] @ parts.view(*ids.shape, -1))[:, 0]
 
 
-def _default(M: int, E: int, top_k: int, dtype: torch.dtype) -> dict[str, Any]:
+def _default(M: int, E: int, N: int, K: int, top_k: int, dtype: torch.dtype) -> dict[str, Any]:
     """A tile holds most experts' tokens, and fits the shared memory of every card since Ampere."""
-    wide = dtype == torch.float32
-    rows = min(64 if wide else 128, max(16, power_of_2(3 * M * top_k // (2 * max(E, 1)))))
+    small = needs_small_tiles(dtype, N, K)
+    rows = min(64 if small else 128, max(16, power_of_2(3 * M * top_k // (2 * max(E, 1)))))
     return {
         "BLOCK_SIZE_M": rows,
-        "BLOCK_SIZE_N": 128 if rows >= 64 and not wide else 64,
-        "BLOCK_SIZE_K": 32 if wide else 128 if rows < 64 else 64,
+        "BLOCK_SIZE_N": 128 if rows >= 64 and not small else 64,
+        "BLOCK_SIZE_K": 32 if small else 128 if rows < 64 else 64,
         "GROUP_SIZE_M": 16,
         "num_warps": 4,
         "num_stages": 4 if rows < 128 else 3,
