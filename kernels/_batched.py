@@ -117,7 +117,9 @@ def _products(
             total = _by_tma(a, b, batch, group, row, col, K, A_FLIPPED, B_FLIPPED, BLOCK_M, BLOCK_N, BLOCK_K)
         else:
             real = tl.minimum(group, B - 1)
-            total = _by_pointers(a, b, a_strides, b_strides, batch, real, row, col, end, N, K, BLOCK_M, BLOCK_N, BLOCK_K)
+            total = _by_pointers(
+                a, b, a_strides, b_strides, batch, real, row, col, end, N, K, BLOCK_M, BLOCK_N, BLOCK_K
+            )
         if offsets is not None:
             total = tl.where(group < B, total, 0.0)
         _store(out, bias, total, batch, row, col, end, M, N, TMA_OUT)
@@ -171,13 +173,14 @@ def default_tiles(rows: int, cols: int, depth: int, dtype: torch.dtype) -> dict[
     """Masked pointers, in tiles that fit the shared memory of every card since Ampere."""
     small = needs_small_tiles(dtype, cols, depth)
     side = 64 if small or rows <= 64 else 128
+    high, wide = min(side, max(16, power_of_2(rows))), min(side, max(32, power_of_2(cols)))
     return {
         "ALGORITHM": "pointer",
-        "BLOCK_M": min(side, max(16, power_of_2(rows))),
-        "BLOCK_N": min(side, max(32, power_of_2(cols))),
+        "BLOCK_M": high,
+        "BLOCK_N": wide,
         "BLOCK_K": 32 if small else 64,
         "GROUP_M": 8,
         "WAVES": 1,
-        "num_warps": 4,
+        "num_warps": 8 if high == wide == 128 else 4,
         "num_stages": 3,
     }

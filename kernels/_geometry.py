@@ -47,7 +47,7 @@ def _pair(name: str, value: Any, least: int) -> tuple[Any, Any]:
 
 
 def geometry(
-    image: Sequence[int], weight: Sequence[int], stride: Pair, padding: Pair, dilation: Pair, grad: Any = None
+    image: Sequence[int], weight: Sequence[int], stride: Pair, padding: Pair, dilation: Pair, *, grad: Any = None
 ) -> Geometry:
     """From the sizes of the input and the weight. Those of the output's gradient, if given, must agree."""
     if len(image) != 4 or len(weight) != 4 or image[1] != weight[1] or weight[2] < 1 or weight[3] < 1:

@@ -79,13 +79,13 @@ def _default(HQ: int, HKV: int, SQ: int, D: int, dtype: torch.dtype, gpu: Any) -
     """Tiles that fit the shared memory of every card since Ampere."""
     rows, wide = SQ * HQ // max(HKV, 1), dtype == torch.float32
     return {
-        "TMA": gpu.capability >= 90,
+        "TMA": gpu.capability >= 90 and not wide,
         "BLOCK_M": 16 if rows <= 16 or wide else 64,
         "BLOCK_N": (32 if D > 128 else 64) // (1 + wide),
         "GROUP_H": 8,
         "WAVES": 2 if rows <= 64 else 0,
         "num_warps": 4,
-        "num_stages": 2 if wide or D > (128 if gpu.capability == 90 else 64) else 3,
+        "num_stages": 2 if wide or (128 if gpu.capability == 90 else 64) < D else 3,
     }
 
 

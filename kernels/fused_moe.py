@@ -95,7 +95,7 @@ def _default(M: int, E: int, N: int, K: int, top_k: int, dtype: torch.dtype) -> 
         "BLOCK_SIZE_N": 128 if rows >= 64 and not small else 64,
         "BLOCK_SIZE_K": 32 if small else 128 if rows < 64 else 64,
         "GROUP_SIZE_M": 16,
-        "num_warps": 4,
+        "num_warps": 4 if rows < 128 else 8,
         "num_stages": 4 if rows < 128 else 3,
     }
 

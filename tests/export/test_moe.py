@@ -56,7 +56,10 @@ def test_an_existing_file_is_merged_into_or_kept(tmp_path):
     path = tmp_path / NAME
     path.write_text(json.dumps({"triton_version": "3.5.0", "1": config(32), "64": config(32)}))
     (file,), _ = export(tmp_path, winner(1))
-    assert json.loads(path.read_text()) == {"1": config(16), "64": config(32)} and (file.entries, file.exported) == (2, 1)
+    assert json.loads(path.read_text()) == {"1": config(16), "64": config(32)} and (file.entries, file.exported) == (
+        2,
+        1,
+    )
     for damaged in ("{", "[]", '{"format": 1}'):
         path.write_text(damaged)
         with pytest.raises(TunerError, match="left alone"):

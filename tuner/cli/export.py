@@ -1,4 +1,4 @@
-"""`tuner export`: winners to config files, ours or vLLM's and SGLang's, or to a Python module; or trials to a landscape."""
+"""`tuner export`: winners to config files or a Python module, or trials to a landscape."""
 
 import shlex
 from enum import StrEnum
