@@ -1,6 +1,74 @@
 """The built-in kernels. They use only the public API, as anyone's own would."""
 
-from .matmul import matmul
-from .rmsnorm import rmsnorm
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["matmul", "rmsnorm"]
+if TYPE_CHECKING:
+    from .activation import activation
+    from .attention import attention
+    from .batched_matmul import bmm, grouped_gemm
+    from .conv2d import conv2d, conv2d_dgrad, conv2d_wgrad
+    from .cross_entropy import cross_entropy
+    from .fused_moe import fused_moe
+    from .layernorm import layernorm
+    from .matmul import matmul
+    from .matmul_w4a16 import matmul_w4a16, pack_w4
+    from .quantize_fp8 import quantize_fp8
+    from .reduce import reduce
+    from .rmsnorm import rmsnorm
+    from .rope import rope
+    from .softmax import softmax
+    from .swiglu import swiglu
+
+__all__ = [
+    "activation",
+    "attention",
+    "bmm",
+    "conv2d",
+    "conv2d_dgrad",
+    "conv2d_wgrad",
+    "cross_entropy",
+    "fused_moe",
+    "grouped_gemm",
+    "layernorm",
+    "matmul",
+    "matmul_w4a16",
+    "pack_w4",
+    "quantize_fp8",
+    "reduce",
+    "rmsnorm",
+    "rope",
+    "softmax",
+    "swiglu",
+]
+
+_FILES = {
+    "bmm": "batched_matmul",
+    "grouped_gemm": "batched_matmul",
+    "conv2d_dgrad": "conv2d",
+    "conv2d_wgrad": "conv2d",
+    "pack_w4": "matmul_w4a16",
+}  # the others have files of their own names
+
+
+class _Library(ModuleType):
+    """Loads a kernel when it is first used. Loading them all would add a second to each search."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f".{_FILES.get(name, name)}", __name__), name)
+        return globals()[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing a kernel's file would bind that file under the kernel's name.
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+sys.modules[__name__].__class__ = _Library

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .matmul import _corner
+from ._products import corner
 
 # Stands for the peak of no scores. With minus infinity, a row that has met no key yet would turn to NaN.
 _NO_PEAK = tl.constexpr(-1e30)
@@ -66,7 +66,7 @@ def attend(
     and `logs` gets the logarithm of each row's weight.
     """
     blocks = tl.cdiv(SQ * SHARED, BLOCK_M)
-    pair, block = _corner(tl.program_id(0), B * HKV, blocks, GROUP_H, 1, 1)
+    pair, block = corner(tl.program_id(0), B * HKV, blocks, GROUP_H, 1, 1)
     batch, head = pair // HKV, pair % HKV
     top = (blocks - 1 - block) * BLOCK_M  # the last queries see the most keys, so they start first
     rows, cols = top + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]

@@ -8,8 +8,8 @@ import triton.language as tl
 
 import tuner
 
+from ._products import corner
 from ._tiles import addressable, cdiv, cut_groups, describe, find_group, needs_small_tiles, power_of_2, steps_over
-from .matmul import _corner
 
 
 @triton.jit
@@ -18,11 +18,11 @@ def _locate(tile, cuts, M, N, GROUP_M, BLOCK_M: tl.constexpr, BLOCK_N: tl.conste
     across = tl.cdiv(N, BLOCK_N)
     if cuts is None:
         each = tl.cdiv(M, BLOCK_M) * across
-        row, col = _corner(tile % each, M, N, GROUP_M, BLOCK_M, BLOCK_N)
+        row, col = corner(tile % each, M, N, GROUP_M, BLOCK_M, BLOCK_N)
         batch, group, end = tile // each, tile // each, M
     else:
         group, start, end, first = find_group(tile // across, cuts[0], cuts[1], cuts[2], BLOCK_M)
-        row, col = _corner(tile - first * across, end - start, N, GROUP_M, BLOCK_M, BLOCK_N)
+        row, col = corner(tile - first * across, end - start, N, GROUP_M, BLOCK_M, BLOCK_N)
         batch, row = tl.zeros_like(group), start + row
     return batch, group, row, col, end
 

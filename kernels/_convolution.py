@@ -7,7 +7,7 @@ Offsets have the type INDEX, which is 64 bits only where a tensor needs it.
 import triton
 import triton.language as tl
 
-from .matmul import _corner
+from ._products import corner
 
 _SIZES = ["N", "H", "W", "P", "Q", "R", "S", "vectors", "GROUP_M"]
 _STEPS = ["stride_h", "stride_w", "pad_h", "pad_w", "gap_h", "gap_w"]
@@ -87,7 +87,7 @@ def gather(
         high, taps_h, top, down, wide, taps_w, left, right = P, R, -pad_h, gap_h, Q, S, -pad_w, gap_w
     M, depth = N.to(INDEX) * high * wide, taps_h * taps_w * vectors * VECTOR
     if tl.program_id(0) < tl.cdiv(M, BLOCK_M) * tl.cdiv(OUT, BLOCK_N):
-        row, col = _corner(tl.program_id(0).to(INDEX), M, OUT, GROUP_M, BLOCK_M, BLOCK_N)
+        row, col = corner(tl.program_id(0).to(INDEX), M, OUT, GROUP_M, BLOCK_M, BLOCK_N)
         rows, cols = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N)
         n, i, j = _digits(row, high, wide, BLOCK_M, False)
         ys, xs = (top + i, left + j) if BACKWARD else (top + i * stride_h, left + j * stride_w)

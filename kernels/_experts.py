@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ._products import corner
 from ._tiles import cdiv, cut_groups, find_group, power_of_2, steps_over
-from .matmul import _corner
 
 
 @triton.jit(do_not_specialize=["slots"])
@@ -32,7 +32,7 @@ def _project(
     BLOCK_E: tl.constexpr, BLOCK_SIZE_M: tl.constexpr, BLOCK_SIZE_N: tl.constexpr, BLOCK_SIZE_K: tl.constexpr,
 ):  # fmt: skip
     """`out[slot] = weights[expert] @ x[slot // repeats]`. The tiles and their order are vLLM's, as its configs need."""
-    row_tile, col = _corner(tl.program_id(0), row_tiles, N, GROUP_SIZE_M, 1, BLOCK_SIZE_N)
+    row_tile, col = corner(tl.program_id(0), row_tiles, N, GROUP_SIZE_M, 1, BLOCK_SIZE_N)
     starts, stops, tile_ends = cut_groups(ends, E, slots, BLOCK_E, BLOCK_SIZE_M)
     expert, start, end, first = find_group(row_tile, starts, stops, tile_ends, BLOCK_SIZE_M)
     if start < end and expert < E:

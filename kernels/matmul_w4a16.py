@@ -12,8 +12,8 @@ import tuner
 
 from ._checks import check_tensors
 from ._nibbles import LEVELS, check_format, pack_w4, unpack_w4, unpacking_ptx
+from ._products import corner
 from ._tiles import cdiv, power_of_2, steps_over, sum_splits
-from .matmul import _corner
 
 __all__ = ["matmul_w4a16", "pack_w4"]
 
@@ -43,7 +43,7 @@ def _w4a16(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """Computes the transpose: on Hopper only the left factor may come from registers, and only the right be narrow."""
-    row, col = _corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
+    row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
     rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, G)
     share = tl.cdiv(tl.cdiv(K, G), tl.num_programs(1))
     first = tl.program_id(1) * share

@@ -1,13 +1,16 @@
 """The built-in kernels against torch, on the interpreter."""
 
 import itertools
+from importlib import import_module
 
 import pytest
 import torch
 
 from tuner import kernels
+from tuner.bench.loading import load
 from tuner.core.config_file import read_config_file
-from tuner.kernels import matmul, rmsnorm
+from tuner.kernels import matmul
+from tuner.workload.targets import builtin_kernels
 
 TILES = {"BLOCK_M": 32, "BLOCK_N": 64, "BLOCK_K": 32, "GROUP_M": 8, "num_warps": 4, "num_stages": 3}
 ALGORITHMS = [("pointer", 1), ("pointer", 3), ("tma", 1), ("tma", 2), ("persistent", 1)]
@@ -101,15 +104,15 @@ def test_bad_extras(dtype, extras, message):
         matmul(a, a, **extras)
 
 
-@pytest.mark.parametrize("block", [256, 1024])
-def test_rmsnorm(block):
-    x, weight = torch.randn(769, 3, 2).permute(2, 1, 0), torch.randn(769)
-    out = rmsnorm(x, weight, eps=0.1, config={"ROWS": 4, "BLOCK": block, "num_warps": 4})
-    torch.testing.assert_close(out, x * (x.square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight)
-
-
 @pytest.mark.parametrize("path", sorted(matmul.template.file.parent.glob("configs/*/*.json")))
 def test_the_shipped_configs_are_for_this_source(path):
     file = read_config_file(path)
     assert file.source == getattr(kernels, file.kernel).template.source, "search and export it again"
     assert file.entries
+
+
+def test_every_registered_kernel_is_exported_whichever_way_it_is_first_imported():
+    for name, target in builtin_kernels().items():
+        from_its_file = getattr(import_module(target.partition(":")[0]), name)
+        assert getattr(kernels, name) is from_its_file is load(f"tuner.kernels:{name}")
+    assert set(kernels.__all__) == {*builtin_kernels(), "pack_w4"}

@@ -34,7 +34,7 @@ from tuner.gate.reference import OUT_OF_MEMORY
 # On an H100 a trial's time is within about 3% of its time in the finals. One this far behind gets no repeats.
 _CONTENDER = 1.08
 _REPEATS = 2
-_CASES_SHARE_OF_MEMORY = 0.35
+_CASES_SHARE_OF_MEMORY = 0.65  # one that does not fit is built again for each of its trials
 
 T = TypeVar("T")
 
