@@ -22,13 +22,27 @@ class Card:
     clock_hz: int = 0
 
 
-def find_cards() -> list[Card]:
+def _driver() -> ctypes.CDLL | None:
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return []
-    count = ctypes.c_int()
-    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return None
+
+
+def means_interpreter(wanted: str) -> bool:
+    return wanted.lower() in ("cpu", INTERPRETER.name)
+
+
+def expects_card(wanted: str) -> bool:
+    """Whether `choose_card` is likely to give a real card. It does not wait for the driver to start."""
+    if wanted.lower() != "auto":
+        return not means_interpreter(wanted)
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and _driver() is not None
+
+
+def find_cards() -> list[Card]:
+    cuda, count = _driver(), ctypes.c_int()
+    if cuda is None or cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return []
     return [_read_card(cuda, index) for index in range(count.value)]
 
@@ -54,7 +68,7 @@ def _read_card(cuda: ctypes.CDLL, index: int) -> Card:
 
 def choose_card(wanted: str) -> Card:
     """The card that `--gpu` names: the first that matches, the first of any for `auto`, or the interpreter."""
-    on_cpu = wanted.lower() in ("cpu", INTERPRETER.name)
+    on_cpu = means_interpreter(wanted)
     cards = [] if on_cpu else find_cards()
     for card in cards:
         if wanted.lower() == "auto" or name_matches(wanted, card.gpu.name):

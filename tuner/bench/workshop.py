@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 from tuner.bench.builds import Builds
 from tuner.bench.cards import Card
+from tuner.bench.head_start import HeadStart
 from tuner.bench.workers import Nursery, Worker, WorkerDied
 from tuner.core.errors import TunerError
 
@@ -25,11 +26,13 @@ def default_timeout(card: Card) -> float:
 
 
 class Workshop:
-    def __init__(self, card: Card, timeout_s: float | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, card: Card, timeout_s: float | None = None, seed: int = 0, early: HeadStart | None = None
+    ) -> None:
         self.card = card
         self.on_card = card.index is not None
         self.timeout_s = timeout_s or default_timeout(card)
-        self._nursery = Nursery(interpret=not self.on_card)
+        self._nursery = (early and early.take(not self.on_card)) or Nursery(interpret=not self.on_card)
         self.measurer = Worker(self._nursery, "tuner.bench.measurer:Measurer", card, self.timeout_s, seed)
         self._describer = Worker(self._nursery, "tuner.bench.describer:Describer", card)
         # Two cores are left for the sampler and the measuring process.

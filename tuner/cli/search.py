@@ -31,32 +31,35 @@ def search(
     With no budget, the search stops when more trials stop paying. Running it again resumes it.
     """
     started = time.monotonic()
-    from tuner.bench.cards import choose_card
-    from tuner.bench.workshop import Workshop, default_timeout
-    from tuner.workload.duration import parse_duration
-    from tuner.workload.targets import read_plan
+    from tuner.bench.head_start import HeadStart
 
     if (trials is not None) + (duration is not None) + exhaustive > 1:
         raise TunerError("give only one of --trials, --time and --exhaustive")
     options.check_positive("--trials", trials)
     options.check_positive("--timeout", timeout)
-    seconds = None if duration is None else parse_duration(duration)
-    card = choose_card(gpu)
-    plan = read_plan(target, card.gpu.arch, shape or [], shapes, dtype or [])
-    if trials is None and seconds is None and not exhaustive:
-        trials, seconds = plan.trials, plan.seconds
 
-    if timeout is None and seconds is not None:  # one hang must not use up the budget
-        timeout = min(default_timeout(card), max(2.0, seconds / 4))
+    # The workers import torch while this process finds the card and imports the rest.
+    with _resumable(), HeadStart(gpu) as early:
+        from tuner.bench.cards import choose_card
+        from tuner.bench.workshop import Workshop, default_timeout
+        from tuner.workload.duration import parse_duration
+        from tuner.workload.targets import read_plan
 
-    # The workers import torch while this process imports the rest.
-    with _resumable(), Workshop(card, timeout, seed) as shop:
-        from tuner.cli.tuning import Tuning
-        from tuner.search.loop import Budget
+        seconds = None if duration is None else parse_duration(duration)
+        card = choose_card(gpu)
+        plan = read_plan(target, card.gpu.arch, shape or [], shapes, dtype or [])
+        if trials is None and seconds is None and not exhaustive:
+            trials, seconds = plan.trials, plan.seconds
+        if timeout is None and seconds is not None:  # one hang must not use up the budget
+            timeout = min(default_timeout(card), max(2.0, seconds / 4))
 
-        budget = Budget(trials, None if seconds is None else started + seconds, exhaustive)
-        tuning = Tuning(shop, "exhaustive" if exhaustive else sampler, seed, started)
-        succeeded = tuning.run(plan.jobs, budget, as_json)
+        with Workshop(card, timeout, seed, early) as shop:
+            from tuner.cli.tuning import Tuning
+            from tuner.search.loop import Budget
+
+            budget = Budget(trials, None if seconds is None else started + seconds, exhaustive)
+            tuning = Tuning(shop, "exhaustive" if exhaustive else sampler, seed, started)
+            succeeded = tuning.run(plan.jobs, budget, as_json)
     raise typer.Exit(0 if succeeded else 1)
 
 
