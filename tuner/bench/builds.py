@@ -25,7 +25,7 @@ class Builds:
         self._builds: dict[str, asyncio.Task[_Built]] = {}
         self.workers = len(compilers)
         self.running = 0  # builds queued or under way
-        self.waiting = 0  # callers that wait for one
+        self.unplanned: set[object] = set()  # trials that may yet need one
 
     def __len__(self) -> int:
         return len(self._builds)
@@ -41,11 +41,7 @@ class Builds:
         if missing := [name for name in names if name not in self._builds]:
             self.running += 1
             self._builds |= dict.fromkeys(missing, asyncio.create_task(self._compile(target, task, config, missing)))
-        self.waiting += 1
-        try:
-            built = [(await asyncio.shield(self._builds[name])).get(name) for name in names]
-        finally:
-            self.waiting -= 1
+        built = [(await asyncio.shield(self._builds[name])).get(name) for name in names]
         return [binary for binary in built if binary]
 
     async def _compile(self, target: str, task: Task, config: Config, names: list[str]) -> _Built:

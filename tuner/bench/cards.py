@@ -66,6 +66,10 @@ def _read_card(cuda: ctypes.CDLL, index: int) -> Card:
     )
 
 
+def interpreter_card() -> Card:
+    return Card(INTERPRETER, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
 def choose_card(wanted: str) -> Card:
     """The card that `--gpu` names: the first that matches, the first of any for `auto`, or the interpreter."""
     on_cpu = means_interpreter(wanted)
@@ -74,7 +78,7 @@ def choose_card(wanted: str) -> Card:
         if wanted.lower() == "auto" or name_matches(wanted, card.gpu.name):
             return card
     if on_cpu or wanted.lower() == "auto":
-        return Card(INTERPRETER, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        return interpreter_card()
     if cards:
         found = ", ".join(dict.fromkeys(card.gpu.name for card in cards))
         raise TunerError(f"--gpu {wanted} matches no card here; found {found}. Try --gpu auto, or --gpu cpu")

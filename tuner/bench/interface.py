@@ -40,6 +40,7 @@ class Race:
     traffic_bytes: int | None = None
     warning: str | None = None  # the card stayed unwell while these were taken
     ceilings: dict[str, float] = field(default_factory=dict)  # as in `Result`
+    card: str = ""  # where a bench has several; samples from two cards must not be mixed
 
 
 class Unmeasurable(Exception):

@@ -13,6 +13,7 @@ from tuner.bench.interface import Bench, Race, Room, Unmeasurable
 from tuner.bench.workers import WorkerDied
 from tuner.bench.workshop import Workshop
 from tuner.core.errors import TunerError
+from tuner.core.gpu import Gpu
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.space import serves
 from tuner.core.task import Config, Shape, Task
@@ -23,6 +24,14 @@ _CARD_QUEUE = 48
 _SPARE_BUILDS = 2  # queued beyond one per compiler, so that none idles between proposals
 
 
+def still_holds(trial: Trial, description: Description, gpu: Gpu, timeout_s: float) -> bool:
+    """Whether a stored verdict would be the same under today's rules and deadline."""
+    limit_s, neighbour = trial.measurement.limit_s, trial.measurement.neighbour
+    if neighbour and not serves(description.space, trial.config, trial.task.dtype, gpu, neighbour):
+        return False
+    return limit_s is None or limit_s >= timeout_s
+
+
 class LocalBench(Bench):
     def __init__(self, workshop: Workshop, description: Description) -> None:
         self._shop, self._description, self._target = workshop, description, description.target
@@ -30,7 +39,8 @@ class LocalBench(Bench):
         self.timing = description.origin.timing
         self.rounds = 8 if workshop.on_card else 1
         self._trials: set[Future[Measurement]] = set()
-        self._unplanned: set[object] = set()
+        self._unplanned = self._builds.unplanned
+        self._compiling = 0  # trials that wait for a binary
         self._prepared: dict[Task, asyncio.Task[None]] = {}
 
     def room(self) -> Room:
@@ -38,15 +48,14 @@ class LocalBench(Bench):
             return Room(max(0, 2 - len(self._trials)), 2)
         # A trial that is not planned yet may need a compile.
         builds = max(0, self._builds.workers + _SPARE_BUILDS - self._builds.running - len(self._unplanned))
-        trials = max(0, _CARD_QUEUE - len(self._trials) + self._builds.waiting)
+        queued = len(self._trials) - self._compiling
         # Compiles take long enough that they should start even while the card has a queue.
-        return Room(max(trials, builds if len(self._trials) - self._builds.waiting < 4 * _CARD_QUEUE else 0), builds)
+        return Room(max(_CARD_QUEUE - queued, builds if queued < 4 * _CARD_QUEUE else 0), builds)
 
     def trusts(self, trial: Trial) -> bool:
-        limit_s, neighbour = trial.measurement.limit_s, trial.measurement.neighbour
-        if neighbour and not self._allowed(trial.task, trial.config, neighbour):
-            return False  # a rule has since been added
-        return super().trusts(trial) and (limit_s is None or limit_s >= self._shop.timeout_s)
+        return super().trusts(trial) and still_holds(
+            trial, self._description, self._shop.card.gpu, self._shop.timeout_s
+        )
 
     def _allowed(self, task: Task, config: Config, shape: Shape) -> bool:
         return serves(self._description.space, config, task.dtype, self._shop.card.gpu, shape)
@@ -66,11 +75,23 @@ class LocalBench(Bench):
     def check(self, task: Task, config: Config) -> Future[Measurement]:
         return self._shop.submit(self._check(task, config))
 
+    def prepare(self, task: Task) -> Future[None]:
+        """Builds the task's inputs and reference, as its first trial would."""
+
+        async def wait() -> None:
+            await self._prepare(task)
+
+        return self._shop.submit(wait())
+
     async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
         prepared = self._prepare(task)
         names = await self._plan(task, config)
         self._unplanned.discard(ticket)
-        binaries = await self._builds.build(self._target, task, config, names)
+        self._compiling += 1
+        try:
+            binaries = await self._builds.build(self._target, task, config, names)
+        finally:
+            self._compiling -= 1
         await prepared
         measurement = _unbuilt(binaries) or await self._measure("trial", task, config, names)
         if not binaries:

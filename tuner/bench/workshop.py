@@ -1,11 +1,14 @@
 """The processes of one command on one card, and the thread that feeds them."""
 
 import asyncio
+import copy
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tuner.bench.builds import Builds
@@ -25,32 +28,61 @@ def default_timeout(card: Card) -> float:
     return 60.0 if card.index is None else 10.0
 
 
+def spare_cores(cards: int) -> int:
+    """For compiling: one is left for the sampler, and one for each measuring process."""
+    return min(max(1, len(os.sched_getaffinity(0)) - 1 - cards), _MAX_COMPILERS)
+
+
 class Workshop:
     def __init__(
-        self, card: Card, timeout_s: float | None = None, seed: int = 0, early: HeadStart | None = None
+        self,
+        card: Card,
+        timeout_s: float | None = None,
+        seed: int = 0,
+        early: HeadStart | None = None,
+        cores: int | None = None,
+        folder: Path | None = None,
     ) -> None:
+        """`cores` is how many compile. The workers run in `folder`, or else where this process does."""
         self.card = card
         self.on_card = card.index is not None
         self.timeout_s = timeout_s or default_timeout(card)
+        self._seed, self._folder = seed, folder
         self._nursery = (early and early.take(not self.on_card)) or Nursery(interpret=not self.on_card)
-        self.measurer = Worker(self._nursery, "tuner.bench.measurer:Measurer", card, self.timeout_s, seed)
-        self._describer = Worker(self._nursery, "tuner.bench.describer:Describer", card)
-        # Two cores are left for the sampler and the measuring process.
-        count = min(max(1, len(os.sched_getaffinity(0)) - 2), _MAX_COMPILERS)
-        self._planner, *self.compilers = (
-            Worker(self._nursery, "tuner.bench.compiler:Compiler", card, niceness)
-            for niceness in [0] + [_COMPILER_NICENESS] * count
+        self._workers: list[Worker] = []
+        self._describer = self._hire("tuner.bench.describer:Describer", card)
+        planner, *self.compilers = (
+            self._hire("tuner.bench.compiler:Compiler", card, niceness)
+            for niceness in [0] + [_COMPILER_NICENESS] * (cores or spare_cores(1))
         )
-        self.builds = Builds(self._planner, self.compilers)
+        self.builds = Builds(planner, self.compilers)
         # The card would otherwise wait up to 5 ms for each trial while the sampler holds the interpreter lock.
         sys.setswitchinterval(0.0002)
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(lambda *_: None)  # a failure reaches its caller; one with none is moot
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self.started = self.submit(self._start())
+        self._start_measurer()
 
-    async def _start(self) -> str | None:
+    def beside(self, card: Card) -> Self:
+        """A workshop for another card of this kind. It shares this one's compilers, and closes with it."""
+        other = copy.copy(self)
+        other.card = card
+        other._start_measurer()
+        return other
+
+    def _hire(self, role: str, *args: Any) -> Worker:
+        if self._folder:
+            role, args = "tuner.bench.workshop:role_in", (self._folder, role, *args)
+        self._workers.append(Worker(self._nursery, role, *args))
+        return self._workers[-1]
+
+    def _start_measurer(self) -> None:
+        self.measurer = self._hire("tuner.bench.measurer:Measurer", self.card, self.timeout_s, self._seed)
+        self.started = self.submit(self.examine())
+
+    async def examine(self) -> str | None:
+        """What is wrong with the card's timings. Raises if the card cannot be used at all."""
         try:
             return await self.measurer.call("start")  # type: ignore[no-any-return]
         except WorkerDied as death:
@@ -70,16 +102,22 @@ class Workshop:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.submit(_cancel_all()).result()
+        self.submit(cancel_all()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
         self._nursery.close()
-        for worker in (self.measurer, self._describer, self._planner, *self.compilers):
+        for worker in self._workers:
             worker.close()
 
 
-async def _cancel_all() -> None:
+def role_in(folder: Path, role: str, *args: Any) -> Any:
+    """Runs in a worker: moves it to `folder`, and builds its role."""
+    os.chdir(folder)
+    return pkgutil.resolve_name(role)(*args)
+
+
+async def cancel_all() -> None:
     while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
             task.cancel()

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,20 @@ Target = Annotated[
 ]
 Gpu = Annotated[
     str, typer.Option("--gpu", metavar="NAME", help="The card to insist on, such as h100; auto; or cpu to interpret.")
+]
+Gpus = Annotated[
+    str,
+    typer.Option(
+        "--gpu",
+        metavar="NAME",
+        help="The card to insist on, such as h100; auto; all, for every kind; or cpu to interpret.",
+    ),
+]
+Devices = Annotated[
+    str | None, typer.Option("--devices", metavar="0,1,2,3", help="Use these cards of this machine together, or all.")
+]
+Cluster = Annotated[
+    str | None, typer.Option("--cluster", metavar="ADDRESS", help="Use the cards of this Dask scheduler's workers.")
 ]
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="M=16,N=4096", help="A shape. Give it again for more.")
@@ -41,3 +56,12 @@ _MOST = 10**6
 def check_positive(flag: str, value: float | None) -> None:
     if value is not None and (math.isnan(value) or not 0 < value <= _MOST):
         raise TunerError(f"{flag} must be above 0 and at most {_MOST:,}, not {value:g}")
+
+
+def parse_devices(text: str) -> list[int] | None:
+    """The cards' numbers, or None for all."""
+    if text.strip().lower() == "all":
+        return None
+    if not re.fullmatch(r" *[0-9]{1,3} *(, *[0-9]{1,3} *)*", text):
+        raise TunerError(f"--devices takes all, or card numbers such as 0,1,2,3, not {text!r:.60}")
+    return list(dict.fromkeys(map(int, text.split(","))))

@@ -1,20 +1,27 @@
 """`tuner search`."""
 
+import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuner.cli import options
-from tuner.cli.console import note
+from tuner.cli.console import note, warn
 from tuner.core.errors import TunerError
+
+if TYPE_CHECKING:
+    from tuner.cluster.fleet import Fleet
 
 
 def search(
     target: options.Target,
-    gpu: options.Gpu = "auto",
+    gpu: options.Gpus = "auto",
+    devices: options.Devices = None,
+    cluster: options.Cluster = None,
     shape: options.Shapes = None,
     shapes: options.ShapesFile = None,
     dtype: options.Dtypes = None,
@@ -38,29 +45,55 @@ def search(
     options.check_positive("--trials", trials)
     options.check_positive("--timeout", timeout)
 
-    # The workers import torch while this process finds the card and imports the rest.
-    with _resumable(), HeadStart(gpu) as early:
+    if devices is not None and cluster is not None:
+        raise TunerError("give only one of --devices and --cluster; a worker uses the cards that it can see")
+    many = devices is not None or cluster is not None or gpu.lower() == "all"
+
+    with _resumable(), ExitStack() as stack:
+        # The workers import torch while this process finds the card and imports the rest.
+        early = None if many else stack.enter_context(HeadStart(gpu))
         from tuner.bench.cards import choose_card
         from tuner.bench.workshop import Workshop, default_timeout
         from tuner.workload.duration import parse_duration
         from tuner.workload.targets import read_plan
 
         seconds = None if duration is None else parse_duration(duration)
-        card = choose_card(gpu)
-        plan = read_plan(target, card.gpu.arch, shape or [], shapes, dtype or [])
+        fleet = stack.enter_context(_fleet(gpu, devices, cluster)) if many else None
+        cards = fleet.kinds() if fleet else [choose_card(gpu)]
+        archs = dict.fromkeys(card.gpu.arch for card in cards)
+        plans = {arch: read_plan(target, arch, shape or [], shapes, dtype or []) for arch in archs}
         if trials is None and seconds is None and not exhaustive:
-            trials, seconds = plan.trials, plan.seconds
-        if timeout is None and seconds is not None:  # one hang must not use up the budget
-            timeout = min(default_timeout(card), max(2.0, seconds / 4))
+            trials, seconds = plans[cards[0].gpu.arch].trials, plans[cards[0].gpu.arch].seconds
+        longest = math.inf if seconds is None else max(2.0, seconds / 4)  # one hang must not use up the budget
+        timeouts = {card: timeout or min(default_timeout(card), longest) for card in cards}
+        if fleet:
+            crews = fleet.crews(timeouts, seed, [job.target for job in plans[cards[0].gpu.arch].jobs])
+        else:
+            shop = stack.enter_context(Workshop(cards[0], timeouts[cards[0]], seed, early))
+            from tuner.bench.crew import LocalCrew
 
-        with Workshop(card, timeout, seed, early) as shop:
-            from tuner.cli.tuning import Tuning
-            from tuner.search.loop import Budget
+            crews = [LocalCrew(shop)]
 
-            budget = Budget(trials, None if seconds is None else started + seconds, exhaustive)
-            tuning = Tuning(shop, "exhaustive" if exhaustive else sampler, seed, started)
-            succeeded = tuning.run(plan.jobs, budget, as_json)
+        from tuner.cli.tuning import Tuning
+        from tuner.search.loop import Budget
+
+        budget = Budget(trials, None if seconds is None else started + seconds, exhaustive)
+        tuning = Tuning("exhaustive" if exhaustive else sampler, seed, started)
+        succeeded = tuning.run({crew: plans[crew.gpu.arch].jobs for crew in crews}, budget, as_json)
     raise typer.Exit(0 if succeeded else 1)
+
+
+def _fleet(gpu: str, devices: str | None, cluster: str | None) -> "Fleet":
+    from tuner.cluster.fleet import Fleet
+    from tuner.cluster.hosts import ThisMachine
+
+    if cluster is None:
+        return Fleet(ThisMachine(options.parse_devices("all" if devices is None else devices)), gpu, warn)
+    if find_spec("distributed") is None:
+        raise TunerError("--cluster needs Dask: pip install 'triton-tuner[cluster]'")
+    from tuner.cluster.dask_hosts import DaskHosts
+
+    return Fleet(DaskHosts(cluster), gpu, warn)
 
 
 @contextmanager

@@ -1,0 +1,81 @@
+"""How much sooner more workers finish one search. Every figure is simulated.
+
+Dask, the workers' processes, the sampler, the journal and MLflow are real. Each worker has one card, which replays a
+landscape: a compile takes its recorded time, and a trial 3 ms and two of the kernel's recorded runs. Timings have 3%
+of noise, and the cards differ by up to 6%.
+"""
+
+import argparse
+import io
+import json
+import os
+import sys
+import time
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+
+from cold_start import empty_caches
+from loopback_cluster import LoopbackCluster
+from simulated_node import VARIABLE, Machine, SimulatedNode, replay_of
+
+from tuner.cli.tuning import Tuning
+from tuner.cluster.dask_hosts import DaskHosts
+from tuner.cluster.fleet import Fleet
+from tuner.core.task import Task
+from tuner.search.loop import Budget
+from tuner.workload.plan import Job
+
+
+def search(options: argparse.Namespace, workers: int) -> tuple[float, str]:
+    """Its seconds from when the workers are up, and the rest of its row."""
+    replay = replay_of(str(options.file.resolve()))
+    first = replay.problems[0].task
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]))
+    with empty_caches() as env, LoopbackCluster(env | {"PYTHONPATH": paths}) as cluster:
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        os.environ["TUNER_STORE"] = env["TUNER_STORE"]
+        for number in range(workers):
+            factor = 1 + 0.06 * (number % 4) / 3
+            machine = Machine(
+                str(options.file.resolve()), [(first.gpu, factor)], options.cores, run_time=options.run_time
+            )
+            cluster.add_worker("--no-nanny", **{VARIABLE: json.dumps(asdict(machine))})
+        cluster.wait_for(workers)
+        with Fleet(
+            DaskHosts(cluster.address, SimulatedNode), "auto", lambda text: print(text, file=sys.stderr)
+        ) as fleet:
+            (card,), job = fleet.kinds(), Job(f"replay:{first.kernel}")
+            started, cpu_s = time.monotonic(), time.process_time()
+            (crew,) = fleet.crews({card: 10.0}, options.seed, [job.target])
+            tuning = Tuning("exhaustive" if options.exhaustive else "surrogate", options.seed, started)
+            with redirect_stdout(io.StringIO()) as printed:
+                tuning.run({crew: [job]}, Budget(options.trials, None, options.exhaustive), as_json=True)
+            seconds, cpu_s, usage = time.monotonic() - started, time.process_time() - cpu_s, crew.usage()
+    results, shares = json.loads(printed.getvalue())["results"], []
+    for result in results:
+        task = Task(result["kernel"], result["gpu"], result["dtype"], result["shape"])
+        shares.append(replay.optimum(task) / replay.trial(task, result["config"]).result().latency_us)
+    counts = f"{sum(result['trials'] for result in results):,} | {usage.binaries:,}"
+    return seconds, f"{counts} | {fmean(shares):.3f} | {min(shares):.3f} | {cpu_s:.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="a landscape of one kernel on one GPU")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--cores", type=int, default=14, help="that compile, on each worker")
+    parser.add_argument("--trials", type=int, help="for each shape; by default the sampler says when to stop")
+    parser.add_argument("--exhaustive", action="store_true")
+    parser.add_argument("--run-time", nargs="*", default=[], metavar="NAME", help="parameters that need no compile")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    runs = [search(options, workers) for workers in options.workers]
+    print("| Workers | Seconds | Speed-up | Trials | Compiles | Of the optimum | At worst | Searching CPU seconds |")
+    for workers, (seconds, rest) in zip(options.workers, runs, strict=True):
+        print(f"| {workers} | {seconds:.1f} | {runs[0][0] / seconds:.1f} | {rest} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""All the cards of one kind that a command measures on."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tuner.bench.description import Description
+from tuner.bench.interface import Bench
+from tuner.bench.local import LocalBench
+from tuner.bench.problems import Workload, load_workload
+from tuner.bench.workshop import Workshop
+from tuner.core.gpu import Gpu
+from tuner.workload.plan import Job
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where the time went, summed over cards and cores."""
+
+    cards: int
+    cores: int
+    binaries: int
+    busy_s: Counter[str]  # by the workers' methods
+
+    @classmethod
+    def of(cls, shops: Sequence[Workshop]) -> "Usage":
+        """Of workshops that share their compilers."""
+        workers = [*(shop.measurer for shop in shops), *shops[0].compilers]
+        busy_s = sum((Counter(worker.busy_s.copy()) for worker in workers), Counter[str]())
+        return cls(len(shops), len(shops[0].compilers), len(shops[0].builds), busy_s)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Crew(ABC):
+    gpu: Gpu
+
+    @abstractmethod
+    def load(self, job: Job) -> Workload: ...
+
+    @abstractmethod
+    def bench(self, description: Description) -> Bench:
+        """A bench for that template. The one before it may no longer be used."""
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+
+class LocalCrew(Crew):
+    """One card of this machine."""
+
+    def __init__(self, shop: Workshop) -> None:
+        self._shop, self.gpu = shop, shop.card.gpu
+
+    def load(self, job: Job) -> Workload:
+        return load_workload(self._shop, job)
+
+    def bench(self, description: Description) -> Bench:
+        return LocalBench(self._shop, description)
+
+    def usage(self) -> Usage:
+        return Usage.of([self._shop])
