@@ -10,6 +10,7 @@ import io
 import json
 import os
 import sys
+import tempfile
 import time
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -23,14 +24,15 @@ from simulated_node import VARIABLE, Machine, SimulatedNode, replay_of
 from tuner.cli.tuning import Tuning
 from tuner.cluster.dask_hosts import DaskHosts
 from tuner.cluster.fleet import Fleet
+from tuner.core.landscape import read_landscape, write_landscape
 from tuner.core.task import Task
 from tuner.search.loop import Budget
 from tuner.workload.plan import Job
 
 
-def search(options: argparse.Namespace, workers: int) -> tuple[float, str]:
+def search(options: argparse.Namespace, landscape: str, workers: int) -> tuple[float, str]:
     """Its seconds from when the workers are up, and the rest of its row."""
-    replay = replay_of(str(options.file.resolve()))
+    replay = replay_of(landscape)
     first = replay.problems[0].task
     paths = os.pathsep.join(filter(None, [str(Path(__file__).resolve().parent), os.environ.get("PYTHONPATH")]))
     with empty_caches() as env, LoopbackCluster(env | {"PYTHONPATH": paths}) as cluster:
@@ -38,9 +40,7 @@ def search(options: argparse.Namespace, workers: int) -> tuple[float, str]:
         os.environ["TUNER_STORE"] = env["TUNER_STORE"]
         for number in range(workers):
             factor = 1 + 0.06 * (number % 4) / 3
-            machine = Machine(
-                str(options.file.resolve()), [(first.gpu, factor)], options.cores, run_time=options.run_time
-            )
+            machine = Machine(landscape, [(first.gpu, factor)], options.cores, run_time=options.run_time)
             cluster.add_worker("--no-nanny", **{VARIABLE: json.dumps(asdict(machine))})
         cluster.wait_for(workers)
         with Fleet(
@@ -65,13 +65,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="a landscape of one kernel on one GPU")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--shapes", type=int, help="how many of its shapes, evenly spread; all by default")
     parser.add_argument("--cores", type=int, default=14, help="that compile, on each worker")
     parser.add_argument("--trials", type=int, help="for each shape; by default the sampler says when to stop")
     parser.add_argument("--exhaustive", action="store_true")
     parser.add_argument("--run-time", nargs="*", default=[], metavar="NAME", help="parameters that need no compile")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    runs = [search(options, workers) for workers in options.workers]
+    rows = read_landscape(options.file)
+    tasks = list(dict.fromkeys(row.task for row in rows))
+    count = min(options.shapes or len(tasks), len(tasks))
+    kept = {tasks[i * len(tasks) // count] for i in range(count)}
+    with tempfile.TemporaryDirectory() as folder:
+        write_landscape(landscape := Path(folder, "landscape.csv"), (row for row in rows if row.task in kept))
+        runs = [search(options, str(landscape), workers) for workers in options.workers]
     print("| Workers | Seconds | Speed-up | Trials | Compiles | Of the optimum | At worst | Searching CPU seconds |")
     for workers, (seconds, rest) in zip(options.workers, runs, strict=True):
         print(f"| {workers} | {seconds:.1f} | {runs[0][0] / seconds:.1f} | {rest} |")

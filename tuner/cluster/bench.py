@@ -46,6 +46,7 @@ class ClusterBench(Bench):
         self._placement, self._quarantine = Placement(), Quarantine(team)
         self._yardstick = Yardstick(self._time_on)
         self._unplaced: set[object] = set()
+        self._scouts: dict[Task, tuple[Link, asyncio.Task[Any]]] = {}
 
     def room(self) -> Room:
         self._team.check()  # with nothing in flight, no future would tell the search
@@ -73,11 +74,11 @@ class ClusterBench(Bench):
         return [link for link in self._team.ready if link is not self._quarantine.ward]
 
     async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
-        links = await self._team.some(self._usable)
-        seat, compiles = self._placement.for_trial(task, config, links)
-        self._unplaced.discard(ticket)
         measurement: Measurement
         try:
+            await self._quarantine.admit(task, config)
+            seat, compiles = await self._place(task, config)
+            self._unplaced.discard(ticket)
             seat, measurement = await self._run(seat, "trial", task, config, compiles=compiles)
         except Killed as death:
             return _blamed(death)
@@ -86,6 +87,20 @@ class ClusterBench(Bench):
             return measurement
         latency_us = await self._yardstick.convert(task, config, seat, measurement.latency_us)
         return replace(measurement, latency_us=latency_us)
+
+    async def _place(self, task: Task, config: Config) -> tuple[Seat, bool]:
+        """A task's inputs are built on one node before any other gets its trials, since they might kill them all."""
+        links = await self._team.some(self._usable)
+        if task in self._scouts:
+            first, scouting = self._scouts[task]
+            if not scouting.done() and links != [first]:
+                await asyncio.wait([scouting])
+                await self._quarantine.admit(task, config)
+                links = await self._team.some(self._usable)
+        seat, compiles = self._placement.for_trial(task, config, links)
+        if task not in self._scouts:
+            self._scouts[task] = seat.link, asyncio.create_task(self._run(seat, "prepare", task))
+        return seat, compiles
 
     async def _race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Race:
         try:
@@ -110,7 +125,6 @@ class ClusterBench(Bench):
 
     async def _run(self, seat: Seat, method: str, task: Task, *args: Any, compiles: bool = False) -> tuple[Seat, Any]:
         """The answer, and the card that gave it: another one, if that card's node was lost."""
-        self._quarantine.check(task)
         with suppress(NodeLost):
             return seat, await seat.link.call(seat.card, method, task, *args, compiles=compiles)
         return await self._quarantine.run(method, task, *args)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Coroutine, Iterable
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from tuner.bench.cards import Card
@@ -25,8 +26,8 @@ T = TypeVar("T")
 _ROLL_CALL_S = 0.25
 _PATIENCE_S = 600.0  # with no worker; a queue such as Slurm's may be slow to give one
 _MAX_FAULTS = 4  # of a node that stays reachable; a config that breaks it costs two
-# A report costs this process about half a millisecond, so with many nodes each reports less often.
-_LINGER_S, _LINGER_PER_NODE_S = 0.01, 0.004
+# A report costs this process about a millisecond, so with many nodes each reports less often.
+_LINGER_S, _LINGER_PER_NODE_S = 0.01, 0.005
 
 
 class Fleet:
@@ -38,6 +39,7 @@ class Fleet:
         self._present: Collection[str] = ()
         self._serving: Counter[str] = Counter()  # hosts, by kind
         self._refusals: dict[tuple[str, str], str] = {}  # by kind and host
+        self._watching: Future[None] | None = None
         sys.setswitchinterval(0.0002)  # as in `Workshop`: the sampler must not keep the cards waiting
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(lambda *_: None)
@@ -81,7 +83,7 @@ class Fleet:
                 await asyncio.sleep(_ROLL_CALL_S)
         except Exception as error:
             for team in self._teams.values():
-                team.failure = error if isinstance(error, TunerError) else TunerError(summary(error))
+                team.failure = str(error) if isinstance(error, TunerError) else summary(error)
             for link in self._links:
                 link.lose(str(error))
 
@@ -89,17 +91,19 @@ class Fleet:
         self._kinds.forget(host)
         self._refusals = {key: reason for key, reason in self._refusals.items() if key[1] != host}
         if links := [link for link in self._links if link.host == host]:
-            self._tell(f"{host} has left; its work goes to the other workers")
+            others = any(link.host != host and not link.lost.done() for link in self._links)
+            after = "its work goes to the others" if others else f"waiting up to {_PATIENCE_S:.0f} s for another"
+            self._tell(f"worker {host} has left; {after}")
         for link in links:
             link.lose("it left the cluster")
 
     def _go_without(self, team: Team, waited_s: float) -> None:
         refusals = [f"{host}: {reason}" for (kind, host), reason in self._refusals.items() if kind == team.gpu.name]
         if refusals:
-            team.failure = TunerError(f"no {team.gpu.name} can be used; {refusals[0]}")
+            team.failure = f"no {team.gpu.name} can be used; {refusals[0]}"
         elif waited_s > _PATIENCE_S:
             lack = f"{self._hosts.name} has had no {team.gpu.name} for {_PATIENCE_S:.0f} s"
-            team.failure = TunerError(f"{lack}. Finished trials are kept; the same command resumes")
+            team.failure = f"{lack}. Finished trials are kept; the same command resumes"
 
     async def _visit(self, host: str, seed: int, parcel: Parcel | None) -> None:
         cards = [card for card in await self._kinds.cards_of(host) if card.gpu.name in self._teams]
@@ -148,7 +152,7 @@ class Fleet:
 
     async def _close(self) -> None:
         for team in self._teams.values():
-            team.failure = team.failure or TunerError("the search is over")
+            team.failure = team.failure or "the search is over"
         await asyncio.gather(*(link.close() for link in self._links))
         self._present = ()
         await self._hosts.close()
@@ -158,7 +162,7 @@ class Fleet:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._teams:
+        if self._watching:
             self._watching.cancel()
         self._run(self._close())
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -72,7 +72,8 @@ class Link:
                 await step()
         except Exception as error:
             gone = isinstance(error, OSError | RuntimeError)  # Dask's words for it name only its own parts
-            self.lose("it stopped answering" if gone else summary(error))
+            silence = "it stopped answering" if self._accepted else "this machine cannot reach it"
+            self.lose(silence if gone else summary(error))
 
     async def _deliver(self) -> None:
         await self._posted.wait()
@@ -94,7 +95,7 @@ class Link:
         self.free_trials, self.free_builds = free, builds - sum(compiles for _, compiles in self._unheard.values())
         for number, answer in report.answers:
             if isinstance(answer, NodeLost):
-                self.lose(str(answer))  # the answers after this one may rest on the same fault
+                self.lose(str(answer))
             elif (reply := self._replies.get(number)) and not reply.done():
                 reply.set_result(answer)
 

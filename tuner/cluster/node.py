@@ -1,6 +1,7 @@
 """Runs where the cards are: one search's workshops on one machine, for one kind of card."""
 
 import asyncio
+import errno
 import os
 import socket
 import threading
@@ -69,10 +70,11 @@ class Node:
         give_up = time.monotonic() + _LONGEST_WAIT_S
         while True:
             await asyncio.sleep(linger_s)
+            count = len(self._answers)  # first, so that the rooms are no older than the answers
             state = self._accepted, [bench.room() for bench in self._benches]
-            if self._answers or state != self._reported or time.monotonic() > give_up:
+            if count or state != self._reported or time.monotonic() > give_up:
                 break
-        self._reported, answers = state, [self._answers.popleft() for _ in range(len(self._answers))]
+        self._reported, answers = state, [self._answers.popleft() for _ in range(count)]
         return Report(answers, *state, Usage.of(self._shops) if self._shops else None)
 
     async def close(self) -> None:
@@ -108,8 +110,8 @@ class Node:
             return True
         try:
             self._stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0tuner-{card.uuid}")
-        except OSError:
-            return False
+        except OSError as error:
+            return error.errno != errno.EADDRINUSE
         return True
 
     def load(self, job: Job) -> Workload:

@@ -28,7 +28,7 @@ class Team:
         self.gpu, self.timeout_s, self._loop = gpu, timeout_s, loop
         self.ready: list[Link] = []  # those that have loaded the template in hand
         self.rounds = 0
-        self.failure: TunerError | None = None
+        self.failure: str | None = None  # why the search cannot go on
         self.roll_calls = 0  # how often the scheduler has answered
         self._open: list[Link] = []
         self._past: dict[str, list[Link]] = {}
@@ -40,7 +40,7 @@ class Team:
 
     def check(self) -> None:
         if self.failure:
-            raise self.failure
+            raise TunerError(self.failure)
 
     def usage(self) -> Usage:
         used = [[link.usage for link in links if link.usage] for links in list(self._past.values())]
