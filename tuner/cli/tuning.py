@@ -67,7 +67,7 @@ class Tuning:
             return results
 
         if len(workloads) == 1:
-            return search(*workloads)
+            return search(next(iter(workloads)))
         with Progress(f"{len(workloads)} kinds of card", self._started) as shared:
             with ThreadPoolExecutor(len(workloads)) as threads:
                 searches = [threads.submit(search, crew, shared) for crew in workloads]

@@ -74,14 +74,14 @@ class ClusterBench(Bench):
         return [link for link in self._team.ready if link is not self._quarantine.ward]
 
     async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
-        measurement: Measurement
         try:
             await self._quarantine.admit(task, config)
             seat, compiles = await self._place(task, config)
             self._unplaced.discard(ticket)
-            seat, measurement = await self._run(seat, "trial", task, config, compiles=compiles)
+            seat, answer = await self._run(seat, "trial", task, config, compiles=compiles)
         except Killed as death:
             return _blamed(death)
+        measurement: Measurement = answer
         self._placement.learn(task, config, seat, measurement.binary, measurement.latency_us)
         if measurement.latency_us is None:
             return measurement

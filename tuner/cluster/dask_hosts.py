@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import dask
 from distributed import Client
-from distributed.comm import get_address_host_port
+from distributed.comm.addressing import get_address_host_port
 from distributed.versions import VersionMismatchWarning
 
 from tuner.bench.cards import Card
@@ -46,10 +46,11 @@ class DaskHosts(Hosts):
         # Through the scheduler, each call would cost it a new connection.
         direct = dask.config.get("distributed.client.direct-to-workers") is not False
         try:
-            self._client = Client(self._address, timeout=_CONNECT_S, asynchronous=True, direct_to_workers=direct)
+            self._client = Client(self._address, timeout=_CONNECT_S, asynchronous=True, direct_to_workers=direct)  # type: ignore[no-untyped-call]
             await self._client
         except Exception as error:
-            hint = ". Check the certificates in Dask's distributed.comm.tls" * self._address.startswith("tls:")
+            doubt = self._address.startswith("tls:") and "ConnectionRefused" not in summary(error)
+            hint = ". Check the certificates in Dask's distributed.comm.tls" * doubt
             raise TunerError(f"cannot reach the scheduler at {self._address}: {summary(error)}{hint}") from None
 
     async def present(self) -> Collection[str]:

@@ -62,7 +62,8 @@ class Team:
                     if wanted is self._description:
                         self.ready = [*self.ready, link]
                 else:
-                    await asyncio.wait([link.lost, self._changed()], return_when=asyncio.FIRST_COMPLETED)
+                    news: list[asyncio.Future[Any]] = [link.lost, self._changed()]
+                    await asyncio.wait(news, return_when=asyncio.FIRST_COMPLETED)
         finally:
             self._open.remove(link)
             self.ready = [other for other in self.ready if other is not link]
