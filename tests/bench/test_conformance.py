@@ -82,6 +82,7 @@ def test_a_race_keeps_its_order_and_names_who_failed(bench):
 
 
 def test_the_full_gate(bench):
+    bench.anticipate(TASK, FAST)
     assert [bench.check(TASK, config).result().status for config in (FAST, WRONG)] == ["ok", "wrong"]
 
 

@@ -17,7 +17,7 @@ from tuner.search.journal import Journal
 from tuner.search.loop import Budget
 from tuner.workload.plan import Job
 
-from .rig import A100, H100, assert_each_once, latency_of, run_search, simulated, write_hill
+from .rig import A100, H100, assert_each_once, latency_of, run_search, simulated, wait_until, write_hill
 
 TRIALS = 4 * 6 * 6
 WINNERS = [{"A": n, "B": 2} for n in range(4)]
@@ -205,3 +205,17 @@ def test_each_kind_gets_its_own_results_and_resumes(machines, tmp_path, capsys, 
     assert tune(7) == [(H100, 7, 5)] * 4 + [(A100, 7, 5)] * 4
     assert Counter(trial.task.gpu for _, trial in Journal(tmp_path / "store").read()) == {H100: 28, A100: 28}
     assert Counter(result.task.gpu for result in runs) == {H100: 8, A100: 8}
+
+
+def test_what_the_full_gate_needs_is_compiled_ahead_where_the_finals_will_be(machines):
+    for host in "ab":
+        machines.add(host, (H100, 1.0))
+    with Fleet(machines, "h100", print) as fleet:
+        (crew,) = fleet.crews(dict.fromkeys(fleet.kinds(), 10.0), 0, [])
+        workload = crew.load(Job("replay:hill"))
+        bench, task = crew.bench(workload.description), workload.tasks[0]
+        bench.anticipate(task, WINNERS[0])
+        wait_until(lambda: any(call[2] == "build" for call in machines.calls))
+        assert bench.check(task, WINNERS[0]).result().ok
+    (built, checked) = [call[0] for call in machines.calls if call[2] in ("build", "check")]
+    assert built == checked

@@ -70,6 +70,13 @@ class ClusterBench(Bench):
     def check(self, task: Task, config: Config) -> Future[Measurement]:
         return self._team.submit(self._check(task, config))
 
+    def anticipate(self, task: Task, config: Config) -> None:
+        async def compile_at_home() -> None:
+            with suppress(NodeLost):
+                await (await self._home(task)).link.call(None, "anticipate", task, config)
+
+        self._team.submit(compile_at_home())
+
     def _usable(self) -> list[Link]:
         return [link for link in self._team.ready if link is not self._quarantine.ward]
 

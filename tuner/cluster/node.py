@@ -26,6 +26,7 @@ from tuner.cluster.orders import Delivery, NodeLost, Order, Report, Setup
 from tuner.cluster.shipping import Unpacked
 from tuner.core.errors import TunerError, summary
 from tuner.core.measurement import Measurement
+from tuner.core.task import Config, Task
 from tuner.workload.plan import Job
 
 _LONGEST_WAIT_S = 1.0  # for news; an empty report shows that the node is alive
@@ -123,6 +124,9 @@ class Node:
         description = self._shops[0].ask("describe", self._files.here(target))
         self._benches = [LocalBench(shop, description) for shop in self._shops]
         return self._at_home(description), self._benches[0].rounds
+
+    def anticipate(self, task: Task, config: Config) -> None:
+        self._benches[0].anticipate(task, config)  # the cards share their binaries
 
     def _at_home(self, description: Description) -> Description:
         origin = replace(description.origin, file=self._files.at_home(description.origin.file))
