@@ -58,6 +58,21 @@ def test_the_race_overrules_a_lucky_trial():
     assert (result.latency_us, result.default_us, result.baseline_us) == pytest.approx((10, 30, 20), rel=0.02)
 
 
+def test_finals_start_again_when_their_card_is_lost():
+    class Moved(Rigged):
+        races = 0
+
+        def race(self, *args):
+            self.races += 1
+            self.true_us = [30, 10, 10] if self.races == 1 else [60, 21, 20]
+            future = super().race(*args)
+            future._result = replace(future.result(), card="first" if self.races == 1 else "second")
+            return future
+
+    (result,) = search(Moved(table([30, 10, 10.5])))
+    assert (result.config, result.latency_us, result.intervals["latency_us"]) == ({"B": 2}, 20, (20, 20))
+
+
 def test_the_default_wins_a_tie():
     (result,) = search(Rigged(table([10.3, 10]), true_us=[10.01, 10], noise=0.02))
     assert result.config == {"B": 0}

@@ -88,6 +88,8 @@ def _heats(
         if heat > 1 and len(kept) == 1:
             break
         race: Race = yield bench.race(tally.problem.task, [e.config for e in running], bench.rounds * (heat + 1), True)
+        if heat and race.card != standings.last.card:  # that card was lost, and two cards' samples do not mix
+            return (yield from _heats(bench, tally, [_Entrant(e.config) for e in entrants if e.samples], reject))
         for position, failure in race.failures.items():
             reject(running[position].config, failure)
         for entrant, samples in zip(running, race.samples, strict=True):
