@@ -9,7 +9,8 @@ import triton.language as tl
 import tuner
 
 from ._products import corner
-from ._tiles import addressable, cdiv, cut_groups, describe, find_group, needs_small_tiles, power_of_2, steps_over
+from ._sizes import cdiv, power_of_2
+from ._tiles import addressable, cut_groups, describe, find_group, needs_small_tiles, steps_over
 
 
 @triton.jit

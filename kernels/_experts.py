@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from ._products import corner
-from ._tiles import cdiv, cut_groups, find_group, power_of_2, steps_over
+from ._sizes import cdiv, power_of_2
+from ._tiles import cut_groups, find_group, steps_over
 
 
 @triton.jit(do_not_specialize=["slots"])

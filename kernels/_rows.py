@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ._sizes import power_of_2
+
 VECTOR = tl.constexpr(8)
 
 
@@ -83,11 +85,6 @@ def is_ragged(N: int) -> bool:
 def eviction(stream: bool) -> str:
     """Data that is read for the last time can leave the caches first, which keeps the output there."""
     return "evict_first" if stream else ""
-
-
-def power_of_2(size: int) -> int:
-    """The least one that is no smaller. Triton's own gives 0 for 0."""
-    return 1 << max(size - 1, 0).bit_length()
 
 
 def plain_tile(M: int, N: int, widest: int) -> dict[str, int]:

@@ -7,15 +7,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-
-def cdiv(size: int, step: int) -> int:
-    """Triton's own takes a microsecond on the host."""
-    return -(-size // step)
-
-
-def power_of_2(size: int) -> int:
-    """The least one that is no smaller."""
-    return 1 << max(size - 1, 0).bit_length()
+from ._sizes import cdiv
 
 
 def needs_small_tiles(dtype: torch.dtype, *widths: int) -> bool:

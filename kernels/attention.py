@@ -11,7 +11,8 @@ import tuner
 
 from ._attention import attend, merge
 from ._checks import check_tensors
-from ._tiles import addressable, cdiv, describe, power_of_2
+from ._sizes import cdiv, power_of_2
+from ._tiles import addressable, describe
 
 _MAX_D = 256
 _MAX_SPLITS = 64

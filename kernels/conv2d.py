@@ -13,7 +13,8 @@ from ._batched import default_tiles, multiply
 from ._checks import check_tensors
 from ._convolution import correlate, gather
 from ._geometry import Geometry, Pair, channels_last, empty_image, geometry, random_image, sides
-from ._tiles import cdiv, sum_splits
+from ._sizes import cdiv
+from ._tiles import sum_splits
 
 Tensor = torch.Tensor
 Sizes = Sequence[int]

@@ -11,18 +11,8 @@ import tuner
 
 from ._checks import check_tensors
 from ._exponentials import MINUS_INFINITY, fold_exponentials
-from ._rows import (
-    as_rows,
-    bodies,
-    body_tile,
-    edge_tile,
-    eviction,
-    is_ragged,
-    load_tile,
-    power_of_2,
-    share_of,
-    split_tile,
-)
+from ._rows import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
+from ._sizes import power_of_2
 from ._sweep import empty_summary
 
 _REDUCTIONS = ("mean", "sum", "none")

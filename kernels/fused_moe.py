@@ -12,7 +12,8 @@ import tuner
 
 from ._checks import check_tensors
 from ._experts import run_experts
-from ._tiles import check_indices, needs_small_tiles, power_of_2
+from ._sizes import power_of_2
+from ._tiles import check_indices, needs_small_tiles
 
 Tensor = torch.Tensor
 # Imported by name, so that this template's source hash is the same with vLLM and without it.

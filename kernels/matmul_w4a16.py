@@ -13,7 +13,8 @@ import tuner
 from ._checks import check_tensors
 from ._nibbles import LEVELS, check_format, pack_w4, unpack_w4, unpacking_ptx
 from ._products import corner
-from ._tiles import cdiv, power_of_2, steps_over, sum_splits
+from ._sizes import cdiv, power_of_2
+from ._tiles import steps_over, sum_splits
 
 __all__ = ["matmul_w4a16", "pack_w4"]
 

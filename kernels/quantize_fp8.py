@@ -11,7 +11,8 @@ import tuner
 
 from . import _sweep
 from ._checks import check_tensors
-from ._rows import as_rows, eviction, power_of_2, rows_shape
+from ._rows import as_rows, eviction, rows_shape
+from ._sizes import power_of_2
 from ._sweep import SIZES, sweep
 
 Block = tuple[int, int] | None

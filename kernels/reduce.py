@@ -12,18 +12,8 @@ from torch import Tensor
 import tuner
 
 from ._checks import check_tensors
-from ._rows import (
-    as_rows,
-    bodies,
-    body_tile,
-    edge_tile,
-    eviction,
-    is_ragged,
-    load_tile,
-    power_of_2,
-    share_of,
-    split_tile,
-)
+from ._rows import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
+from ._sizes import power_of_2
 
 _OPS: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "argmax": torch.argmax}
 _NOWHERE = tl.constexpr(2**31 - 1)

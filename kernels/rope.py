@@ -10,7 +10,8 @@ from torch import Tensor
 import tuner
 
 from ._checks import check_tensors
-from ._rows import eviction, power_of_2
+from ._rows import eviction
+from ._sizes import power_of_2
 
 _WIDEST = 1024
 

@@ -13,6 +13,7 @@ from tuner.core.task import Task
 from tuner.search.culprits import shared_values
 from tuner.search.finals import interval
 from tuner.search.loop import Budget, Listener, Search
+from tuner.search.sampler.exhaustive import Exhaustive
 from tuner.search.sampler.registry import make_strategy
 
 TASK, OTHER = (Task("k", "card", "float16", {"N": n}) for n in (1, 2))
@@ -129,6 +130,22 @@ def test_the_favourites_checks_are_anticipated_once_a_task_is_settling():
     strategy.settling = lambda task: len(made.trials()) == 5
     made.run()
     assert anticipated == [4, 2]
+
+
+def test_a_task_that_closed_early_meets_the_later_winners():
+    class Hasty(Exhaustive):
+        def settled(self, task):
+            return task == TASK
+
+        def ask(self, quota, room):
+            return super().ask({task: left for task, left in quota.items() if task == OTHER}, room)
+
+    bench, heard = Rigged(table([30, 20, 10]) + table([30, 20, 10], OTHER)), []
+    problems, listener = [replace(problem, default={"B": 0}) for problem in bench.problems], Listener()
+    listener.result = lambda result: heard.append((result.task, result.config["B"]))
+    results = Search(bench, problems, Hasty(problems, 0), Budget(), listener).run()
+    assert [(result.config, result.trials) for result in results] == [({"B": 2}, 2), ({"B": 2}, 3)]
+    assert heard == [(TASK, 0), (OTHER, 2), (TASK, 2)]
 
 
 def test_a_deadline_that_has_passed_still_gives_a_winner():

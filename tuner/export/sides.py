@@ -54,7 +54,8 @@ def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]
         found = [key for key in searches if key == text or (len(text) >= _LEAST_PREFIX and key.startswith(text))]
     if len(found) != 1:
         raise TunerError(f"{text} is no config file, and names no one GPU or search. {_offer(gpus, searches)}")
-    return _recorded("search", found[0], searches[found[0]])
+    last = {(run.origin.template, run.result.task): run for run in searches[found[0]]}  # finals may have run twice
+    return _recorded("search", found[0], list(last.values()))
 
 
 def _recorded(kind: Literal["gpu", "search"], name: str, runs: Sequence[Run]) -> Side:

@@ -23,6 +23,8 @@ _FIRST_LEG = 0.45  # of a time budget; the first finals then show how long the l
 _CLOSE_ENOUGH = 0.04  # of a time budget
 _HOPELESS = 200  # failures with no pass, after which a search with no budget gives a task up
 _FAVOURITES = 2  # on an H100, one of a shape's two fastest trials won 21 of 23 finals
+_MAX_BORROWED = 32  # winners tried in the second look, so that its cost grows only with the tasks
+_WORTH_FINALS = 1.015
 _MAX_HISTORY = 4000  # stored trials of other tasks that the sampler learns from
 
 _Finals = Generator[Future[Any], Any, Result]
@@ -85,6 +87,8 @@ class Search:
             self._start_given_configs()
             if self._budget.deadline is None:
                 self._leg(math.inf, math.inf)
+                if self._budget == Budget():
+                    self._second_look()
             else:
                 self._run_until(self._budget.deadline)
         finally:
@@ -103,6 +107,21 @@ class Search:
                 if key not in tally.trials and (config == tally.problem.default or self._quota(task) != 0):
                     self._strategy.expect(task, config)
                     self._submit(task, config)
+
+    def _second_look(self) -> None:
+        """A task that closed early has not met the winners that others found later."""
+        won = {task: tally for task, tally in self._tallies.items() if tally.outcome and tally.outcome.config}
+        winners = {key_of(c): c for tally in won.values() if tally.outcome and (c := tally.outcome.config)}
+        best_us = {task: tally.best_us for task, tally in won.items()}
+        for task, tally in won.items():
+            for key, config in list(winners.items())[-_MAX_BORROWED:]:
+                if key not in tally.trials and tally.may_try(config):
+                    self._submit(task, config)
+        while self._trials:
+            self._collect()
+        self._open = {task: tally for task, tally in won.items() if tally.best_us * _WORTH_FINALS < best_us[task]}
+        self._spent.update(self._open)
+        self._leg(math.inf, math.inf)
 
     def _run_until(self, deadline: float) -> None:
         """Searches in legs, each closed by finals. Once every task has a winner, later finals can be cut short."""

@@ -1,5 +1,6 @@
 """What is known about one task so far."""
 
+import math
 from dataclasses import replace
 
 from tuner.bench.interface import Problem
@@ -31,6 +32,10 @@ class Tally:
         latency = measurement.latency_us
         if latency is not None and (not self.curve or latency < self.curve[-1][1]):
             self.curve.append((len(self.trials), latency))
+
+    @property
+    def best_us(self) -> float:
+        return min((t.measurement.latency_us or math.inf for t in self.trials.values()), default=math.inf)
 
     def ranked(self) -> list[Trial]:
         """The configs that have passed, fastest first."""
