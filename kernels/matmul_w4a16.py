@@ -61,6 +61,10 @@ def _w4a16(
             seen = (ks < tl.minimum(K, last * G) - group * G)[:, None] & (rows < M)[None, :]
             values = tl.load(x + group * G + x_at, seen, 0.0)
             total = tl.dot(_unpack(words, factors[:, None], PTX, TABLE), values, total, input_precision="ieee")
+        if PTX is not None:
+            # Triton would unpack the next weights into registers that Hopper's matrix instructions are still reading
+            # (triton-lang/triton#9433). Touching the sums makes it wait for those.
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)
     places = (tl.program_id(1).to(tl.int64) * M + rows)[None, :] * N + cols[:, None]
     tl.store(out + places, total.to(out.dtype.element_ty), (rows < M)[None, :] & (cols < N)[:, None])
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 from tuner.workload.kernel_target import builtin_kernels
 
+from .hazards import overwrites_registers_in_use
+
 
 def test_every_kernel_compiles_for_ampere_hopper_and_blackwell(python, tmp_path):
     # Optimising the machine code takes time, and decides nothing here.
@@ -12,3 +14,6 @@ def test_every_kernel_compiles_for_ampere_hopper_and_blackwell(python, tmp_path)
     assert [line for line in report if line["problem"]] == []
     wanted = {(kernel, arch) for kernel in builtin_kernels() for arch in ("sm_80", "sm_90", "sm_100")}
     assert {(line["kernel"], line["arch"]) for line in report} == wanted
+    compiled = {path: path.read_text() for path in (tmp_path / "cache").glob("*/*.ttgir")}
+    assert any("warp_group_dot" in text for path, text in compiled.items() if path.stem == "_w4a16")
+    assert [path.stem for path, text in compiled.items() if overwrites_registers_in_use(text)] == []
