@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 from tuner.core.errors import NoValidConfig, TunerError
 
 if TYPE_CHECKING:
+    from tuner.capture.pinning import pin
     from tuner.runtime.device import gpu_of
     from tuner.runtime.kernel import template
 
 __version__ = "0.1.0"
-__all__ = ["NoValidConfig", "TunerError", "gpu_of", "template"]
+__all__ = ["NoValidConfig", "TunerError", "gpu_of", "pin", "template"]
 
-# These need torch, which takes seconds to import and which the command's own process never uses.
-_LAZY = {"gpu_of": "tuner.runtime.device", "template": "tuner.runtime.kernel"}
+# Most of these need torch, which takes seconds to import and which the command's own process never uses.
+_LAZY = {"gpu_of": "tuner.runtime.device", "pin": "tuner.capture.pinning", "template": "tuner.runtime.kernel"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 import triton
 
@@ -12,13 +13,17 @@ from tuner.bench.description import Description, Resolved
 from tuner.bench.health import driver_version
 from tuner.bench.loading import load, users_code
 from tuner.bench.meta_inputs import bytes_in, shaped_inputs
+from tuner.core.domain import RuleDomain
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError, choices
 from tuner.core.result import Origin
+from tuner.core.space import facts_of
 from tuner.core.task import Config, Shape, Task, text_of
-from tuner.core.template import call_with
+from tuner.core.template import Template, call_with
 from tuner.runtime.device import set_meta_gpu
 from tuner.runtime.kernel import leading_tensor
+
+_MAX_PRUNED = 20_000  # configs of one shape that are offered to a pruner
 
 
 class Describer:
@@ -66,7 +71,17 @@ class Describer:
                 default = template.default_for(shape, actual, self._gpu)
             flops = template.flops and float(call_with(template.flops, shape, "flops"))
             task = Task(template.name, self._gpu.name, dtype_name(actual), shape)
-            return Resolved(task, default, flops, bytes_in(arguments))
+            first = call_with(template.first, shape, "first") if template.first else ()
+            return Resolved(task, default, flops, bytes_in(arguments), first, self._allowed(template, task, default))
+
+    def _allowed(self, template: Template, task: Task, default: Config) -> list[Config] | None:
+        """The configs that the template's own code keeps, if it has a say. With none, the default is all there is."""
+        if template.prune is None:
+            return None
+        domain = RuleDomain(template.space.for_arch(self._gpu.arch), facts_of(task.shape, task.dtype, self._gpu))
+        rows, _ = domain.candidates(_MAX_PRUNED, np.random.default_rng(0))
+        kept = call_with(template.prune, {**task.shape, "configs": map(domain.decode, rows)}, "prune")
+        return None if kept is None else kept or [default]
 
     def chosen(self, target: str, task: Task) -> tuple[Config | str, list[str]]:
         """The config that a call would use, or why there is none; and the runtime's warnings."""

@@ -1,8 +1,10 @@
 """What the command's process knows of a template, whose code only workers load."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.core.capture_file import CAPTURED
 from tuner.core.result import Origin
 from tuner.core.space import Space
 from tuner.core.task import Config, Shape, Task
@@ -19,6 +21,10 @@ class Description:
     exact: tuple[str, ...]
     settable: frozenset[str] | None  # as in `Template`
 
+    @property
+    def captured(self) -> bool:
+        return self.origin.template.startswith(CAPTURED)
+
 
 @dataclass(frozen=True)
 class Resolved:
@@ -28,3 +34,5 @@ class Resolved:
     default: Config
     flops: float | None
     input_bytes: int
+    first: Sequence[Config] = ()  # to try before any proposal
+    allowed: Sequence[Config] | None = None  # where code decides that, and not the rules alone

@@ -10,6 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from tuner.capture.template import Captured
+from tuner.core.capture_file import CAPTURED, SUFFIX, split_target
 from tuner.core.errors import TunerError, choices, summary
 from tuner.core.template import module_name
 from tuner.runtime.kernel import Kernel
@@ -33,9 +35,13 @@ def _is_users(file: str) -> bool:
 
 
 @cache
-def load(target: str) -> Kernel:
-    """`target` is `module:name` or `/absolute/file.py:name`."""
+def load(target: str) -> Kernel | Captured:
+    """`target` is `module:name`, `/absolute/file.py:name` or `/absolute/NAME.capture:name`."""
     place, _, name = target.rpartition(":")
+    if place.startswith(CAPTURED):
+        raise TunerError(f"{name} was captured from a program, and only its capture can run it: name NAME{SUFFIX}")
+    if split_target(target):
+        return Captured(Path(place), name)
     with users_code(f"cannot import {place}"):
         if place.endswith(".py"):
             module = _import_file(Path(place))

@@ -27,6 +27,7 @@ def check(
     from tuner.bench.problems import load_workload
     from tuner.bench.workshop import Workshop
     from tuner.cli.console import note, say, warn
+    from tuner.cli.launches import note_left_alone
     from tuner.cli.rejections import note_rejections
     from tuner.cli.table import print_results
     from tuner.core.task import text_of
@@ -35,6 +36,7 @@ def check(
     options.check_positive("--timeout", timeout)
     card = choose_card(gpu)
     plan = read_plan(target, card.gpu.arch, shape or [], shapes, dtype or [])
+    note_left_alone(target)
     results = []
     with Workshop(card, timeout, seed) as shop:
         for workload in [load_workload(shop, job) for job in plan.jobs]:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import tuner
+from tuner.cli.capture import PASS_THROUGH, capture, run
 from tuner.cli.check import check
 from tuner.cli.compare import compare
 from tuner.cli.console import error
@@ -25,6 +26,8 @@ from tuner.core.errors import TunerError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (search, check, replay, show, export, verify, compare, report, ui, kernels, doctor):
     app.command()(command)
+app.command(context_settings=PASS_THROUGH)(capture)
+app.command(context_settings=PASS_THROUGH)(run)
 
 
 def _print_version(wanted: bool) -> None:

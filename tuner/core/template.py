@@ -38,6 +38,9 @@ class Template:
     vary: tuple[str | int, ...] | None = None
     flops: Function | None = None
     outputs: Function | None = None
+    # Only a captured kernel has these. Each takes the dimensions that it names.
+    first: Function | None = None  # the configs to try before any proposal
+    prune: Function | None = None  # those of `configs` that may run, or None for all
 
     @cached_property
     def file(self) -> Path:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tuner.bench.cards import Card, choose_card, find_cards
 from tuner.bench.description import Description
+from tuner.core.capture_file import CAPTURED
 from tuner.core.config_file import ConfigFile
 from tuner.core.errors import TunerError
 from tuner.core.gpu import INTERPRETER
@@ -13,6 +14,8 @@ from tuner.workload.kernel_target import builtin_kernels, resolve_kernel
 
 def template_target(owner: Owner, typed: str) -> str:
     """What a worker loads. `typed` is how the user named the kernel."""
+    if owner.template.startswith(CAPTURED):
+        raise TunerError(f"{owner.kernel} was captured from a program, and exports only as plain config files")
     if owner.is_builtin:
         return builtin_kernels()[owner.kernel]
     return resolve_kernel(typed, Path()) if ":" in typed else owner.target

@@ -2,11 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from tuner.core.capture_file import read_capture, split_target
 from tuner.core.errors import TunerError
 from tuner.core.gpu import name_matches
 from tuner.tracking.owner import Owner, Stamp, find_owner, owners
 from tuner.tracking.run import Run
+from tuner.workload.kernel_target import user_path
 
 
 @dataclass(frozen=True)
@@ -20,10 +23,18 @@ class Standing:
 
 
 def standings(runs: Sequence[Run], kernel: str | None, gpu: str | None) -> list[Standing]:
-    """From runs that are oldest first. With no `kernel`, of all kernels."""
+    """From runs that are oldest first. With no `kernel`, of all kernels; with a capture, of its own."""
     stamps = [Stamp.of(run.origin, run.result.task) for run in runs]
     known = owners(stamps)
-    wanted = set(known.values()) if kernel is None else {find_owner(kernel, known)}
+    wanted: set[Owner | None]
+    if kernel and (captured := split_target(kernel)):
+        capture = read_capture(user_path(captured[0], Path()))
+        kernels = capture.kernels if captured[1] is None else [capture.kernel(captured[1])]
+        own = {(each.identity, each.source) for each in kernels}
+        kept = [i for i, run in enumerate(runs) if (run.origin.template, run.origin.source) in own]
+        runs, stamps, wanted = [runs[i] for i in kept], [stamps[i] for i in kept], set(known.values())
+    else:
+        wanted = set(known.values()) if kernel is None else {find_owner(kernel, known)}
     groups: dict[tuple[Owner, str], list[Run]] = {}
     for stamp, run in zip(stamps, runs, strict=True):
         if known[stamp] in wanted:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tuner.core.capture_file import split_target
 from tuner.core.task import key_of
+from tuner.workload.capture_target import capture_jobs
 from tuner.workload.kernel_target import builtin_kernels, resolve_kernel, user_path
 from tuner.workload.plan import Job, Plan, Request
 from tuner.workload.retune import retune_job
@@ -17,8 +19,11 @@ __all__ = ["builtin_kernels", "read_plan"]
 
 def read_plan(target: str, arch: str, shapes: Sequence[str], shapes_file: Path | None, dtypes: Sequence[str]) -> Plan:
     """What to tune. Shapes and dtypes that are given replace those of a study or a config file."""
-    plan = _read_target(target, arch)
+    captured = split_target(target)
+    plan = Plan([]) if captured else _read_target(target, arch)
     requests = distinct([*map(parse_shape, shapes), *(read_shape_file(shapes_file) if shapes_file else [])])
+    if captured:
+        return Plan(capture_jobs(user_path(captured[0], Path()), captured[1], arch, requests, parse_dtypes(dtypes)))
     jobs = [_override(job, requests, parse_dtypes(dtypes)) for job in plan.jobs]
     return replace(plan, jobs=[job for i, job in enumerate(jobs) if job not in jobs[:i]])
 

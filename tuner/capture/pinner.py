@@ -1,0 +1,75 @@
+"""Runs in the pinned program: launches each known shape with its winner, and all else as the author would."""
+
+from collections.abc import Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tuner.capture.arguments import first_tensor
+from tuner.capture.hooks import Route
+from tuner.capture.ledger import Ledger
+from tuner.capture.pins import pin_files, pins_of
+from tuner.capture.site import ID, Args, Kwargs, Site
+from tuner.core.config_file import Entry
+from tuner.core.errors import summary
+from tuner.core.gpu import INTERPRETER
+from tuner.core.task import text_of
+from tuner.runtime.device import gpu_of
+
+# A service that sees a new length with each request must not grow for ever.
+_MAX_REMEMBERED = 4096
+
+
+class Pinner:
+    def __init__(self, session: Path, folders: list[str]) -> None:
+        self._ledger = Ledger(session)
+        self._folders = [Path(folder) for folder in folders]
+        self._pins = cache(lambda name, source, gpu: pins_of(self._folders, name, source, gpu))
+        self._slots: dict[tuple[Any, ...], int] = {}
+
+    def route(self, site: Site) -> Route:
+        counts, key, run = self._ledger.counts, site.key, site.run
+        decided: dict[Hashable, tuple[int, Route | None]] = {}
+
+        def launch(args: Args, kwargs: Kwargs) -> Any:
+            try:
+                found = decided.get(facts := key(args, kwargs))
+                if found is None:
+                    if len(decided) >= _MAX_REMEMBERED:
+                        decided.clear()
+                    found = decided[facts] = self._decide(site, args, kwargs)
+            except Exception:  # these are no real tensors, or the call is one that Triton will refuse
+                return run(*args, **kwargs)
+            counts[found[0]] += 1
+            return found[1](args, kwargs) if found[1] else run(*args, **kwargs)
+
+        return launch
+
+    def _decide(self, site: Site, args: Args, kwargs: Kwargs) -> tuple[int, Route | None]:
+        """The count that such launches add to, and their pin."""
+        gpu = (INTERPRETER if site.interpreted else gpu_of(first_tensor(site.named(args, kwargs)))).name
+        pins: dict[str, Entry] = self._pins(site.name, site.source, gpu)
+        about = {"kernel": site.name, "source": site.source, "gpu": gpu}
+        if not pins:
+            return self._slot(about, miss=self._why_none(site, gpu)), None
+        id = str(site.shape(args, kwargs)[ID])
+        if id not in pins:
+            return self._slot(about, miss="shapes that were not tuned"), None
+        try:
+            route = site.pinned(pins[id].config, args, kwargs)
+        except Exception as error:
+            miss = f"its pin {text_of(pins[id].config)} fails: {summary(error, 200)}"
+            return self._slot(about, miss=miss), None
+        return self._slot(about, hit=id), route
+
+    @cache  # noqa: B019 (a process has one pinner)
+    def _why_none(self, site: Site, gpu: str) -> str:
+        files = pin_files(self._folders, gpu, site.name) if site.module != "inductor" else ()
+        edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
+        return "edited since it was tuned" if edited else "not tuned on this card"
+
+    def _slot(self, about: dict[str, str], **outcome: str) -> int:
+        key = (*about.values(), *outcome.items())
+        if key not in self._slots:
+            self._slots[key] = self._ledger.note(**about, **outcome)
+        return self._slots[key]

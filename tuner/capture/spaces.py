@@ -1,0 +1,80 @@
+"""The space of a captured kernel. It follows from what the author varies, and never from a name."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tuner.core.task import Config, Value
+
+_WARPS = (1, 2, 4, 8, 16, 32)
+# Elements of an Inductor tile for each thread. Fewer leave threads idle, and more spill and take long to compile.
+_FEWEST, _MOST = 1, 128
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a kernel's text, and that of the functions that it calls, shows."""
+
+    loops: bool
+    dots: bool
+    atomics: bool
+    casts_to_pointer: bool
+
+    @classmethod
+    def of(cls, sources: Iterable[str]) -> "Traits":
+        text = re.sub(r'(?s)""".*?"""|#[^\n]*', "", "\n".join(sources))
+        patterns = (r"\n\s*(for|while)\b", r"\bdot(_scaled)?\(", r"\batomic_add\(", r"\bpointer_type\(")
+        return cls(*(bool(re.search(pattern, text)) for pattern in patterns))
+
+
+@dataclass(frozen=True)
+class Proposal:
+    values: dict[str, list[Value]]
+    rules: list[str]
+
+
+def in_order(values: Iterable[Value]) -> list[Value]:
+    return sorted(set(values), key=lambda v: (0, v, "") if isinstance(v, int | float) else (1, 0, str(v)))
+
+
+def triton_space(authors: Sequence[Config], traits: Traits) -> Proposal:
+    """Launch options, and one step more on each side of the powers of two that the author tries."""
+    wider: dict[str, Sequence[Value]] = {
+        "num_warps": _WARPS[:-1] if traits.dots else _WARPS,
+        "num_stages": (1, 2, 3, 4, 5) if traits.loops and traits.dots else (),  # it pipelines only a dot's loads
+        "maxnreg": (None, 128) if traits.dots else (None, 32, 64),
+        "num_ctas": (),
+    }
+    values = {}
+    for name in authors[0]:
+        own = {config[name] for config in authors}
+        sizes = [value for value in own if type(value) is int and value > 0 and value.bit_count() == 1]
+        if name in wider:
+            own |= set(wider[name])
+        elif len(sizes) == len(own) > 1:
+            least = 16 if traits.dots and min(sizes) >= 16 else 1  # the smallest side of a dot
+            own |= set(_powers(max(min(sizes) // 2, least), max(sizes) * 2))
+        values[name] = in_order(own)
+    return Proposal(values, [])
+
+
+def inductor_space(authors: Sequence[Config], limits: Mapping[str, tuple[int, int]], whole_rows: int) -> Proposal:
+    """Each block between its limits. A tile also spans the `whole_rows` elements that are reduced without a loop."""
+    values: dict[str, list[Value]] = {name: in_order(config[name] for config in authors) for name in authors[0]}
+    for name, (least, most) in limits.items():
+        values[name] = in_order([*values[name], *_powers(least, most)])
+    values["num_warps"] = in_order([*values["num_warps"], *_WARPS])
+
+    def per_thread(config: Mapping[str, Value]) -> float:
+        sizes = [float(config[name] or 1) for name in (*limits, "num_warps")]
+        return whole_rows * math.prod(sizes[:-1]) / (32 * sizes[-1])
+
+    loads = [*map(per_thread, authors)]
+    tile = " * ".join([str(whole_rows), *limits])
+    fewest, most = min(_FEWEST, *loads), max(_MOST, *loads)
+    return Proposal(values, [f"{tile} >= {32 * fewest} * num_warps", f"{tile} <= {32 * most} * num_warps"])
+
+
+def _powers(least: int, most: int) -> list[int]:
+    return [2**power for power in range(most.bit_length()) if 2**power >= least]

@@ -1,0 +1,134 @@
+"""A capture's folder: `capture.json` lists the launches, and `data/` holds their bytes."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuner.core.errors import TunerError, choices
+from tuner.core.files import check_format, read_text, write_atomically
+from tuner.core.task import Config, Shape, Value
+
+FORMAT = 1
+SUFFIX = ".capture"
+INDEX = "capture.json"
+DATA = "data"
+# Starts the identity of a captured template. No module can have such a name.
+CAPTURED = "captured-from."
+_MAX_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor argument. Arguments that alias each other name the same storage."""
+
+    storage: int
+    dtype: str
+    shape: list[int]
+    stride: list[int]
+    offset: int
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What it takes to launch again."""
+
+    recipe: str  # the file with the kernel's code, its grid and its other arguments
+    storages: list[tuple[str, int]]  # each one's file and size
+    views: dict[str, View]
+    default: Config  # what the program ran
+    authors: list[Config]
+    constants: Config  # the `constexpr` arguments that the host code gave
+
+
+@dataclass(frozen=True)
+class Launch:
+    shape: Shape
+    dtype: str
+    count: int
+    time_us: float | None = None  # of one
+    recording: Recording | None = None
+    reason: str | None = None  # why there is no recording
+
+    @property
+    def total_us(self) -> float:
+        return self.count * (self.time_us or 0.0)
+
+
+@dataclass(frozen=True)
+class CapturedKernel:
+    name: str  # the function's, with a piece of `source` if the capture has a namesake
+    module: str
+    source: str
+    launches: list[Launch]  # hottest first
+    values: dict[str, list[Value]] = field(default_factory=dict)
+    rules: list[str] = field(default_factory=list)
+
+    @property
+    def identity(self) -> str:
+        return f"{CAPTURED}{self.module}:{self.name}"
+
+    @property
+    def recorded(self) -> list[Launch]:
+        return [launch for launch in self.launches if launch.recording]
+
+
+@dataclass(frozen=True)
+class Capture:
+    python: str  # its version: a recipe holds bytecode
+    path: list[str]  # the program's `sys.path`, for what a recipe holds by name
+    kernels: list[CapturedKernel]  # hottest first
+
+    def kernel(self, name: str) -> CapturedKernel:
+        for kernel in self.kernels:
+            if kernel.name == name:
+                return kernel
+        raise TunerError(
+            f"the capture has no kernel {name!r:.80}; {choices(name[:80], (k.name for k in self.kernels))}"
+        )
+
+
+def split_target(target: str) -> tuple[str, str | None] | None:
+    """The folder and the kernel of `NAME.capture[:kernel]`, or None for any other target."""
+    if target.rstrip("/").endswith(SUFFIX):
+        return target, None
+    place, _, name = target.rpartition(":")
+    # `package.capture:name` may be a module's template.
+    return (place, name) if place.rstrip("/").endswith(SUFFIX) and Path(place).expanduser().is_dir() else None
+
+
+def read_capture(folder: Path) -> Capture:
+    path = folder / INDEX
+    if not path.is_file():
+        problem = (
+            f"{folder} is not a capture: it has no {INDEX}" if folder.exists() else f"there is no capture {folder}"
+        )
+        raise TunerError(f"{problem}. To make one: tuner capture -o NAME{SUFFIX} -- COMMAND")
+    try:
+        data = json.loads(read_text(path, _MAX_BYTES))
+        check_format(path, data.get("format"), FORMAT)
+        kernels = [
+            CapturedKernel(k["name"], k["module"], k["source"], [*map(_launch, k["launches"])], k["values"], k["rules"])
+            for k in data["kernels"]
+        ]
+        return Capture(data["python"], data["path"], kernels)
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
+        raise TunerError(f"{path} is damaged ({type(error).__name__}: {error}); capture the program again") from None
+
+
+def write_capture(folder: Path, capture: Capture) -> None:
+    write_atomically(folder / INDEX, json.dumps({"format": FORMAT, **asdict(capture)}).encode())
+
+
+def recording_from(data: dict[str, Any]) -> Recording:
+    views = {
+        label: View(view["storage"], view["dtype"], view["shape"], view["stride"], view["offset"])
+        for label, view in data["views"].items()
+    }
+    storages = [(file, size) for file, size in data["storages"]]
+    return Recording(data["recipe"], storages, views, data["default"], data["authors"], data["constants"])
+
+
+def _launch(data: dict[str, Any]) -> Launch:
+    recording = data["recording"] and recording_from(data["recording"])
+    return Launch(dict(data["shape"]), data["dtype"], int(data["count"]), data["time_us"], recording, data["reason"])
