@@ -27,7 +27,7 @@ def check_workload(
         chosen, warnings = shop.ask("chosen", workload.description.target, problem.task)
         for text in warnings:
             warn(text)
-        chosen = problem.first[0] if problem.first else chosen
+        chosen = problem.first[0] if problem.first and not workload.description.captured else chosen
         if isinstance(chosen, str) and not exhaustive:
             results[problem.task] = Result(problem.task, "failed", reason=chosen)
             continue

@@ -1,20 +1,15 @@
-"""A launch's arguments: the tensors in them, and the facts that tell one launch from another."""
+"""A launch's arguments, with their tensors taken out and put back."""
 
 import copy
-import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tuner.core.source_hash import source_hash
 from tuner.runtime.kernel import leading_tensor
-
-_PLAIN = frozenset([int, bool, str, type(None)])
 
 
 @dataclass(frozen=True)
@@ -67,33 +62,3 @@ def _mapped(change: Callable[[Any, str], Any], value: Any, label: str) -> Any:
         value.base, value.block_shape = _mapped(change, value.base, label), list(value.block_shape)
         return value
     return change(value, label)
-
-
-def facts(value: Any, exact: bool, constant: bool) -> Hashable:
-    """What counts of an argument. Unless it is `exact`, an integer counts only as far as it changes the binary."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return value if exact or kind is not int else (value == 1, value & 15 == 0, -(2**31) <= value < 2**31)
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride(), value.data_ptr() & 15 == 0, value.device
-    if isinstance(value, float):
-        return value if constant else "float"
-    if isinstance(value, tuple | list):
-        return tuple([facts(item, exact, constant) for item in value])
-    if isinstance(value, TensorDescriptor):
-        # Not its block: that follows the config, and a descriptor that is used again holds the last one.
-        return facts((value.base, value.shape, value.strides, value.padding), True, True)
-    if isinstance(value, TensorWrapper):
-        return str(value.dtype), facts(value.base, exact, constant)
-    return value if isinstance(value, Hashable) else stable_text(value)
-
-
-def stable_text(value: Any) -> str:
-    """Like `repr`, but the same in every process and on every card."""
-    if isinstance(value, tuple | list):
-        return f"({', '.join(map(stable_text, value))})"
-    if isinstance(value, torch.device):
-        return ""
-    if callable(value) and hasattr(value, "arg_names"):  # a kernel, passed to another
-        return f"{value.fn.__name__}-{source_hash(value)[:8]}"
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

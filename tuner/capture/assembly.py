@@ -14,6 +14,7 @@ from tuner.capture.spaces import in_order
 from tuner.core.capture_file import (
     DATA,
     INDEX,
+    INDUCTOR,
     SUFFIX,
     Capture,
     CapturedKernel,
@@ -25,7 +26,7 @@ from tuner.core.errors import TunerError
 from tuner.core.task import key_of
 
 Notes = list[tuple[dict[str, Any], int]]
-_UNSEEN = "no launch of it finished outside a CUDA graph"
+_UNSEEN = "its launch failed, or it ran only inside CUDA graphs"
 
 
 def capture_program(command: Sequence[str], folder: Path, max_bytes: int, max_shapes: int) -> tuple[int, Capture]:
@@ -73,8 +74,7 @@ def assembled(notes: Notes) -> Capture:
     uses = Counter(kernel.name for kernel in kernels)
     # Inductor gives one name to many kernels, so a later program is likely to have a namesake.
     kernels = [
-        replace(k, name=f"{k.name}-{k.source[:6]}") if uses[k.name] > 1 or k.module == "inductor" else k
-        for k in kernels
+        replace(k, name=f"{k.name}-{k.source[:6]}") if uses[k.name] > 1 or k.module == INDUCTOR else k for k in kernels
     ]
     kernels.sort(key=lambda kernel: (-sum(launch.total_us for launch in kernel.launches), kernel.name))
     path = list(dict.fromkeys(entry for process in processes for entry in process["path"]))

@@ -75,10 +75,9 @@ def _run(spec) -> None:  # type: ignore[no-untyped-def]
 
 def _start() -> None:
     folder = os.path.dirname(__file__)  # noqa: PTH120
-    sys.path[:] = [entry for entry in sys.path if entry != folder]
     if active_session() is None and _WORKER not in getattr(sys, "orig_argv", ()):
         join(folder)
-    theirs = PathFinder.find_spec("sitecustomize")
+    theirs = PathFinder.find_spec("sitecustomize", sys.path[sys.path.index(folder) + 1 :])
     if theirs is not None and theirs.loader is not None:
         _run(theirs)
 

@@ -14,7 +14,7 @@ _HEAD_START = 1_000_000  # cycles for which the stream waits while the host queu
 _SLOWEST_HOST_US = 5000.0  # a launch that took the host longer was compiling or tuning
 
 
-def timed(launch: Callable[[], Any], on_card: bool) -> tuple[Any, float | None]:
+def timed(launch: Callable[[], Any], on_card: bool, by_triton: bool) -> tuple[Any, float | None]:
     """What the launch returns, and its microseconds if they are known."""
     if not on_card:
         began = time.perf_counter()
@@ -29,7 +29,7 @@ def timed(launch: Callable[[], Any], on_card: bool) -> tuple[Any, float | None]:
     begin()
     # Triton calls this once it has compiled and tuned, so that even a first launch is timed.
     hooks = knobs.runtime.launch_enter_hook
-    chained = hasattr(hooks, "add")  # a profiler may have put a function of its own there
+    chained = by_triton and hasattr(hooks, "add")  # a profiler may have put a function of its own there
     if chained:
         hooks.add(begin)
     try:

@@ -100,7 +100,8 @@ def _marked(bench: Run) -> Run:
 
     @functools.wraps(bench)
     def marked(autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if autotuner._do_bench is None and import_module("triton").knobs.runtime.interpret:
+        own_timer = autotuner._do_bench or "do_bench" in vars(autotuner)
+        if not own_timer and import_module("triton").knobs.runtime.interpret:
             return [0.0, 0.0, 0.0]  # Triton's timer needs a card, so the first config serves
         inside, thread.inside, thread.benchmarking = thread.inside, True, True
         try:

@@ -19,6 +19,7 @@ from tuner.capture.kernel_text import ExpressionGrid, KernelText
 from tuner.capture.launcher import Launcher, Recipe
 from tuner.capture.site import ID, MAX_SHOWN, Args, Kwargs, Seen, Site, Untunable, digest
 from tuner.capture.spaces import inductor_space
+from tuner.core.capture_file import INDUCTOR
 from tuner.core.task import Config, Shape
 
 _TUNED = ("POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION")
@@ -42,7 +43,7 @@ class InductorSite(Site):
         super().__init__(kernel, run)
         self._full_name = kernel.fn.__name__
         self.name = re.sub(r"_\d+$", "", self._full_name)  # the number is its place in one graph
-        self.module, self.interpreted = "inductor", kernel.triton_interpret
+        self.module, self.interpreted = INDUCTOR, kernel.triton_interpret
         meta = kernel.triton_meta
         aligned = sorted(kernel.fn.arg_names[path[0]] for path, hints in meta["configs"][0].items() if hints)
         self._meta = _Meta(meta["signature"], aligned)
@@ -91,7 +92,7 @@ class InductorSite(Site):
         looped = any(name.startswith("R") for name in limits)
         rows = [hint for prefix, hint in kernel.size_hints.items() if prefix.startswith("r") and not looped]
         space = inductor_space([default, *authors], limits, max(rows, default=1))
-        given = kernel._create_compile_options(best, kernel._create_compile_meta(best))
+        given = {} if self.interpreted else kernel._create_compile_options(best, kernel._create_compile_meta(best))
         options = {name: given[name] for name in _OPTIONS if name in given}
         recipe = Recipe(Launcher(self._text()), args, {**options, "grid": self._grid(default), "warmup": False})
         return Seen(recipe, default, authors, {}, lambda _: space)
@@ -101,6 +102,8 @@ class InductorSite(Site):
         if self.interpreted:
             function, grid = self.kernel.fn, self._grid(config)
             return lambda args, kwargs: function[grid(self.named(args, config))](*args, **blocks)
+        if self.kernel.inductor_meta.get("store_cubin"):
+            raise Untunable("Inductor's C++ wrapper launches it")  # and needs this launch to save its binary
         chosen = triton.Config(blocks, num_warps=config["num_warps"], num_stages=config["num_stages"])
         with self.kernel.lock:
             ready = [launcher for launcher in self.kernel.launchers if _same(launcher.config, chosen)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import triton
 
-from tuner.capture.arguments import stable_text
+from tuner.capture.facts import stable_text
 from tuner.core.task import Config, Value
 
 # With the values that Triton takes when it is given none.
@@ -40,13 +40,14 @@ class Launcher:
     def bound(self, chosen: Any, run: Callable[..., Any] | None = None) -> Callable[[Sequence[Any], Any], Any]:
         """A launch from its arguments and keywords, among which are `grid` and `warmup`."""
         names, run, hook = self.kernel.arg_names, run or self.kernel.run, chosen.pre_hook
-        settings = {"maxnreg": None, **chosen.all_kwargs()}
+        settings = chosen.all_kwargs()
+        uncapped = "maxnreg" not in settings
         first = min((names.index(name) for name in settings if name in names), default=len(names))
 
         def launch(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             kwargs = {**kwargs, **settings}
-            if kwargs["maxnreg"] is None:
-                del kwargs["maxnreg"]  # or else Triton's cache would take it for another binary
+            if uncapped and "maxnreg" in kwargs:
+                del kwargs["maxnreg"]
             if len(args) > first:  # the host code gives by position a constant that the space takes over
                 args = [*(kwargs.pop(name, arg) for name, arg in zip(names, args, strict=False)), *args[len(names) :]]
             if hook is not None:

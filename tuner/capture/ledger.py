@@ -6,6 +6,7 @@ lives in a mapped file.
 
 import json
 import mmap
+import os
 import threading
 import uuid
 from array import array
@@ -14,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_SLOTS = 2**18  # the file is sparse
+_SLOTS = 2**17
 
 
 class Ledger:
@@ -23,10 +24,10 @@ class Ledger:
         self._used, self._lock = 0, threading.Lock()
         try:
             with self._notes.with_suffix(".counts").open("w+b") as file:
-                file.truncate(8 * _SLOTS)
+                os.posix_fallocate(file.fileno(), 0, 8 * _SLOTS)  # or a full disk would end the program
                 memory = mmap.mmap(file.fileno(), 0)
-        except OSError:  # this process has outlived its session
-            memory = mmap.mmap(-1, 8 * _SLOTS)
+        except OSError:  # there is no room, or this process has outlived its session
+            memory, self._used = mmap.mmap(-1, 8 * _SLOTS), _SLOTS - 1
         self.counts = memoryview(memory).cast("q")
 
     def note(self, **facts: Any) -> int:

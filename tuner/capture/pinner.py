@@ -10,6 +10,7 @@ from tuner.capture.hooks import Route
 from tuner.capture.ledger import Ledger
 from tuner.capture.pins import pin_files, pins_of
 from tuner.capture.site import ID, Args, Kwargs, Site
+from tuner.core.capture_file import INDUCTOR
 from tuner.core.config_file import Entry
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
@@ -18,6 +19,8 @@ from tuner.runtime.device import gpu_of
 
 # A service that sees a new length with each request must not grow for ever.
 _MAX_REMEMBERED = 4096
+
+_Decision = tuple[int, Route | None]  # the count that such launches add to, and their pin
 
 
 class Pinner:
@@ -29,15 +32,22 @@ class Pinner:
 
     def route(self, site: Site) -> Route:
         counts, key, run = self._ledger.counts, site.key, site.run
-        decided: dict[Hashable, tuple[int, Route | None]] = {}
+        decided: dict[Hashable, _Decision] = {}
+        always: _Decision | None = None  # a kernel with no pins is spared the key
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
+            nonlocal always
             try:
-                found = decided.get(facts := key(args, kwargs))
+                found = always or decided.get(facts := key(args, kwargs))
                 if found is None:
                     if len(decided) >= _MAX_REMEMBERED:
                         decided.clear()
-                    found = decided[facts] = self._decide(site, args, kwargs)
+                    gpu = (INTERPRETER if site.interpreted else gpu_of(first_tensor(site.named(args, kwargs)))).name
+                    about = {"kernel": site.name, "source": site.source, "gpu": gpu}
+                    if pins := self._pins(site.name, site.source, gpu):
+                        found = decided[facts] = self._decide(site, pins, about, args, kwargs)
+                    else:
+                        found = always = self._slot(about, miss=self._why_none(site, gpu)), None
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return run(*args, **kwargs)
             counts[found[0]] += 1
@@ -45,13 +55,9 @@ class Pinner:
 
         return launch
 
-    def _decide(self, site: Site, args: Args, kwargs: Kwargs) -> tuple[int, Route | None]:
-        """The count that such launches add to, and their pin."""
-        gpu = (INTERPRETER if site.interpreted else gpu_of(first_tensor(site.named(args, kwargs)))).name
-        pins: dict[str, Entry] = self._pins(site.name, site.source, gpu)
-        about = {"kernel": site.name, "source": site.source, "gpu": gpu}
-        if not pins:
-            return self._slot(about, miss=self._why_none(site, gpu)), None
+    def _decide(
+        self, site: Site, pins: dict[str, Entry], about: dict[str, str], args: Args, kwargs: Kwargs
+    ) -> _Decision:
         id = str(site.shape(args, kwargs)[ID])
         if id not in pins:
             return self._slot(about, miss="shapes that were not tuned"), None
@@ -62,9 +68,8 @@ class Pinner:
             return self._slot(about, miss=miss), None
         return self._slot(about, hit=id), route
 
-    @cache  # noqa: B019 (a process has one pinner)
     def _why_none(self, site: Site, gpu: str) -> str:
-        files = pin_files(self._folders, gpu, site.name) if site.module != "inductor" else ()
+        files = pin_files(self._folders, gpu, site.name) if site.module != INDUCTOR else ()
         edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
         return "edited since it was tuned" if edited else "not tuned on this card"
 

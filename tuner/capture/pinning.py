@@ -67,7 +67,8 @@ def _lines(session: Session, folders: Sequence[Path]) -> Iterator[str]:
         if "miss" in facts:
             misses[facts["kernel"], facts["miss"]] += count
     pinned = sum(count for _, count in notes) - misses.total()
-    yield f"tuner: {_some(len(hit), 'pin')} hit, by {_some(pinned, 'launch')}; {_some(misses.total(), 'launch')} missed."
+    missed = _some(misses.total(), "launch")
+    yield f"tuner: {_some(len(hit), 'pin')} hit, by {_some(pinned, 'launch')}; {missed} missed."
     for (kernel, why), count in misses.most_common(_MAX_LISTED):
         yield f"  missed: {kernel}, {_some(count, 'launch')}: {why}"
     if len(misses) > _MAX_LISTED:

@@ -35,7 +35,7 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
     if lively is not None and _count_extremes(trial := _results(replay, lively)) <= _count_extremes(after):
         tensors, after, written = lively, trial, changed(lively, trial)
     expected = {label: after[label] for label in dict.fromkeys([*written, *suspects])}
-    tolerance = Tolerance(replay, tensors, expected, capped=True)
+    tolerance = Tolerance(replay, tensors, expected)
     outputs = [label for label in suspects if _is_output(replay, tensors, label, expected, tolerance)]
     for label in outputs:
         _poison(tensors[label])

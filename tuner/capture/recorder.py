@@ -21,7 +21,7 @@ from tuner.capture.pickling import frozen
 from tuner.capture.site import Args, Kwargs, Site, Untunable
 from tuner.capture.spaces import Traits
 from tuner.capture.vault import Vault
-from tuner.core.capture_file import Recording
+from tuner.core.capture_file import INDUCTOR, Recording
 from tuner.core.errors import summary
 
 _SAMPLES = 3  # launches of each shape that are timed
@@ -67,7 +67,7 @@ class Recorder:
                 return site.run(*args, **kwargs)
             tally.samples += 1
             finish = self._begin(site, tally, args, kwargs) if _claimed(tally) else None
-            result, time_us = timed(lambda: site.run(*args, **kwargs), on_card)
+            result, time_us = timed(lambda: site.run(*args, **kwargs), on_card, site.module != INDUCTOR)
             self._ledger.note(**tally.about, time_us=time_us)
             if finish:
                 finish()

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.core.task import Config, Value
 
@@ -46,7 +47,7 @@ def triton_space(authors: Sequence[Config], traits: Traits) -> Proposal:
         "maxnreg": (None, 128) if traits.dots else (None, 32, 64),
         "num_ctas": (),
     }
-    values = {}
+    values, widened = {}, []
     for name in authors[0]:
         own = {config[name] for config in authors}
         sizes = [value for value in own if type(value) is int and value > 0 and value.bit_count() == 1]
@@ -55,8 +56,13 @@ def triton_space(authors: Sequence[Config], traits: Traits) -> Proposal:
         elif len(sizes) == len(own) > 1:
             least = 16 if traits.dots and min(sizes) >= 16 else 1  # the smallest side of a dot
             own |= set(_powers(max(min(sizes) // 2, least), max(sizes) * 2))
+            widened.append(name)
         values[name] = in_order(own)
-    return Proposal(values, [])
+    if not widened or "num_warps" not in values:
+        return Proposal(values, [])
+    # A tile far beyond the author's for each warp spills, and takes a minute to compile.
+    most = 2 * max(_per_warp(config, widened) for config in authors)
+    return Proposal(values, [f"{' * '.join(widened)} <= {most} * num_warps"])
 
 
 def inductor_space(authors: Sequence[Config], limits: Mapping[str, tuple[int, int]], whole_rows: int) -> Proposal:
@@ -66,14 +72,14 @@ def inductor_space(authors: Sequence[Config], limits: Mapping[str, tuple[int, in
         values[name] = in_order([*values[name], *_powers(least, most)])
     values["num_warps"] = in_order([*values["num_warps"], *_WARPS])
 
-    def per_thread(config: Mapping[str, Value]) -> float:
-        sizes = [float(config[name] or 1) for name in (*limits, "num_warps")]
-        return whole_rows * math.prod(sizes[:-1]) / (32 * sizes[-1])
-
-    loads = [*map(per_thread, authors)]
+    loads = [whole_rows * _per_warp(config, limits) / 32 for config in authors]
     tile = " * ".join([str(whole_rows), *limits])
     fewest, most = min(_FEWEST, *loads), max(_MOST, *loads)
     return Proposal(values, [f"{tile} >= {32 * fewest} * num_warps", f"{tile} <= {32 * most} * num_warps"])
+
+
+def _per_warp(config: Mapping[str, Any], names: Iterable[str]) -> float:
+    return float(math.prod(config[name] for name in names) / config["num_warps"])
 
 
 def _powers(least: int, most: int) -> list[int]:

@@ -100,8 +100,7 @@ class Captured:
             if not results:
                 raise TunerError("it changes none of its tensors, so there is nothing to check a config by")
             own = _prepared(replay, next(iter(results.values())).device)[0]
-            is_varied = bool(changed({label: own[label] for label in data}, before))
-            tolerance = Tolerance(replay, before, results, capped=not is_varied)
+            tolerance = Tolerance(replay, before, results, changed({label: own[label] for label in data}, before))
             replay.run(before, replay.default)
             if objection := tolerance.objection(before, results):
                 raise TunerError(f"the author's config gives other results on each run: {objection}")
@@ -127,7 +126,9 @@ def _space(path: Path, kernel: CapturedKernel, recordings: Sequence[Recording]) 
     added = {name for table in own.overrides.values() for name in table.values} - {*space.values, *own.values}
     for name in added:
         raise TunerError(f"{path}: {name} needs values in [values] too, for the other architectures")
-    merged = space.merged(own)
+    # The built-in rules only keep tiles sensible, and give way where the file lists a block's values.
+    listed = own.values.keys() - LAUNCH_OPTIONS.keys()
+    merged = Space(space.values, tuple(rule for rule in space.rules if not rule.names & listed)).merged(own)
     return Space(merged.values, merged.rules, merged.features, own.overrides)
 
 

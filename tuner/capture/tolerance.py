@@ -26,6 +26,7 @@ _TF32_STEP = 2.0**-11
 _MOST_STEPS, _LEAST_CAP = 8, 1e-3
 # Without a dot or atomics, another order only flips a 16-bit rounding here and there, so the whole is held closer.
 _FLIPS = 0.25
+_SENTINEL = 8192.0  # A larger value may be a mask's -1e4 or -1e9, which must not lend its row an allowance.
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class _Allowed:
 
 
 class Tolerance:
-    def __init__(self, replay: Replay, before: Tensors, after: Tensors, capped: bool) -> None:
-        """`after` holds what the author's config made of those tensors that are to be judged."""
-        steps = _steps(before, replay.traits.dots)
+    def __init__(self, replay: Replay, before: Tensors, after: Tensors, varied: Collection[str] = ()) -> None:
+        """`after` is what the author's config made of the tensors to judge. The full gate changed the `varied`."""
+        steps = _steps(before, varied, replay.traits.dots)
         floats = {label: _wide(tensor) for label, tensor in after.items() if tensor.is_floating_point()}
         errors = {label: torch.zeros_like(truth) for label, truth in floats.items()}
         for mixer in _MIXERS if steps and floats else ():
@@ -48,7 +49,7 @@ class Tolerance:
             for label, error in errors.items():
                 distance = (nudged[label].to(error.dtype) - floats[label]).nan_to_num_(0.0, 0.0, 0.0)
                 torch.hypot(error, distance.div_(len(_MIXERS) ** 0.5), out=error)
-        cap = max([_LEAST_CAP, *(_MOST_STEPS * step for step in steps.values())]) if capped else None
+        cap = None if varied else max([_LEAST_CAP, *(_MOST_STEPS * step for step in steps.values())])
         narrow = any(before[label].itemsize == 2 for label in steps)
         share = _FLIPS if narrow and not (replay.traits.dots or replay.traits.atomics) else 1.0
         self._allowed = {
@@ -90,11 +91,11 @@ def varied_floats(tensors: Tensors, besides: Collection[str] = ()) -> Tensors:
     return {label: tensor for label, tensor in floats.items() if label not in besides}
 
 
-def _steps(tensors: Tensors, dots: bool) -> dict[str, float]:
+def _steps(tensors: Tensors, varied: Collection[str], dots: bool) -> dict[str, float]:
     """The relative nudge of each input. Whole numbers may be masks, counts or indices, and get none."""
     steps = {}
     for label, tensor in varied_floats(tensors).items():
-        if bool((tensor.frac().abs_() > 0).any()):
+        if label in varied or bool((tensor.frac().abs_() > 0).any()):  # a shift may round data to whole numbers
             tf32 = dots and tensor.is_cuda and tensor.dtype == torch.float32
             steps[label] = _TF32_STEP if tf32 else _FINE_STEPS.get(tensor.dtype, 0.75 * torch.finfo(tensor.dtype).eps)
     return steps
@@ -103,7 +104,7 @@ def _steps(tensors: Tensors, dots: bool) -> dict[str, float]:
 def _nudge(target: Tensor, source: Tensor, step: float, mixer: int) -> None:
     """Up or down by a hash of the magnitude, so that values which were equal, as a row's maximum is, stay so."""
     wide = _wide(source)
-    sign = wide.abs().float().view(torch.int32).mul_(mixer).sign_()
+    sign = wide.abs().float().view(torch.int32).mul_(mixer).sign_().mul_(wide.abs() < _SENTINEL)
     target.copy_(torch.addcmul(wide, wide, sign.to(wide.dtype), value=step))
 
 
@@ -122,7 +123,7 @@ def _allow(error: Tensor, truth: Tensor, dtype: torch.dtype, terms: int, cap: fl
     size = truth.nan_to_num(0.0, 0.0, 0.0).abs_()
     if cap is not None:
         torch.minimum(error, torch.maximum(size, size.mean()).mul_(cap), out=error)
-    # Before the floor is added, or a mask's -1e9 would lend its allowance to its whole row.
+    torch.hypot(error, (size < _SENTINEL).mul(size).mul_(precision.fine), out=error)  # all there is, with no nudge
     typical = allowance.steadied(error, size, trusted=False)
     least = allowance.least(dtype, precision)
     floor = size.mul_(allowance.floor(dtype, precision) + precision.chain(terms))

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 
-from tuner.capture.arguments import facts, stable_text
+from tuner.capture.facts import Role, facts, key_function, stable_text
 from tuner.capture.hooks import Route, Run
 from tuner.capture.launcher import LAUNCH_OPTIONS, Launcher, Recipe, as_value, pruned
 from tuner.capture.site import ID, MAX_SHOWN, Args, Kwargs, Seen, Site, Untunable, digest
@@ -34,25 +34,27 @@ class PlainSite(Site):
         self.interpreted = isinstance(self._layers[-1], InterpretedFunction)
         self._parameters = inspect.signature(function).parameters
         self._constants = {name for name, p in self._parameters.items() if "constexpr" in str(p.annotation)}
-        self._sizes_count = False  # whether a config may suit one value of an integer and not the next
-        self._plans: dict[tuple[int, tuple[str, ...]], tuple[list[bool], list[bool]]] = {}
+        self._integers = Role.DATUM  # launch options that suit one count or seed suit the next
+        self._keys: dict[Hashable, Callable[..., Hashable]] = {}
 
     @cached_property
     def source(self) -> str:
         return source_hash(self._layers[-1])
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        form = len(args), tuple(kwargs)
-        if (plan := self._plans.get(form)) is None:
-            names = [*self.named(args, {}), *kwargs]
-            constant = [name in self._constants or name not in self._parameters for name in names]
-            plan = self._plans[form] = [self._sizes_count or each for each in constant], constant
-        values = (*args, *(kwargs | {"grid": None} if callable(kwargs["grid"]) else kwargs).values())
-        return form, *map(facts, values, *plan)
+        values = (*args, *kwargs.values())
+        form = (*kwargs, *map(type, values))
+        if (function := self._keys.get(form)) is None:
+            function = self._keys[form] = key_function(values, [*map(self._role, self.named(args, kwargs))])
+        return function, function(*values)
+
+    def _role(self, name: str) -> Role:
+        if name == "grid":
+            return Role.GRID
+        return Role.CONSTANT if name in self._constants or name not in self._parameters else self._integers
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
-        _, *found = self.key(args, kwargs)  # type: ignore[misc]
-        known = dict(zip([*self.named(args, {}), *kwargs], found, strict=True))
+        known: dict[str, Any] = {name: facts(v, self._role(name)) for name, v in self.named(args, kwargs).items()}
         tensors = [value for value in self.named(args, kwargs).values() if isinstance(value, Tensor)]
         shape: Shape = {"size": "x".join(map(str, max(tensors, key=Tensor.numel).shape)) or "1"} if tensors else {}
         shown = list(dict.fromkeys([*getattr(self.kernel, "keys", ()), *self.arg_names]))
@@ -97,7 +99,7 @@ class PlainSite(Site):
 class AutotunedSite(PlainSite):
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
-        self._sizes_count = any(config.kwargs for config in kernel.configs)
+        self._integers = Role.SIZE if any(config.kwargs for config in kernel.configs) else Role.DATUM
 
     @cached_property
     def source(self) -> str:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tuner.bench.problems import Workload
 from tuner.cli.columns import Column, lines_of
-from tuner.cli.console import note
+from tuner.cli.console import note, warn
 from tuner.core.capture_file import DATA, Capture, CapturedKernel, read_capture, split_target
+from tuner.core.result import Result
 from tuner.core.task import text_of
 from tuner.export.wording import time_text
 from tuner.workload.kernel_target import user_path
@@ -41,6 +43,18 @@ def note_left_alone(target: str) -> None:
     if parts := split_target(target):
         kernels = read_capture(user_path(parts[0], Path())).kernels
         _note_reasons([kernel for kernel in kernels if parts[1] in (None, kernel.name)])
+
+
+def note_disagreements(workload: Workload, results: Sequence[Result]) -> None:
+    """The reference is only what the author's autotuner chose, so it may be the one that is wrong."""
+    authors = {problem.task: problem.first for problem in workload.problems if workload.description.captured}
+    for result in results:
+        rejected = [each for each in result.rejected if each.status == "wrong"]
+        if count := sum(each.config in authors.get(result.task, ()) for each in rejected):
+            warn(
+                f"{result.task}: {count} of the author's configs give other results than the one that the program ran. "
+                "Unless each block writes a part of its own, one side is wrong"
+            )
 
 
 def _note_reasons(kernels: Sequence[CapturedKernel]) -> None:

@@ -15,6 +15,7 @@ INDEX = "capture.json"
 DATA = "data"
 # Starts the identity of a captured template. No module can have such a name.
 CAPTURED = "captured-from."
+INDUCTOR = "inductor"  # the module of a kernel that it generated
 _MAX_BYTES = 256 * 2**20
 
 

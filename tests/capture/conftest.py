@@ -1,0 +1,96 @@
+"""Capturing, gating and pinning inside the test's own process."""
+
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+
+import pytest
+import torch
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from tuner.capture import hooks
+from tuner.capture.assembly import assembled
+from tuner.capture.ledger import read_notes
+from tuner.capture.pins import pin_folders, save_pin
+from tuner.capture.template import Captured
+from tuner.core.capture_file import DATA, read_capture, write_capture
+from tuner.core.gpu import INTERPRETER
+from tuner.core.result import Origin, Result
+from tuner.core.task import Task
+from tuner.gate import full
+from tuner.gate.case import Case
+
+CPU = torch.device("cpu")
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self._sessions = folder / "test.capture", (folder / f"session{n}" for n in count())
+
+    @contextmanager
+    def _hooked(self, **settings):
+        session, notes = next(self._sessions), []
+        session.mkdir()
+        with pytest.MonkeyPatch.context() as undo:
+            for owner, name in [
+                *((c, "run") for c in (Autotuner, JITFunction, InterpretedFunction)),
+                (Autotuner, "_bench"),
+            ]:
+                undo.setattr(owner, name, getattr(owner, name))
+            undo.setattr(hooks, "_handlers", [])
+            undo.setattr(hooks, "_routes", {})
+            hooks.install("triton", str(session), settings)
+            yield notes
+        notes += read_notes(session)
+
+    def capture(self, program, max_bytes=2**24, max_shapes=16):
+        """The captured kernels by name. The program is a function."""
+        torch.manual_seed(0)
+        settings = {"data": str(self.folder / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
+        with self._hooked(capture=settings) as notes:
+            program()
+        write_capture(self.folder, assembled(notes))
+        return {kernel.name: kernel for kernel in read_capture(self.folder).kernels}
+
+    def template(self, program=None):
+        if program:
+            self.capture(program)
+        (kernel,) = read_capture(self.folder).kernels
+        return Captured(self.folder, kernel.name).template
+
+    def judge(self, program, whole=False):
+        """A function from changes of the author's config to the verdict of the quick gate, or of the full one."""
+        template = self.template(program)
+        (shape,) = template.shapes
+        default = template.default_for(shape, torch.float32, INTERPRETER)
+        case = Case(template, shape, torch.float32, CPU, 0)
+
+        def verdict(**changes):
+            call = partial(template.function, config=default | changes)
+            return full.full_gate(template, shape, torch.float32, CPU, call, 0, []) if whole else case.check(call)
+
+        return verdict
+
+    def pin(self, kernel, **changes):
+        """Stores a winner for each of a captured kernel's shapes."""
+        origin = Origin(kernel.identity, "", kernel.source, "", "cpu", "interpreter", "", "", "")
+        for launch in kernel.recorded:
+            task = Task(kernel.name, INTERPRETER.name, launch.dtype, launch.shape)
+            save_pin(origin, Result(task, "ok", launch.recording.default | changes))
+
+    def run(self, program):
+        """How many launches had each outcome: `hit`, or why they missed."""
+        with self._hooked(pins={"folders": [*map(str, pin_folders())]}) as notes:
+            program()
+        outcomes = {}
+        for facts, launches in notes:
+            outcomes[facts.get("miss", "hit")] = outcomes.get(facts.get("miss", "hit"), 0) + launches
+        return outcomes
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setitem(full._REPEAT_SECONDS, "cpu", 0)
+    return Bench(tmp_path)

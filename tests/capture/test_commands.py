@@ -1,0 +1,114 @@
+"""`tuner capture`, `search` and `run`, as a user types them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tuner.cli.main import app
+from tuner.core.errors import TunerError
+from tuner.workload.targets import read_plan
+
+TRAIN = Path(__file__).parent / "programs/train.py"
+INTERPRET = {"TRITON_INTERPRET": "1"}
+PINNED_FROM_INSIDE = """
+import runpy, sys, tuner
+tuner.pin("exported")
+sys.argv = [sys.argv[1], "4", "0", "fork"]
+try:
+    runpy.run_path(sys.argv[0], run_name="__main__")
+finally:
+    assert not {"optuna", "mlflow", "scipy", "typer"} & sys.modules.keys()
+"""
+
+
+def test_capture_search_and_run(cli, python, tmp_path):
+    name = "my run's.capture"
+    done = cli("capture", "-o", name, "--", sys.executable, TRAIN, 2, 7, "fork", "spawn", code=7, **INTERPRET)
+    assert json.loads(done.stdout) == {"benchmarks": 2, "BLOCK": 128}
+    rows = [line.split() for line in done.stderr.splitlines() if "float32" in line]
+    expected = [(count, kernel) for count in "23" for kernel in ("double", "row_sums")]
+    assert sorted((row[3], row[4]) for row in rows) == expected  # each child launched the other shape once
+    shares = [float(row[0].rstrip("%")) for row in rows]
+    assert shares == sorted(shares, reverse=True)
+
+    (tmp_path / name / "row_sums.toml").write_text("[values]\nnum_warps = [4]\nBLOCK = [64, 128, 256]\n")
+    done = cli("search", name, "--gpu", "cpu", "--trials", 9, "--json")
+    results = json.loads(done.stdout)["results"]
+    assert [result["status"] for result in results] == ["ok"] * 4
+    for result in results:
+        wrong = {(each["config"]["BLOCK"], each["status"]) for each in result["rejected"]}
+        assert wrong == ({(64, "wrong")} if result["kernel"] == "row_sums" else set())
+    assert "Next: tuner run" in done.stderr
+
+    done = cli("run", sys.executable, TRAIN, 2, 5, code=5, **INTERPRET)
+    (winner,) = [r["config"] for r in results if r["kernel"] == "row_sums" and r["shape"]["size"] == "2x100"]
+    assert json.loads(done.stdout) == {"benchmarks": 0, "BLOCK": winner["BLOCK"]}
+    assert done.stderr.startswith("tuner: 2 pins hit, by 6 launches; 0 launches missed.\n  never used: 2 pins of ")
+
+    cli("export", name, "-o", "exported")
+    done = python("-c", PINNED_FROM_INSIDE, TRAIN, TUNER_STORE=str(tmp_path / "empty"), **INTERPRET)
+    assert json.loads(done.stdout)["benchmarks"] == 2
+    assert "2 pins hit, by 2 launches; 6 launches missed" in done.stderr
+    assert "missed: row_sums, 3 launches: shapes that were not tuned" in done.stderr
+
+    def plan(target, *shapes):
+        return read_plan(str(tmp_path / target), "cpu", shapes, None, []).jobs
+
+    (job,) = plan(f"{name}:double", "size=3x100")
+    assert [request.shape["size"] for request in job.requests] == ["3x100"]
+    with pytest.raises(TunerError, match="has no launch at n=5"):
+        plan(name, "n=5")
+    with pytest.raises(TunerError, match="did you mean double"):
+        plan(f"{name}:duble")
+    (tmp_path / name / "rowsums.toml").touch()
+    with pytest.raises(TunerError, match="is the space of no captured kernel; did you mean row_sums"):
+        plan(name)
+    (tmp_path / name / "capture.json").write_text('{"format": 1, "kernels": [{}]}')
+    with pytest.raises(TunerError, match="is damaged"):
+        plan(name)
+
+
+def test_a_program_keeps_its_own_sitecustomize_streams_and_old_capture(cli, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("MARK = 'theirs'")
+    (tmp_path / "old.capture").mkdir()
+    (tmp_path / "old.capture/capture.json").write_text("old")
+    code = "import sitecustomize, sys; print(sitecustomize.MARK, 'tuner' in sys.modules, sys.argv[1:])"
+    done = cli("capture", "-o", "old.capture", sys.executable, "-c", code, "-o", "$x y", PYTHONPATH="site")
+    assert done.stdout == "theirs False ['-o', '$x y']\n"
+    assert "launched no Triton kernel" in done.stderr
+    assert (tmp_path / "old.capture/capture.json").read_text() == "old"
+    assert {path.name for path in tmp_path.iterdir()} == {"site", "old.capture"}
+
+
+def test_a_signal_reaches_the_program():
+    program = [sys.executable, "-c", "import time; print(flush=True); time.sleep(60)"]
+    with subprocess.Popen([sys.executable, "-m", "tuner", "run", "--", *program], stdout=subprocess.PIPE) as command:
+        command.stdout.readline()
+        os.kill(command.pid, signal.SIGTERM)
+        assert command.wait() == 128 + signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["capture", "-o", "train", "true"], "must end in .capture"),
+        (["capture", "-o", "mine.capture", "true"], "exists and is not a capture"),
+        (["capture", "-o", "a.capture", "--max-size", "lots", "true"], "such as 500MB"),
+        (["capture", "-o", "a.capture", "no-such-program"], "cannot run 'no-such-program'"),
+        (["run", "train.py"], "try: python train.py"),
+        (["check", "lost.capture", "--gpu", "cpu"], "there is no capture "),
+    ],
+)
+def test_bad_usage_names_its_cause(words, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.capture").write_text("notes")
+    with pytest.raises(TunerError, match=message):
+        CliRunner().invoke(app, words, catch_exceptions=False)
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.capture"]

@@ -1,0 +1,68 @@
+"""Kernels that torch.compile really generated."""
+
+import json
+import sys
+from functools import partial
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tuner.capture.template import Captured
+from tuner.core.capture_file import read_capture
+from tuner.core.domain import RuleDomain
+from tuner.gate.case import Case
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "triton:knobs.runtime.launch_enter_hook.add",
+        "triton.compiler.compiler:CompiledKernel._init_handles",
+        "triton.runtime.autotuner:Autotuner._bench",
+        "triton.runtime.interpreter:InterpretedFunction.run",
+        "triton.runtime.jit:ConstexprFunction",
+        "triton.runtime.jit:JITCallable.src",
+        "triton.runtime.jit:TensorWrapper",
+        "torch.utils._python_dispatch:_disable_current_modes",
+        "torch._inductor.runtime.hints:TRITON_MAX_BLOCK",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner._create_compile_meta",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner._create_compile_options",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner._precompile_config",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner.autotune_to_one_config",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner.precompile",
+        "torch._inductor.runtime.triton_heuristics:CompileResult.make_launcher",
+        "torch._inductor.runtime.triton_heuristics:GridExpr.from_meta",
+    ],
+)
+def test_private_names_are_where_we_expect(name):
+    module, attribute = name.split(":")
+    assert attrgetter(attribute)(import_module(module)) is not None
+
+
+def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, python, bench, tmp_path):
+    program = [sys.executable, PROGRAMS / "compiled.py"]
+    variables = {"TRITON_INTERPRET": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    cli("capture", "-o", bench.folder, "--", *program, **variables)
+    kernels = {kernel.name.split("_")[1]: kernel for kernel in read_capture(bench.folder).kernels}
+    assert kernels.keys() == {"poi", "per", "red"}
+    assert (max(kernels["poi"].values["XBLOCK"]), "R0_BLOCK" in kernels["per"].values) == (512, False)
+    for kernel in kernels.values():
+        template = Captured(bench.folder, kernel.name).template
+        domain, case = RuleDomain(template.space, {}), Case(template, template.shapes[0], None, torch.device("cpu"), 0)
+        default = kernel.recorded[0].recording.default
+        assert domain.allows(domain.encode(default)[None])
+        others = list(map(domain.decode, domain.candidates(4, np.random.default_rng(0))[0]))
+        assert [case.check(partial(template.function, config=config)).reason for config in others] == [None] * 4
+        bench.pin(kernel, **next(config for config in others if config["XBLOCK"] != default["XBLOCK"]))
+    assert "3 pins hit, by 3 launches; 0 launches missed" in cli("run", "--", *program, **variables).stderr
+
+    files = [file for file in tmp_path.glob("inductor/*/*.py") if "async_compile" not in file.read_text()]
+    done = python(PROGRAMS / "offline.py", *files, TRITON_CACHE_DIR=str(tmp_path / "triton"))
+    report = json.loads(done.stdout)
+    assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3

@@ -1,0 +1,220 @@
+"""The ways in which other people wrap and launch their kernels."""
+
+import sys
+import threading
+from types import ModuleType
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.autotuner import Autotuner
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tuner.bench.cards import choose_card
+from tuner.bench.describer import Describer
+from tuner.capture.pins import store_folder
+from tuner.capture.spaces import Traits, triton_space
+from tuner.core.capture_file import DATA
+from tuner.core.errors import TunerError
+
+FACTOR = tl.constexpr(3)
+helpers = ModuleType("no_such_module")  # a worker could not import it
+
+
+@triton.jit
+def _tripled(values):
+    return values * FACTOR
+
+
+helpers.tripled = _tripled
+
+
+@triton.jit
+def scale(x, y, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False, COPY: tl.constexpr = False):
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + places, mask=(places < n) | EVEN)
+    tl.store(y + places, values if COPY else helpers.tripled(values), mask=(places < n) | EVEN)
+
+
+def configs(*sizes, **options):
+    return [triton.Config({"BLOCK": size}, **options) for size in sizes]
+
+
+def launch(kernel, n=96, **constants):
+    x, y = torch.randn(n), torch.empty(n)
+    kernel[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, y, n, **constants)
+    assert torch.equal(y, 3 * x)
+
+
+class Cached(Autotuner):
+    """As FLA has it."""
+
+    def run(self, *args, **kwargs):
+        return super().run(*args, **kwargs)
+
+
+def test_heuristics_on_both_sides_of_a_subclassed_autotuner(bench):
+    inner = triton.heuristics({"EVEN": lambda given: given["n"] % given["BLOCK"] == 0})(scale)
+    autotuner = Cached(inner, inner.arg_names, configs(32, 64), ["n"], None, None)
+    kernel = triton.heuristics({"COPY": lambda given: given["n"] < 0})(autotuner)
+    verdict = bench.judge(lambda: launch(kernel))
+    assert verdict(BLOCK=128).ok  # which it is only if EVEN follows the block
+    bench.pin(bench.capture(lambda: launch(kernel))["scale"], BLOCK=128)
+    autotuner.cache.clear()
+    assert bench.run(lambda: [launch(kernel), launch(kernel)]) == {"hit": 2}
+    assert (autotuner.best_config.kwargs, autotuner.cache) == ({"BLOCK": 128}, {})
+    assert bench.run(lambda: launch(kernel, 95)) == {"shapes that were not tuned": 1}
+    assert autotuner.best_config.kwargs == {"BLOCK": 32}
+
+
+def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench):
+    def dividing(offered, named, **_):
+        return [config for config in offered if named["n"] % config.kwargs["BLOCK"] == 0]
+
+    kernel = triton.autotune(configs(16, 32, 64), ["n"], prune_configs_by={"early_config_prune": dividing})(scale)
+    (shape,) = bench.template(lambda: launch(kernel)).shapes
+    resolved = Describer(choose_card("cpu")).resolve(f"{bench.folder}:scale", shape, "float32")
+    assert {config["BLOCK"] for config in resolved.allowed} == {8, 16, 32}
+    assert [config["BLOCK"] for config in resolved.first] == [16, 32]
+
+
+@triton.jit
+def negate(source, target, BLOCK: tl.constexpr):
+    target.store([tl.program_id(0) * BLOCK], -source.load([tl.program_id(0) * BLOCK]))
+
+
+def test_a_config_s_hook_shapes_descriptors_for_a_new_block(bench):
+    def set_blocks(given):
+        given["source"].block_shape = given["target"].block_shape = [given["BLOCK"]]
+
+    kernel = triton.autotune(configs(16, 32, pre_hook=set_blocks), [])(negate)
+    x, y = torch.randn(128), torch.empty(128)
+    descriptors = [TensorDescriptor.from_tensor(tensor, [4]) for tensor in (x, y)]
+
+    def program():
+        y.zero_()
+        kernel[lambda meta: (128 // meta["BLOCK"],)](*descriptors)
+        assert torch.equal(y, -x)
+
+    assert bench.judge(program)(BLOCK=64).ok
+    bench.pin(bench.capture(program)["negate"], BLOCK=64)
+    assert bench.run(lambda: [program(), program()]) == {"hit": 2}
+    assert descriptors[0].block_shape == [64]
+
+
+def test_only_what_the_author_varies_is_widened():
+    authors = [
+        {"BLOCK": 32, "CHUNK": 64, "ODD": 3, "num_stages": 3},
+        {"BLOCK": 64, "CHUNK": 64, "ODD": 4, "num_stages": 3},
+    ]
+    plain = triton_space(authors, Traits.of(["def f():  # for a dot(\n  pass"])).values
+    assert plain == {"BLOCK": [16, 32, 64, 128], "CHUNK": [64], "ODD": [3, 4], "num_stages": [3]}
+    product = Traits.of(["def f():\n  for k in range(n):\n    tl.dot(a, b)"])
+    space = triton_space([{"K": size, "num_warps": 4, "num_stages": 3} for size in (16, 32)], product)
+    assert space.values == {"K": [16, 32, 64], "num_warps": [1, 2, 4, 8, 16], "num_stages": [1, 2, 3, 4, 5]}
+    assert space.rules == ["K <= 16.0 * num_warps"]
+
+
+def test_a_plain_kernel_varies_launch_options_until_a_file_says_more(bench):
+    def program():
+        x, y = torch.randn(96), torch.empty(96)
+        scale[(1,)](x, y, 96, 128, num_warps=2)
+        assert torch.equal(y[:64], 3 * x[:64])
+        return torch.equal(y, 3 * x)
+
+    assert bench.template(program).space.values.keys() == {"num_warps", "num_stages", "maxnreg"}
+    space = bench.folder / "scale.toml"
+    space.write_text('rules = ["BLOCK >= 64"]\n[values]\nBLOCK = [64, 256]\nnum_warps = [8]\n')
+    values, verdict = bench.template().space.values, bench.judge(program)
+    assert (values["BLOCK"], values["num_warps"]) == ((64, 256), (8,))
+    assert (verdict().ok, verdict(BLOCK=256).ok, verdict(BLOCK=64).ok) == (True, True, False)
+    bench.pin(bench.capture(program)["scale"], BLOCK=64)
+    whole = []
+    assert (bench.run(lambda: whole.append(program())), whole) == ({"hit": 1}, [False])
+    space.write_text("[values]\nBLOK = [64]\n")
+    with pytest.raises(TunerError, match="scale has no parameter BLOK; did you mean BLOCK"):
+        bench.template()
+
+
+def test_a_count_that_changes_with_each_step_is_no_new_shape_for_a_plain_kernel(bench):
+    def program():
+        for n in (91, 92, 93):
+            scale[(1,)](torch.randn(96), torch.empty(96), n, BLOCK=128)
+
+    (launched,) = bench.capture(program)["scale"].launches
+    assert launched.count == 3
+
+
+def times(factor):
+    constant = tl.constexpr(factor)
+
+    @triton.jit
+    def multiply(x):
+        tl.store(x, tl.load(x) * constant)
+
+    return multiply
+
+
+def test_namesakes_stay_apart_and_an_edit_falls_back(bench, monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "constant", None, raising=False)
+    x = torch.ones(1)
+
+    def program(*factors):
+        for factor in factors:
+            sys.modules[__name__].constant = tl.constexpr(factor)  # the interpreter knows no closures
+            times(factor)[(1,)](x)
+
+    kernels = bench.capture(lambda: program(2, 5, 5))
+    assert sorted(kernel.launches[0].count for kernel in kernels.values()) == [1, 2]
+    assert all(name == f"multiply-{kernel.source[:6]}" for name, kernel in kernels.items())
+    for kernel in kernels.values():
+        bench.pin(kernel, num_warps=1)
+    assert bench.run(lambda: program(2, 5, 7)) == {"hit": 2, "edited since it was tuned": 1}
+    assert x.item() == 50 * 70
+
+
+def test_a_bad_pin_never_stops_the_program(bench):
+    kernel = triton.autotune(configs(32, 64), [])(scale)
+    bench.pin(bench.capture(lambda: launch(kernel))["scale"], WIDTH=3)
+    (outcome,) = bench.run(lambda: launch(kernel))
+    assert outcome.endswith("fails: Untunable: the kernel has no parameter WIDTH")
+    next(store_folder().glob("*/*.json")).write_text("{")
+    with pytest.warns(UserWarning, match="is not valid JSON"):
+        assert bench.run(lambda: launch(kernel)) == {"not tuned on this card": 1}
+
+
+@triton.jit
+def through_table(table, like):
+    tl.store(tl.load(table).to(like.dtype), 1.0)
+
+
+def test_what_a_copy_would_not_repeat_is_left_alone(bench):
+    target, lock = torch.zeros(2**16), threading.Lock()
+
+    def program():
+        through_table[(1,)](torch.tensor([target.data_ptr()]), torch.zeros(1))
+        scale[lambda meta: (1 + lock.locked(),)](torch.randn(4), torch.empty(4), 4, BLOCK=4)
+
+    reasons = {name: kernel.launches[0].reason for name, kernel in bench.capture(program).items()}
+    assert target[0] == 1
+    assert reasons["through_table"].startswith("table is a tensor of pointers")
+    assert reasons["scale"].startswith("it cannot be recorded: TypeError: cannot pickle")
+
+
+def test_the_budgets_hold(bench):
+    def program():
+        for n in (1000, 4000, 1001, 1002, 1002, 1003):
+            launch(scale, n, BLOCK=4096)
+
+    launches = bench.capture(program, max_bytes=45_000, max_shapes=3)["scale"].launches
+    outcomes = {each.shape.get("size"): (each.count, each.reason and each.reason[-13:]) for each in launches}
+    assert outcomes == {"1000": (1, None), "4000": (1, "ed --max-size"), "1001": (1, None), None: (3, "--max-shapes)")}
+    assert sum(file.stat().st_size for file in (bench.folder / DATA).iterdir()) <= 45_000
+
+
+def test_lost_data_is_named(bench):
+    (recorded,) = bench.capture(lambda: launch(scale, BLOCK=128))["scale"].launches
+    (bench.folder / DATA / recorded.recording.storages[0][0]).write_bytes(b"")
+    with pytest.raises(TunerError, match="is missing or cut short; capture the program again"):
+        bench.judge(None)

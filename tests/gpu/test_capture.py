@@ -1,0 +1,36 @@
+"""Capturing and pinning on a card: the launch timer, loaded binaries, and Inductor's own launchers."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tuner.bench.cards import find_cards
+from tuner.core.capture_file import read_capture
+
+pytestmark = pytest.mark.skipif(not find_cards(), reason="needs a GPU")
+PROGRAMS = Path(__file__).parents[1] / "capture/programs"
+
+
+@pytest.mark.parametrize(("program", "pins"), [(["train.py", 2, 0], 2), (["compiled.py"], 3)])
+def test_a_program_is_captured_tuned_and_pinned(program, pins, cli, tmp_path):
+    command = [sys.executable, PROGRAMS / program[0], *program[1:]]
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    cli("capture", "-o", "a.capture", "--", *command, **caches)
+    launches = [launch for kernel in read_capture(tmp_path / "a.capture").kernels for launch in kernel.launches]
+    assert [launch.reason for launch in launches] == [None] * pins
+    assert all(0 < launch.time_us < 5000 for launch in launches)
+    results = json.loads(cli("search", "a.capture", "--trials", 10, "--json").stdout)["results"]
+    assert all(result["latency_us"] <= result["default_us"] for result in results)
+    wrong = [each["config"] for result in results for each in result["rejected"] if each["status"] == "wrong"]
+    assert all(config.get("BLOCK") == 64 for config in wrong)
+
+    # Winners of so small a kernel are mostly the defaults, which would need no compile.
+    for file in tmp_path.glob("store/pins/*/*.json"):
+        pinned = json.loads(file.read_text())
+        pinned["entries"][0]["config"]["num_warps"] = 16
+        file.write_text(json.dumps(pinned))
+    report = cli("run", "--", *command, **caches).stderr
+    assert f"tuner: {pins} pins hit" in report
+    assert "; 0 launches missed" in report

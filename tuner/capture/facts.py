@@ -1,0 +1,70 @@
+"""What tells one launch of a kernel from another."""
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from typing import Any
+
+from torch import Tensor
+from triton.runtime.jit import TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tuner.core.source_hash import source_hash
+
+
+class Role(Enum):
+    DATUM = "counts only as far as it changes the binary"
+    SIZE = "an integer's value counts"
+    CONSTANT = "any value counts"
+    GRID = "a tuple counts, and a function follows from the rest"
+
+
+def facts(value: Any, role: Role) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride(), value.data_ptr() & 15 == 0
+    if isinstance(value, tuple | list):
+        return tuple(facts(item, role) for item in value)
+    if isinstance(value, TensorDescriptor):
+        # Not its block: that follows the config, and a descriptor that is used again holds the last one.
+        return facts((value.base, value.shape, value.strides, value.padding), Role.CONSTANT)
+    if isinstance(value, TensorWrapper):
+        return facts((str(value.dtype), value.base), role)
+    if type(value) is int and role is Role.DATUM:
+        return value == 1, value & 15 == 0, -(2**31) <= value < 2**31
+    if (isinstance(value, float) and role is not Role.CONSTANT) or (callable(value) and role is Role.GRID):
+        return "any"
+    return value if isinstance(value, Hashable) else stable_text(value)
+
+
+def key_function(values: Sequence[Any], roles: Sequence[Role]) -> Callable[..., Hashable]:
+    """For arguments of these types, something that differs whenever their facts or their card do.
+
+    Every launch calls it, so it is one expression, written for the types. A loop over `facts` takes twice as long.
+    """
+    names = [f"v{index}" for index in range(len(values))]
+    parts = [_expression(name, value, role) for name, value, role in zip(names, values, roles, strict=True)]
+    parts += [f"{name}.device" for name, value in zip(names, values, strict=True) if isinstance(value, Tensor)][:1]
+    function: Callable[..., Hashable] = eval(f"lambda {', '.join(names)}: ({', '.join(parts)},)", globals())
+    return function
+
+
+def _expression(name: str, value: Any, role: Role) -> str:
+    kind = type(value)
+    if isinstance(value, Tensor):
+        return f"{name}.dtype, {name}.shape, {name}.stride(), {name}.data_ptr() & 15 == 0"
+    if kind is int and role is Role.DATUM:
+        return f"{name} == 1, {name} & 15 == 0, {name} >> 31"
+    if kind in (int, bool, str, type(None)) or (kind is tuple and role is Role.GRID):
+        return name
+    if (kind is float and role is not Role.CONSTANT) or (callable(value) and role is Role.GRID):
+        return "None"
+    return f"facts({name}, {role})"
+
+
+def stable_text(value: Any) -> str:
+    """Like `repr`, but the same in every process."""
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(stable_text, value))})"
+    if callable(value) and hasattr(value, "arg_names"):  # a kernel, passed to another
+        return f"{value.fn.__name__}-{source_hash(value)[:8]}"
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
