@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from tuner.capture.template import Captured
 from tuner.core.capture_file import read_capture
@@ -29,6 +31,9 @@ PROGRAMS = Path(__file__).parent / "programs"
         "triton.runtime.jit:ConstexprFunction",
         "triton.runtime.jit:JITCallable.src",
         "triton.runtime.jit:TensorWrapper",
+        "torch._C._dynamo.eval_frame:_FrameAction.SKIP",
+        "torch._C._dynamo.eval_frame:_FrameExecStrategy",
+        "torch._C._dynamo.eval_frame:set_code_exec_strategy",
         "torch.utils._python_dispatch:_disable_current_modes",
         "torch._inductor.runtime.hints:TRITON_MAX_BLOCK",
         "torch._inductor.runtime.triton_heuristics:CachingAutotuner._create_compile_meta",
@@ -43,6 +48,23 @@ PROGRAMS = Path(__file__).parent / "programs"
 def test_private_names_are_where_we_expect(name):
     module, attribute = name.split(":")
     assert attrgetter(attribute)(import_module(module)) is not None
+
+
+@triton.jit
+def set_one(x):
+    tl.store(x, 1.0)
+
+
+def test_torch_compile_does_not_trace_the_hook_after_a_graph_break(bench):
+    x, traced = torch.zeros(1), []
+
+    def launch():
+        set_one.run(x, grid=(1,), warmup=False)
+
+    untraced = torch.compiler.disable(launch, recursive=False)
+    compiled = torch.compile(lambda: untraced(), backend=lambda graph, inputs: traced.append(graph) or graph)
+    (recorded,) = bench.capture(compiled)["set_one"].launches
+    assert (x.item(), recorded.reason, traced) == (1, None, [])
 
 
 def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, python, bench, tmp_path):

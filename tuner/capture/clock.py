@@ -24,7 +24,7 @@ def timed(launch: Callable[[], Any], on_card: bool, by_triton: bool) -> tuple[An
     def begin(_: object = None) -> None:
         if thread.inside and not thread.benchmarking:
             spin(_HEAD_START)
-            start.record()  # type: ignore[no-untyped-call]
+            start.record()
 
     begin()
     # Triton calls this once it has compiled and tuned, so that even a first launch is timed.
@@ -37,7 +37,7 @@ def timed(launch: Callable[[], Any], on_card: bool, by_triton: bool) -> tuple[An
     finally:
         if chained:
             hooks.remove(begin)
-    end.record()  # type: ignore[no-untyped-call]
+    end.record()
     late = start.query()  # type: ignore[no-untyped-call]
     end.synchronize()
     elapsed = start.elapsed_time(end) * 1e3

@@ -77,6 +77,7 @@ def _routed(original: Run, make_route: Callable[[Any, Run], Route]) -> Run:
         if known is None:
             if len(_routes) >= _MAX_ROUTES:
                 _routes.clear()
+            _hide_from_dynamo(run)
             known = _routes[id(kernel)] = kernel, _route_or_original(kernel, original, make_route)
         thread.inside = True
         try:
@@ -84,7 +85,15 @@ def _routed(original: Run, make_route: Callable[[Any, Run], Route]) -> Run:
         finally:
             thread.inside = False
 
+    _hide_from_dynamo(run)
     return run
+
+
+def _hide_from_dynamo(function: Run) -> None:
+    """After a graph break, `torch.compile` would trace the hook as if it were the model's code."""
+    if frames := sys.modules.get("torch._C._dynamo.eval_frame"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def _route_or_original(kernel: Any, original: Run, make_route: Callable[[Any, Run], Route]) -> Route:

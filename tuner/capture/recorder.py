@@ -119,7 +119,7 @@ class Recorder:
     def _excused(self, tally: _Tally) -> Iterator[None]:
         """Whatever goes wrong with a recording, the program goes on."""
         try:
-            with _disable_current_modes(), torch.no_grad():  # type: ignore[no-untyped-call]
+            with _disable_current_modes(), torch.no_grad():
                 yield
         except Exception as error:
             reason = str(error) if isinstance(error, Untunable) else f"it cannot be recorded: {summary(error)}"

@@ -11,7 +11,8 @@ from tuner.capture.launcher import Recipe
 from tuner.capture.spaces import Proposal, Traits
 from tuner.core.task import Config, Shape
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 ID = "id"  # the dimension that stands for everything that a launch is told apart by
 MAX_SHOWN = 4  # other dimensions, which are there for people
 

@@ -61,8 +61,8 @@ def triton_space(authors: Sequence[Config], traits: Traits) -> Proposal:
     if not widened or "num_warps" not in values:
         return Proposal(values, [])
     # A tile far beyond the author's for each warp spills, and takes a minute to compile.
-    most = 2 * max(_per_warp(config, widened) for config in authors)
-    return Proposal(values, [f"{' * '.join(widened)} <= {most} * num_warps"])
+    limit = 2 * max(_per_warp(config, widened) for config in authors)
+    return Proposal(values, [f"{' * '.join(widened)} <= {limit} * num_warps"])
 
 
 def inductor_space(authors: Sequence[Config], limits: Mapping[str, tuple[int, int]], whole_rows: int) -> Proposal:

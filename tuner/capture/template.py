@@ -93,7 +93,7 @@ class Captured:
     def _reference(self, data: Tensors, args: Tensors, id: str) -> tuple[Any, Tensors]:
         """Works in place, as the kernel does. It returns what it changed, and what that is to be judged by."""
         replay, tensors = self._replays[id], data | args
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             before: Tensors = Copies().of(tensors)
             replay.run(tensors, replay.default)
             results = {label: tensors[label] for label in changed(before, tensors)}
@@ -109,7 +109,7 @@ class Captured:
 
 @lru_cache(maxsize=2)  # the full gate asks for one launch's inputs many times
 def _prepared(replay: Replay, device: torch.device) -> tuple[Tensors, list[str]]:
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         return prepared(replay, replay.tensors(device))
 
 
