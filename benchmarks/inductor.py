@@ -77,7 +77,8 @@ def steps(on_card: bool) -> dict:
         "GroupNorm and SiLU": (lambda: nn.Sequential(nn.GroupNorm(8, 64), nn.SiLU()), images),
         "BatchNorm, ReLU and pool": (lambda: nn.Sequential(nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)), images),
     }
-    return {name: partial(compiled, *how) for name, how in modules.items()}
+    interpretable = ("rotary embedding", "transpose and bias", "weighted mean pool")  # the others need libdevice
+    return {name: partial(compiled, *how) for name, how in modules.items() if on_card or name in interpretable}
 
 
 def main() -> None:

@@ -71,7 +71,7 @@ def steps(on_card: bool) -> dict:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__.splitlines()[0], "45s")
+    arguments = parse_arguments(__doc__.splitlines()[0], "40s")
     on_card = arguments.gpu != "cpu"
     if arguments.program:
         be_program(steps(on_card), arguments.program, on_card)

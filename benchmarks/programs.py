@@ -31,6 +31,7 @@ def be_program(steps: dict, out: Path, on_card: bool, graphs: bool = False) -> N
 
     torch.manual_seed(0)
     made = {name: make() for name, make in steps.items()}
+    out.with_suffix(".ready").touch()
     if not sys.stdin.readline():  # the runs import side by side, and then take turns on the card
         return
     report, results = {}, {}
@@ -76,9 +77,12 @@ def run_all(script: str, arguments: argparse.Namespace, folder: Path, variants: 
     runs = {name: start(name, [*tuner, "run", "--"] if arguments.gpu == "cpu" else [], name) for name in variants}
     runs["captured"] = start("captured", [*tuner, "capture", "-o", capture, "--"], "before")
     runs["pinned"] = start("pinned", [*tuner, "run", "--"], "pinned")
+    while any(run.poll() is None and not (folder / f"{name}.ready").exists() for name, run in runs.items()):
+        time.sleep(0.1)
     for name in (*variants, "captured"):
         finish(name)
     search = [*tuner, "search", capture, "--gpu", arguments.gpu, "--time", arguments.time, "--json"]
+    search += ["--timeout", "60"] if arguments.gpu == "cpu" else []
     searched = subprocess.run(search, env=environment("before"), stdout=subprocess.PIPE)
     if searched.returncode > 1:
         sys.exit("the search failed")

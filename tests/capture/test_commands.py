@@ -34,6 +34,8 @@ def test_capture_search_and_run(cli, python, tmp_path):
     rows = [line.split() for line in done.stderr.splitlines() if "float32" in line]
     expected = [(count, kernel) for count in "23" for kernel in ("double", "row_sums")]
     assert sorted((row[3], row[4]) for row in rows) == expected  # each child launched the other shape once
+    # Exported pins are found by these, on every Python, torch and Triton.
+    assert {"id=e1e7b53a8b", "id=3100154b90"} < {row[-1] for row in rows}
     shares = [float(row[0].rstrip("%")) for row in rows]
     assert shares == sorted(shares, reverse=True)
 

@@ -194,12 +194,34 @@ def test_what_a_copy_would_not_repeat_is_left_alone(bench):
 
     def program():
         through_table[(1,)](torch.tensor([target.data_ptr()]), torch.zeros(1))
+        assorted[(0,)](target, torch.from_numpy(target.numpy()[8:]), None, None, None, ACTIVATE=None)
         scale[lambda meta: (1 + lock.locked(),)](torch.randn(4), torch.empty(4), 4, BLOCK=4)
 
     reasons = {name: kernel.launches[0].reason for name, kernel in bench.capture(program).items()}
     assert target[0] == 1
     assert reasons["through_table"].startswith("table is a tensor of pointers")
+    assert reasons["assorted"] == "two of its tensors overlap without sharing a storage"
     assert reasons["scale"].startswith("it cannot be recorded: TypeError: cannot pickle")
+
+
+@triton.jit
+def assorted(pair, flags, nothing, absent, words, ACTIVATE: tl.constexpr):
+    places = tl.arange(0, 16)
+    tl.store(pair[1] + places, ACTIVATE(tl.load(pair[0] + places * 0)))
+    tl.store(flags + places, places % 3 == 0)
+    tl.store(words + places, places)
+
+
+def test_arguments_of_every_kind(bench):
+    def program():
+        pair, words = (torch.randn(1).expand(16), torch.empty(16)), torch.empty(16, dtype=torch.int32)
+        flags = torch.empty(16, dtype=torch.bool)
+        assorted[(1,)](pair, flags, torch.empty(0), None, triton.reinterpret(words, tl.uint32), ACTIVATE=_tripled)
+        assert torch.equal(pair[1], 3 * pair[0])
+
+    assert bench.judge(program)(num_warps=1).ok
+    bench.pin(bench.capture(program)["assorted"], num_warps=1)
+    assert bench.run(program) == {"hit": 1}
 
 
 def test_the_budgets_hold(bench):

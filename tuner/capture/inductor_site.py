@@ -123,7 +123,10 @@ class InductorSite(Site):
         for prefix, hint in self.kernel.size_hints.items():
             if (name := f"{prefix.upper()}BLOCK") in default:
                 least = meta.get(f"min_{prefix[0]}block") or 1
-                limits[name] = least, min(hint, TRITON_MAX_BLOCK[prefix.upper()], int(default.get("RSPLIT_SIZE") or hint))
+                limits[name] = (
+                    least,
+                    min(hint, TRITON_MAX_BLOCK[prefix.upper()], int(default.get("RSPLIT_SIZE") or hint)),
+                )
         return limits
 
     def _grid(self, config: Config) -> ExpressionGrid:

@@ -17,6 +17,11 @@ def store_folder() -> Path:
     return settings.store_dir() / "pins"
 
 
+def stored_path(kernel: str, source: str, gpu: str) -> Path:
+    """One store serves many programs, whose kernels may share a name."""
+    return config_path(store_folder(), f"{kernel.partition('-')[0]}-{source}", gpu)
+
+
 def pin_folders() -> list[Path]:
     """Where pins are looked for, best first."""
     chosen = settings.config_dir()
@@ -49,7 +54,7 @@ def save_pin(origin: Origin, result: Result) -> None:
     task = result.task
     if result.warning and result.config:
         return
-    path = config_path(store_folder(), f"{task.kernel.partition('-')[0]}-{origin.source}", task.gpu)
+    path = stored_path(task.kernel, origin.source, task.gpu)
     with locked(path.parent):
         try:
             old = read_config_file(path).entries

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -30,6 +31,8 @@ class Vault:
             storages.setdefault(place := (storage.data_ptr(), storage.nbytes()), storage)
             dtype, offset = str(tensor.dtype).removeprefix("torch."), int(tensor.storage_offset())
             views[label] = View([*storages].index(place), dtype, [*tensor.shape], [*tensor.stride()], offset)
+        if any(start + size > later for (start, size), (later, _) in pairwise(sorted(storages))):
+            raise Untunable("two of its tensors overlap without sharing a storage")
         if (size := sum(size for _, size in storages)) > self._budget:
             raise self._too_large(size)
         contents = [flat(storage, torch.uint8).cpu().numpy().data for storage in storages.values()]

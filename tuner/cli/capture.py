@@ -11,7 +11,7 @@ from tuner.cli import options
 from tuner.cli.console import note
 from tuner.core.errors import TunerError
 
-Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program, as you would run it.")]
+Command = Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program as you would run it, after --.")]
 # Whatever follows the program's name is the program's, even with no `--` before it.
 PASS_THROUGH = {"allow_interspersed_args": False}
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}

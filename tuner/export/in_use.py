@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from tuner.bench.description import Description
 from tuner.bench.workshop import Workshop
+from tuner.capture.pins import stored_path
 from tuner.core import settings
+from tuner.core.capture_file import split_target
 from tuner.core.config_file import ConfigFile, config_path, read_config_file
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
@@ -31,7 +33,9 @@ def files_in_use(shop: Workshop, target: str | None) -> list[InUse]:
                 f"Verify it on such a card, or gate it here without timing: tuner check {place}"
             )
         return [InUse(place, file, retune_job(place).target)]
-    if target is None or (place.is_dir() and ("/" in target or any(place.glob("*/*.json")))):
+    if target is None or (
+        place.is_dir() and not split_target(target) and ("/" in target or any(place.glob("*/*.json")))
+    ):
         folders = [place, *sorted(place.glob("*/"))]
         files = [pair for folder in folders for pair in _for_card(_read(folder), gpu) if pair[1].entries]
         found = [InUse(path, file, retune_job(path).target) for path, file in files]
@@ -49,10 +53,13 @@ def _of_kernel(shop: Workshop, target: str) -> list[InUse]:
     description: Description = shop.ask("describe", target)
     origin, chosen = description.origin, settings.config_dir()
     directories = [*([user_path(chosen, Path()).resolve()] if chosen else []), Path(origin.file).parent / "configs"]
+    folders = [config_path(directory, description.name, "").parent for directory in dict.fromkeys(directories)]
+    if description.captured:
+        folders.append(stored_path(description.name, origin.source, "").parent)
     files = [
         (path, file)
-        for directory in dict.fromkeys(directories)
-        for path, file in _read(config_path(directory, description.name, "").parent)
+        for folder in folders
+        for path, file in _read(folder)
         if file.entries and file.kernel == description.name and not file.is_foreign(origin.template, origin.source)
     ]
     return [InUse(path, file, target) for path, file in _for_card(files, shop.card.gpu)]

@@ -5,6 +5,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from tuner.core.capture_file import split_target
 from tuner.core.errors import TunerError, choices
 
 
@@ -41,6 +42,8 @@ def resolve_kernel(target: str, folder: Path) -> str:
 def _mistake(target: str, path: Path) -> str:
     if target.endswith(".py") and path.is_file():
         return f"say which template of {target} to use, as in {target}:NAME"
+    if split_target(target):
+        return f"{target} is a capture, and this takes one kernel's name"
     if ":" in target:
         return f"cannot read the target {target!r}; write file.py:name or module:name"
     if target and path.is_dir():
