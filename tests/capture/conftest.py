@@ -1,5 +1,6 @@
 """Capturing, gating and pinning inside the test's own process."""
 
+import sys
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -12,6 +13,7 @@ from triton.runtime.jit import JITFunction
 
 from tuner.capture import hooks
 from tuner.capture.assembly import assembled
+from tuner.capture.boot import INDUCTOR
 from tuner.capture.ledger import read_notes
 from tuner.capture.pins import pin_folders, save_pin
 from tuner.capture.template import Captured
@@ -42,6 +44,9 @@ class Bench:
             undo.setattr(hooks, "_handlers", [])
             undo.setattr(hooks, "_routes", {})
             hooks.install("triton", str(session), settings)
+            if inductor := sys.modules.get(INDUCTOR):
+                undo.setattr(inductor.CachingAutotuner, "run", inductor.CachingAutotuner.run)
+                hooks.install(INDUCTOR, str(session), settings)
             yield notes
         notes += read_notes(session)
 

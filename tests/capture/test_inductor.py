@@ -4,7 +4,7 @@ import json
 import sys
 from functools import partial
 from importlib import import_module
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,15 @@ import torch
 import triton
 import triton.language as tl
 
+from tuner.capture.arguments import filled
+from tuner.capture.replay import Replay
 from tuner.capture.template import Captured
 from tuner.core.capture_file import read_capture
 from tuner.core.domain import RuleDomain
 from tuner.gate.case import Case
 
 PROGRAMS = Path(__file__).parent / "programs"
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -67,24 +70,41 @@ def test_torch_compile_does_not_trace_the_hook_after_a_graph_break(bench):
     assert (x.item(), recorded.reason, traced) == (1, None, [])
 
 
-def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, python, bench, tmp_path):
-    program = [sys.executable, PROGRAMS / "compiled.py"]
+def _kernels_in(file):
+    module = import_module("torch._inductor.runtime.compile_tasks")._reload_python_module(file.stem, str(file))
+    return [(name, value) for name, value in vars(module).items() if "_fused" in name]
+
+
+def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, python, bench, tmp_path, monkeypatch):
     variables = {"TRITON_INTERPRET": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    cli("capture", "-o", bench.folder, "--", *program, **variables)
+    cli("capture", "-o", bench.folder, "--", sys.executable, PROGRAMS / "compiled.py", **variables)
     kernels = {kernel.name.split("_")[1]: kernel for kernel in read_capture(bench.folder).kernels}
     assert kernels.keys() == {"poi", "per", "red"}
     assert (max(kernels["poi"].values["XBLOCK"]), "R0_BLOCK" in kernels["per"].values) == (512, False)
     for kernel in kernels.values():
         template = Captured(bench.folder, kernel.name).template
-        domain, case = RuleDomain(template.space, {}), Case(template, template.shapes[0], None, torch.device("cpu"), 0)
+        domain, case = RuleDomain(template.space, {}), Case(template, template.shapes[0], None, CPU, 0)
         default = kernel.recorded[0].recording.default
         assert domain.allows(domain.encode(default)[None])
         others = list(map(domain.decode, domain.candidates(4, np.random.default_rng(0))[0]))
         assert [case.check(partial(template.function, config=config)).reason for config in others] == [None] * 4
         bench.pin(kernel, **next(config for config in others if config["XBLOCK"] != default["XBLOCK"]))
-    assert "3 pins hit, by 3 launches; 0 launches missed" in cli("run", "--", *program, **variables).stderr
 
     files = [file for file in tmp_path.glob("inductor/*/*.py") if "async_compile" not in file.read_text()]
-    done = python(PROGRAMS / "offline.py", *files, TRITON_CACHE_DIR=str(tmp_path / "triton"))
+    monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))  # or Inductor sets it for good
+    generated = {name.split("_")[1]: found for file in files for name, found in _kernels_in(file)}
+
+    for kind, kernel in kernels.items():
+        recording = kernel.recorded[0].recording
+        replay = Replay(bench.folder, recording, recording.default)
+        ours, theirs = replay.tensors(CPU), replay.tensors(CPU)
+        ours["out_ptr0"].zero_()
+        launch = partial(methodcaller("run", *filled(replay.recipe.args, ours), stream=0), generated[kind])
+        assert bench.run(launch) == {"hit": 1}
+        replay.run(theirs, recording.default)
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+    done = python(PROGRAMS / "offline.py", *files)
     report = json.loads(done.stdout)
     assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3
