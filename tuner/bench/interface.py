@@ -40,6 +40,7 @@ class Race:
     traffic_bytes: int | None = None
     warning: str | None = None  # the card stayed unwell while these were taken
     ceilings: dict[str, float] = field(default_factory=dict)  # as in `Result`
+    card: str = ""  # where a bench has several; samples from two cards must not be mixed
 
 
 class Unmeasurable(Exception):
@@ -81,3 +82,6 @@ class Bench(ABC):
     @abstractmethod
     def check(self, task: Task, config: Config) -> Future[Measurement]:
         """The full gate, on this shape and on the neighbours that the config would serve."""
+
+    def anticipate(self, task: Task, config: Config) -> None:  # noqa: B027
+        """This config may well be checked soon, so what that needs can be compiled now."""
