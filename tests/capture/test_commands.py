@@ -53,7 +53,7 @@ def test_capture_search_and_run(cli, python, tmp_path):
     assert json.loads(done.stdout) == {"benchmarks": 0, "BLOCK": winner["BLOCK"]}
     assert done.stderr.startswith("tuner: 2 pins hit, by 6 launches; 0 launches missed.\n  never used: 2 pins of ")
 
-    cli("export", name, "-o", "exported")
+    assert CliRunner().invoke(app, ["export", str(tmp_path / name), "-o", str(tmp_path / "exported")]).exit_code == 0
     done = python("-c", PINNED_FROM_INSIDE, TRAIN, TUNER_STORE=str(tmp_path / "empty"), **INTERPRET)
     assert json.loads(done.stdout)["benchmarks"] == 2
     assert "2 pins hit, by 2 launches; 6 launches missed" in done.stderr

@@ -1,8 +1,9 @@
 """The ways in which other people wrap and launch their kernels."""
 
+import json
 import sys
 import threading
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +14,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner.bench.cards import choose_card
 from tuner.bench.describer import Describer
+from tuner.bench.problems import load_workload
 from tuner.capture.pins import store_folder
 from tuner.capture.spaces import Traits, triton_space
+from tuner.cli.launches import note_disagreements
 from tuner.core.capture_file import DATA
 from tuner.core.errors import TunerError
+from tuner.core.result import Rejection, Result
+from tuner.workload.targets import read_plan
 
 FACTOR = tl.constexpr(3)
 helpers = ModuleType("no_such_module")  # a worker could not import it
@@ -68,15 +73,21 @@ def test_heuristics_on_both_sides_of_a_subclassed_autotuner(bench):
     assert autotuner.best_config.kwargs == {"BLOCK": 32}
 
 
-def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench):
+def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench, capsys):
     def dividing(offered, named, **_):
         return [config for config in offered if named["n"] % config.kwargs["BLOCK"] == 0]
 
     kernel = triton.autotune(configs(16, 32, 64), ["n"], prune_configs_by={"early_config_prune": dividing})(scale)
-    (shape,) = bench.template(lambda: launch(kernel)).shapes
-    resolved = Describer(choose_card("cpu")).resolve(f"{bench.folder}:scale", shape, "float32")
-    assert {config["BLOCK"] for config in resolved.allowed} == {8, 16, 32}
-    assert [config["BLOCK"] for config in resolved.first] == [16, 32]
+    bench.capture(lambda: launch(kernel))
+    describer = Describer(card := choose_card("cpu"))
+    shop = SimpleNamespace(card=card, on_card=False, ask=lambda name, *args: getattr(describer, name)(*args))
+    workload = load_workload(shop, *read_plan(str(bench.folder), "cpu", [], None, []).jobs)
+    (problem,) = workload.problems
+    assert problem.domain.values["BLOCK"] == (8, 16, 32)
+    assert [config["BLOCK"] for config in problem.first] == [16, 32]
+    rejected = [Rejection(config, "wrong", "") for config in (problem.first[1], problem.default | {"BLOCK": 8})]
+    note_disagreements(workload, [Result(problem.task, "ok", rejected=rejected)])
+    assert "1 of the author's configs give other results" in capsys.readouterr().err
 
 
 @triton.jit
@@ -222,6 +233,27 @@ def test_arguments_of_every_kind(bench):
     assert bench.judge(program)(num_warps=1).ok
     bench.pin(bench.capture(program)["assorted"], num_warps=1)
     assert bench.run(program) == {"hit": 1}
+
+
+@triton.jit
+def idle(x):
+    tl.load(x)
+
+
+def test_check_gates_the_pin_and_goes_on_past_what_cannot_be_tuned(bench, cli):
+    target = torch.zeros(2**16)
+
+    def program():
+        idle[(1,)](torch.randn(1))
+        through_table[(1,)](torch.tensor([target.data_ptr()]), torch.zeros(1))
+        launch(triton.autotune(configs(32, 64), [])(scale))
+
+    bench.pin(bench.capture(program)["scale"], BLOCK=128)
+    done = cli("check", bench.folder, "--gpu", "cpu", "--json", code=1)
+    results = {result["kernel"]: result for result in json.loads(done.stdout)["results"]}
+    assert (results["scale"]["status"], results["scale"]["config"]["BLOCK"]) == ("ok", 128)
+    assert "changes none of its tensors" in results["idle"]["reason"]
+    assert "left alone: through_table: table is a tensor of pointers" in done.stderr
 
 
 def test_the_budgets_hold(bench):

@@ -105,11 +105,10 @@ class InductorSite(Site):
         if self.kernel.inductor_meta.get("store_cubin"):
             raise Untunable("Inductor's C++ wrapper launches it")  # and needs this launch to save its binary
         chosen = triton.Config(blocks, num_warps=config["num_warps"], num_stages=config["num_stages"])
+        # Not one of Inductor's own launchers: it unloads the losers when another shape makes it tune.
         with self.kernel.lock:
-            ready = [launcher for launcher in self.kernel.launchers if _same(launcher.config, chosen)]
-            if not ready:
-                self._load_function()
-            launcher = ready[0] if ready else self.kernel._precompile_config(chosen).make_launcher()
+            self._load_function()
+            launcher = self.kernel._precompile_config(chosen).make_launcher()
         return lambda args, kwargs: launcher(*args, **kwargs)
 
     def _load_function(self) -> None:
@@ -141,7 +140,3 @@ class InductorSite(Site):
         passed = [name for name, kind in signature.items() if kind != "constexpr"]
         types = {name: signature[name] for name in passed if not signature[name].startswith("*")}
         return KernelText.of(self.kernel.fn).typed(types, [name for name in passed if name not in aligned])
-
-
-def _same(one: Any, other: Any) -> bool:
-    return (one.kwargs, one.num_warps, one.num_stages) == (other.kwargs, other.num_warps, other.num_stages)

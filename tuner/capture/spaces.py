@@ -68,8 +68,8 @@ def triton_space(authors: Sequence[Config], traits: Traits) -> Proposal:
 def inductor_space(authors: Sequence[Config], limits: Mapping[str, tuple[int, int]], whole_rows: int) -> Proposal:
     """Each block between its limits. A tile also spans the `whole_rows` elements that are reduced without a loop."""
     values: dict[str, list[Value]] = {name: in_order(config[name] for config in authors) for name in authors[0]}
-    for name, (least, most) in limits.items():
-        values[name] = in_order([*values[name], *_powers(least, most)])
+    for name, ends in limits.items():
+        values[name] = in_order([*values[name], *_powers(*ends)])
     values["num_warps"] = in_order([*values["num_warps"], *_WARPS])
 
     loads = [whole_rows * _per_warp(config, limits) / 32 for config in authors]
