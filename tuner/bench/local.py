@@ -149,7 +149,8 @@ class LocalBench(Bench):
             except WorkerDied as death:
                 raise Unmeasurable(f"while its inputs and reference were built, {death}") from None
             except TunerError as error:
-                raise Unmeasurable(str(error), mistake=True) from None
+                # A kernel that cannot be replayed is no mistake of the user's, and must not stop the others.
+                raise Unmeasurable(str(error), mistake=not self._description.captured) from None
 
         if task not in self._prepared:
             self._prepared[task] = asyncio.create_task(prepare())

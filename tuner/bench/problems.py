@@ -7,6 +7,7 @@ import numpy as np
 
 from tuner.bench.description import Description, Resolved
 from tuner.bench.interface import Problem
+from tuner.bench.replay import TableDomain
 from tuner.bench.workshop import Workshop
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
@@ -57,8 +58,9 @@ def load_workload(shop: Workshop, job: Job) -> Workload:
         else:
             if broken:
                 workload.notes.append(f"{task}: the default {text_of(resolved.default)} breaks {broken!r}")
-            first = [request.first] if request.first else []
-            problems[task] = Problem(task, domain, None if broken else resolved.default, first, resolved.flops)
+            first = [*filter(None, [request.first]), *resolved.first]
+            allowed = domain if resolved.allowed is None else TableDomain(resolved.allowed)
+            problems[task] = Problem(task, allowed, None if broken else resolved.default, first, resolved.flops)
     if len(empty) == len(workload.tasks):
         raise TunerError(f"{workload.tasks[0]}: {empty[0]}")
     workload.problems = list(problems.values())

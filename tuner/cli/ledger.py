@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tuner.bench.description import Description
+from tuner.capture.pins import save_pin
 from tuner.cli.console import warn
 from tuner.cli.progress import Progress
 from tuner.core import settings
@@ -88,6 +89,8 @@ class _Entries(Listener):
 
     def result(self, result: Result) -> None:
         self.ledger.record(self.description.origin, result)
+        if self.description.captured:
+            save_pin(self.description.origin, result)
 
     def tick(self, tallies: Sequence[Tally]) -> None:
         self.ledger.show(self.gpu, tallies, self.progress)

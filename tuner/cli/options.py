@@ -12,7 +12,8 @@ from tuner.core.errors import TunerError
 Target = Annotated[
     str,
     typer.Argument(
-        metavar="TARGET", help="A built-in kernel, file.py:name, module:name, a study's TOML file or a config file."
+        metavar="TARGET",
+        help="A built-in kernel, file.py:name, module:name, a study's TOML file, a config file or a capture.",
     ),
 ]
 Gpu = Annotated[

@@ -54,6 +54,7 @@ def search(
         early = None if many else stack.enter_context(HeadStart(gpu))
         from tuner.bench.cards import choose_card
         from tuner.bench.workshop import Workshop, default_timeout
+        from tuner.cli.launches import note_left_alone
         from tuner.workload.duration import parse_duration
         from tuner.workload.targets import read_plan
 
@@ -62,6 +63,7 @@ def search(
         cards = fleet.kinds() if fleet else [choose_card(gpu)]
         archs = dict.fromkeys(card.gpu.arch for card in cards)
         plans = {arch: read_plan(target, arch, shape or [], shapes, dtype or []) for arch in archs}
+        note_left_alone(target)
         if trials is None and seconds is None and not exhaustive:
             trials, seconds = plans[cards[0].gpu.arch].trials, plans[cards[0].gpu.arch].seconds
         longest = math.inf if seconds is None else max(2.0, seconds / 4)  # one hang must not use up the budget

@@ -12,6 +12,7 @@ from pathlib import Path
 from tuner.bench.crew import Crew, LocalCrew
 from tuner.bench.problems import Workload
 from tuner.cli.console import note, warn
+from tuner.cli.launches import note_disagreements
 from tuner.cli.ledger import Ledger
 from tuner.cli.progress import Progress
 from tuner.cli.rejections import note_rejections
@@ -51,8 +52,10 @@ class Tuning:
         for crew in jobs:
             _note_usage(crew)
         won = {result.task for result in results if result.status == "ok"}
-        exportable = (w.description for own in workloads.values() for w in own if won.intersection(w.tasks))
-        for target, name in {description.target: description.name for description in exportable}.items():
+        exportable = [w.description for own in workloads.values() for w in own if won.intersection(w.tasks)]
+        if any(description.captured for description in exportable):
+            note("Next: tuner run -- COMMAND", "bold")
+        for target, name in {each.target: each.name for each in exportable if not each.captured}.items():
             shown = name if builtin_kernels().get(name) == target else target.removeprefix(f"{Path.cwd()}/")
             note(f"Next: tuner export {shlex.quote(shown)}", "bold")
         return all(result.status == "ok" for result in results)
@@ -92,6 +95,7 @@ class Tuning:
             with nullcontext() if shared else progress:
                 results |= {result.task: result for result in search.run()}
             note_rejections(search.trials())
+            note_disagreements(workload, list(results.values()))
         return [results[task] for task in workload.tasks]
 
 
