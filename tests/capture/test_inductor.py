@@ -1,0 +1,110 @@
+"""Kernels that torch.compile really generated."""
+
+import json
+import sys
+from functools import partial
+from importlib import import_module
+from operator import attrgetter, methodcaller
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from tuner.capture.arguments import filled
+from tuner.capture.replay import Replay
+from tuner.capture.template import Captured
+from tuner.core.capture_file import read_capture
+from tuner.core.domain import RuleDomain
+from tuner.gate.case import Case
+
+PROGRAMS = Path(__file__).parent / "programs"
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "triton:knobs.runtime.launch_enter_hook.add",
+        "triton.compiler.compiler:CompiledKernel._init_handles",
+        "triton.runtime.autotuner:Autotuner._bench",
+        "triton.runtime.interpreter:InterpretedFunction.run",
+        "triton.runtime.jit:ConstexprFunction",
+        "triton.runtime.jit:JITCallable.src",
+        "triton.runtime.jit:TensorWrapper",
+        "torch._C._dynamo.eval_frame:_FrameAction.SKIP",
+        "torch._C._dynamo.eval_frame:_FrameExecStrategy",
+        "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+        "torch.utils._python_dispatch:_disable_current_modes",
+        "torch._inductor.runtime.hints:TRITON_MAX_BLOCK",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner._create_compile_meta",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner._create_compile_options",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner._precompile_config",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner.autotune_to_one_config",
+        "torch._inductor.runtime.triton_heuristics:CachingAutotuner.precompile",
+        "torch._inductor.runtime.triton_heuristics:CompileResult.make_launcher",
+        "torch._inductor.runtime.triton_heuristics:GridExpr.from_meta",
+    ],
+)
+def test_private_names_are_where_we_expect(name):
+    module, attribute = name.split(":")
+    assert attrgetter(attribute)(import_module(module)) is not None
+
+
+@triton.jit
+def set_one(x):
+    tl.store(x, 1.0)
+
+
+def test_torch_compile_does_not_trace_the_hook_after_a_graph_break(bench):
+    x, traced = torch.zeros(1), []
+
+    def launch():
+        set_one.run(x, grid=(1,), warmup=False)
+
+    untraced = torch.compiler.disable(launch, recursive=False)
+    compiled = torch.compile(lambda: untraced(), backend=lambda graph, inputs: traced.append(graph) or graph)
+    (recorded,) = bench.capture(compiled)["set_one"].launches
+    assert (x.item(), recorded.reason, traced) == (1, None, [])
+
+
+def _kernels_in(file):
+    module = import_module("torch._inductor.runtime.compile_tasks")._reload_python_module(file.stem, str(file))
+    return [(name, value) for name, value in vars(module).items() if "_fused" in name]
+
+
+def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, python, bench, tmp_path, monkeypatch):
+    variables = {"TRITON_INTERPRET": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    cli("capture", "-o", bench.folder, "--", sys.executable, PROGRAMS / "compiled.py", **variables)
+    kernels = {kernel.name.split("_")[1]: kernel for kernel in read_capture(bench.folder).kernels}
+    assert kernels.keys() == {"poi", "per", "red"}
+    assert (max(kernels["poi"].values["XBLOCK"]), "R0_BLOCK" in kernels["per"].values) == (512, False)
+    for kernel in kernels.values():
+        template = Captured(bench.folder, kernel.name).template
+        domain, case = RuleDomain(template.space, {}), Case(template, template.shapes[0], None, CPU, 0)
+        default = kernel.recorded[0].recording.default
+        assert domain.allows(domain.encode(default)[None])
+        others = list(map(domain.decode, domain.candidates(4, np.random.default_rng(0))[0]))
+        assert [case.check(partial(template.function, config=config)).reason for config in others] == [None] * 4
+        bench.pin(kernel, **next(config for config in others if config["XBLOCK"] != default["XBLOCK"]))
+
+    files = [file for file in tmp_path.glob("inductor/*/*.py") if "async_compile" not in file.read_text()]
+    monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))  # or Inductor sets it for good
+    generated = {name.split("_")[1]: found for file in files for name, found in _kernels_in(file)}
+
+    for kind, kernel in kernels.items():
+        recording = kernel.recorded[0].recording
+        replay = Replay(bench.folder, recording, recording.default)
+        ours, theirs = replay.tensors(CPU), replay.tensors(CPU)
+        ours["out_ptr0"].zero_()
+        launch = partial(methodcaller("run", *filled(replay.recipe.args, ours), stream=0), generated[kind])
+        assert bench.run(launch) == {"hit": 1}
+        replay.run(theirs, recording.default)
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+    done = python(PROGRAMS / "offline.py", *files)
+    report = json.loads(done.stdout)
+    assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3
