@@ -26,15 +26,17 @@ def added_us(name: str, target: str, device: str) -> tuple[int, float]:
     """The call's tensors, and the cost of the lookup round a host function that does nothing."""
     template = load(target).template
     job = next(job for job in study_jobs(template.shapes, "cpu") if job.target.rpartition(":")[2] == name)
-    args, kwargs = template.make_inputs(job.requests[0].shape, torch.float16, device)
+    args, _ = template.make_inputs(job.requests[0].shape, torch.float16, device)
 
-    def idle(*args: object, config: object, **kwargs: object) -> None:
+    args = args[: sum(p.default is p.empty for p in template.signature.parameters.values())]  # the required ones
+
+    def idle(*args: object, config: object) -> None:
         pass
 
     hollow = replace(template, function=idle)
     vars(hollow)["signature"] = template.signature
-    with_lookup, bare = partial(Kernel(hollow), *args, **kwargs), partial(idle, *args, **kwargs, config={})
-    tensors = sum(isinstance(value, torch.Tensor) for value in (*args, *kwargs.values()))
+    with_lookup, bare = partial(Kernel(hollow), *args), partial(idle, *args, config={})
+    tensors = sum(isinstance(value, torch.Tensor) for value in args)
     return tensors, microseconds(with_lookup) - microseconds(bare)
 
 

@@ -48,6 +48,7 @@ def load(target: str) -> Kernel | Captured:
         else:
             sys.path.append(str(Path.cwd()))
             module = import_module(place)
+        getattr(module, name, None)  # a package may load its kernels on first use
     kernels = {key: value for key, value in vars(module).items() if isinstance(value, Kernel)}
     kernels = {kernel.template.name: kernel for kernel in kernels.values()} | kernels
     if found := kernels.get(name):

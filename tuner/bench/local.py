@@ -19,7 +19,7 @@ from tuner.core.space import serves
 from tuner.core.task import Config, Shape, Task
 from tuner.gate.neighbours import neighbours
 
-# Enough to keep the card busy while the sampler thinks: a trial takes about 3 ms.
+# Enough to keep the card busy while the sampler thinks: a trial takes 4 to 7 ms.
 _CARD_QUEUE = 48
 _SPARE_BUILDS = 2  # queued beyond one per compiler, so that none idles between proposals
 

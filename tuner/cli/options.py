@@ -9,13 +9,9 @@ import typer
 
 from tuner.core.errors import TunerError
 
-Target = Annotated[
-    str,
-    typer.Argument(
-        metavar="TARGET",
-        help="A built-in kernel, file.py:name, module:name, a study's TOML file, a config file or a capture.",
-    ),
-]
+_TARGETS = "A built-in kernel, file.py:name, module:name, a study's TOML file, a config file or a capture."
+Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGETS)]
+OptionalTarget = Annotated[str | None, typer.Argument(metavar="TARGET", help=_TARGETS, show_default=False)]
 Gpu = Annotated[
     str, typer.Option("--gpu", metavar="NAME", help="The card to insist on, such as h100; auto; or cpu to interpret.")
 ]
@@ -37,6 +33,11 @@ Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="M=16,N=4096", help="A shape. Give it again for more.")
 ]
 ShapesFile = Annotated[Path | None, typer.Option("--shapes", metavar="FILE", help="Shapes from CSV, TSV or JSON.")]
+Model = Annotated[
+    Path | None, typer.Option("--model", metavar="PATH", help="Tune the operators of this Hugging Face config.json.")
+]
+Ranks = Annotated[int | None, typer.Option("--tp", metavar="N", help="The model's tensor-parallel size.")]
+Tokens = Annotated[str | None, typer.Option("--tokens", metavar="1,16,4096", help="The model's tokens in a step.")]
 Dtypes = Annotated[
     list[str] | None, typer.Option("--dtype", metavar="NAME", help="Such as bfloat16 or fp32. Give it again for more.")
 ]

@@ -18,12 +18,15 @@ if TYPE_CHECKING:
 
 
 def search(
-    target: options.Target,
+    target: options.OptionalTarget = None,
     gpu: options.Gpus = "auto",
     devices: options.Devices = None,
     cluster: options.Cluster = None,
     shape: options.Shapes = None,
     shapes: options.ShapesFile = None,
+    model: options.Model = None,
+    tp: options.Ranks = None,
+    tokens: options.Tokens = None,
     dtype: options.Dtypes = None,
     trials: options.Trials = None,
     duration: Annotated[str | None, typer.Option("--time", metavar="30s", help="Time for the whole command.")] = None,
@@ -44,7 +47,12 @@ def search(
         raise TunerError("give only one of --trials, --time and --exhaustive")
     options.check_positive("--trials", trials)
     options.check_positive("--timeout", timeout)
-
+    if model is not None and (shape or shapes):
+        raise TunerError("--model gives the shapes; leave out --shape and --shapes")
+    if model is None and (tp is not None or tokens is not None):
+        raise TunerError("--tp and --tokens need --model")
+    if model is None and target is None:
+        raise TunerError("name a TARGET, such as matmul, or give --model")
     if devices is not None and cluster is not None:
         raise TunerError("give only one of --devices and --cluster; a worker uses the cards that it can see")
     many = devices is not None or cluster is not None or gpu.lower() == "all"
@@ -56,14 +64,18 @@ def search(
         from tuner.bench.workshop import Workshop, default_timeout
         from tuner.cli.launches import note_left_alone
         from tuner.workload.duration import parse_duration
+        from tuner.workload.model import read_model_plan
         from tuner.workload.targets import read_plan
 
         seconds = None if duration is None else parse_duration(duration)
         fleet = stack.enter_context(_fleet(gpu, devices, cluster)) if many else None
         cards = fleet.kinds() if fleet else [choose_card(gpu)]
         archs = dict.fromkeys(card.gpu.arch for card in cards)
-        plans = {arch: read_plan(target, arch, shape or [], shapes, dtype or []) for arch in archs}
-        note_left_alone(target)
+        if model is not None:
+            plans = {arch: read_model_plan(model, tp, tokens, arch, target, dtype or []) for arch in archs}
+        elif target is not None:
+            plans = {arch: read_plan(target, arch, shape or [], shapes, dtype or []) for arch in archs}
+            note_left_alone(target)
         if trials is None and seconds is None and not exhaustive:
             trials, seconds = plans[cards[0].gpu.arch].trials, plans[cards[0].gpu.arch].seconds
         longest = math.inf if seconds is None else max(2.0, seconds / 4)  # one hang must not use up the budget
