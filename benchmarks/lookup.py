@@ -28,7 +28,9 @@ def added_us(name: str, target: str, device: str) -> tuple[int, float]:
     job = next(job for job in study_jobs(template.shapes, "cpu") if job.target.rpartition(":")[2] == name)
     args, _ = template.make_inputs(job.requests[0].shape, torch.float16, device)
 
-    args = args[: sum(p.default is p.empty for p in template.signature.parameters.values())]  # the required ones
+    defaults = [parameter.default for parameter in template.signature.parameters.values()]
+    while args[-1] is defaults[len(args) - 1]:  # a program would leave these out
+        args = args[:-1]
 
     def idle(*args: object, config: object) -> None:
         pass

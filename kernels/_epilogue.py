@@ -89,4 +89,4 @@ def random_extras(epilogue: str, M: int, N: int, dtype: torch.dtype, device: tor
 
 
 def activated(x: torch.Tensor, activation: str | None) -> torch.Tensor:
-    return x if activation is None else _ACTIVATIONS[activation](x)  # type: ignore[operator, no-any-return]
+    return x if activation is None else _ACTIVATIONS[activation](x)  # type: ignore[operator]

@@ -28,7 +28,7 @@ from tuner.runtime.lookup import nearest_first
 # A service that sees a new length with each request must not grow for ever.
 _MAX_REMEMBERED = 16384
 _NO_TENSOR = torch.empty(0, dtype=torch.float32, device="cpu")
-_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.Size})
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
@@ -65,7 +65,7 @@ class Kernel:
                     facts += *value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % 256
                 except RuntimeError:  # it is sparse or nested
                     break
-            elif type(value) in _PLAIN:
+            elif type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
                 facts.append(value)
             else:
                 break
