@@ -5,6 +5,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+from .tracking.samples import blank_database
+
 # Triton reads this when it is imported. Tests that need a card or the compiler start processes of their own.
 os.environ["TRITON_INTERPRET"] = "1"
 # Tests run side by side, and idle math threads spin on the cores that the others need.
@@ -36,10 +38,15 @@ def python(tmp_path):
 
 
 @pytest.fixture
-def cli(python):
+def cli(python, tmp_path):
     """Runs `tuner ...` in a process of its own."""
 
     def run(*args, **options):
+        # MLflow takes seconds to make a database. The tests of the wheel and of the recorder let it.
+        database = tmp_path / "store/mlflow.db"
+        if args[0] == "search" and not database.exists():
+            database.parent.mkdir(exist_ok=True)
+            database.write_bytes(blank_database())
         done = python("-m", "tuner", *args, **options)
         assert "Traceback" not in done.stderr
         return done

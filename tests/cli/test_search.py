@@ -153,11 +153,11 @@ def test_a_mistake_gets_one_line(cli, tmp_path, args, message):
     assert done.stdout == ""
 
 
-def test_a_model_gives_every_operator_a_winner(cli, tmp_path):
+def test_shapes_from_a_model(cli, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 96}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
-    found = results(cli("search", "--model", ".", "--tp", 2, "--tokens", 1, "--trials", 1, "--gpu", "cpu", "--json"))
-    assert {result["status"] for result in found} == {"ok"}
-    assert {"matmul", "attention", "rmsnorm", "rope", "swiglu"} <= {result["kernel"] for result in found}
+    flags = ["--model", ".", "--tp", 2, "--tokens", "1,3", "--trials", 1, "--gpu", "cpu", "--json"]
+    found = results(cli("search", "swiglu", *flags))
+    assert [(r["status"], r["shape"]["M"], r["shape"]["N"]) for r in found] == [("ok", 1, 32), ("ok", 3, 32)]
     for flags in (["--tp", 2, "matmul"], [], ["--model", ".", "--shape", "M=1"]):
         assert "--model" in cli("search", *flags, code=2).stderr

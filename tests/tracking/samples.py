@@ -42,7 +42,7 @@ def template_file(folder, text=""):
 
 
 @cache
-def _blank_database():
+def blank_database():
     from tuner.tracking.client import connect
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
@@ -58,7 +58,7 @@ class Store:
 
         self.folder = folder
         folder.mkdir(exist_ok=True)
-        (folder / "mlflow.db").write_bytes(_blank_database())
+        (folder / "mlflow.db").write_bytes(blank_database())
         self.client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
         self.experiment = self.client.get_experiment_by_name("tuner").experiment_id
 

@@ -11,7 +11,8 @@ from tuner.workload.shapes import parse_shape
 
 NAMES = st.from_regex(r"[A-Za-z][A-Za-z0-9_]{0,3}", fullmatch=True)
 SIZES = st.integers(0, MAX_SIZE)
-SHAPES = st.dictionaries(NAMES, SIZES | st.booleans() | st.sampled_from(["nt", "2d", "row_major"]), min_size=1)
+VALUES = SIZES | st.booleans() | st.sampled_from(["nt", "2d", "row_major"])
+SHAPES = st.dictionaries(NAMES, VALUES, min_size=1, max_size=32)  # more dimensions are refused
 
 
 def test_a_shape_holds_sizes_flags_and_words():
