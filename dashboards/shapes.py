@@ -49,6 +49,9 @@ def _speedups(result: Result, trials: Sequence[Trial]) -> dict[str, tuple[float,
     for name, theirs in rivals.items():
         if theirs:
             low, high = result.intervals.get(f"{name}_us", (theirs, theirs))
+            if (theirs, low, high) == (ours, our_low, our_high):  # the default won, and these are its own timings
+                found[name] = 1.0, 1.0, 1.0
+                continue
             found[name] = round(theirs / ours, 4), round(low / our_high, 4), round(high / (our_low or ours), 4)
     return found
 

@@ -3,9 +3,12 @@
 import datetime
 import json
 import os
+import re
 import socket
 import ssl
+import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from cryptography import x509
@@ -49,6 +52,16 @@ def tls_settings(file):
     names = ["CA_FILE", "SCHEDULER__CERT", "WORKER__CERT", "CLIENT__CERT"]
     settings = {f"DASK_DISTRIBUTED__COMM__TLS__{name}": str(file) for name in names}
     return settings | {"DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True"}
+
+
+def test_the_manuals_shell_lines_give_those_settings(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    [lines] = re.findall(r"```sh\n(export \w+REQUIRE_ENCRYPTION.*?)```", manual, re.DOTALL)
+    home = tmp_path / "my home"
+    home.mkdir()
+    printed = subprocess.check_output(["sh", "-c", f"{lines}/usr/bin/env"], env={"HOME": str(home)}, text=True)
+    exported = dict(line.split("=", 1) for line in printed.splitlines() if line.startswith("DASK"))
+    assert exported == tls_settings(home / "cluster.pem")
 
 
 def test_a_users_template_over_tls(cli, tmp_path):

@@ -23,10 +23,10 @@ def print_changes(a: Side, b: Side, changes: Sequence[Change], markdown: bool) -
         return [(_escaped(plain(text)) + "\n" if markdown else plain(text), style)]
 
     lines = [paragraph(f"A: {_label(a)}"), paragraph(f"B: {_label(b)}")]
-    for (kernel, dtype), members in groupby(changes, lambda change: (change.kernel, change.either.task.dtype)):
+    for heading, members in groupby(changes, lambda change: (change.kernel, change.gpu, change.either.task.dtype)):
         group = list(members)
         common = common_values([change.either.task.shape for change in group]) if group[1:] else {}
-        title, columns = ", ".join(filter(None, [kernel, dtype, text_of(common, " ")])), _columns(group, set(common))
+        title, columns = ", ".join(filter(None, [*heading, text_of(common, " ")])), _columns(group, set(common))
         if markdown:
             lines += [[(text, "")] for text in [f"**{_escaped(plain(title))}**", "", *_markdown(columns), ""]]
         else:
@@ -35,7 +35,7 @@ def print_changes(a: Side, b: Side, changes: Sequence[Change], markdown: bool) -
 
 
 def _label(side: Side) -> str:
-    where = [] if side.kind == "gpu" or not side.gpu else [side.gpu]
+    where = [] if side.kind == "gpu" else side.gpus
     versions = [f"Triton {' and '.join(side.triton)}"] if side.triton else []
     return ", ".join([f"search {side.name}" if side.kind == "search" else side.name, *where, *versions])
 
@@ -76,5 +76,5 @@ def _summary(a: Side, b: Side, changes: Sequence[Change]) -> Iterator[str]:
         yield f"For {assumed} of the shapes a time has no interval, and is taken as good to 3.5%."
     if unwell := sum(any(result and result.warning for result in (change.a, change.b)) for change in changes):
         yield f"For {unwell} of the shapes a card was unwell, so the times are in doubt."
-    if INTERPRETER.name in (a.gpu, b.gpu):
+    if INTERPRETER.name in (*a.gpus, *b.gpus):
         yield "Times from cpu-interpreter are not GPU timings."

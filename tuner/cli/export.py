@@ -60,7 +60,7 @@ def export(
     elif form in (Format.vllm, Format.sglang):
         if max_configs:
             raise TunerError(f"--max-configs does not apply to --format {form}")
-        _moe(kernel, gpu, form.value, (output or Path("moe-configs")).resolve(), replace, allow_unwell, as_json)
+        _moe(kernel, gpu, form.value, output or Path("moe-configs"), replace, allow_unwell, as_json)
     else:
         from tuner.cli.publishing import Options, publish
 
@@ -68,16 +68,17 @@ def export(
 
 
 def _moe(
-    kernel: str, gpu: str | None, engine: str, folder: Path, replace: bool, allow_unwell: bool, as_json: bool
+    kernel: str, gpu: str | None, engine: str, output: Path, replace: bool, allow_unwell: bool, as_json: bool
 ) -> None:
     from tuner.core.gpu import INTERPRETER
     from tuner.core.result import FORMAT
+    from tuner.export.destination import output_path
     from tuner.export.moe import FOLDER_VARIABLES, export_moe
     from tuner.tracking.address import Address
     from tuner.tracking.reader import read_runs
     from tuner.tracking.selection import standings
 
-    store = settings.store_dir()
+    store, folder = settings.store_dir(), output_path(output)
     if not (found := standings(read_runs(store, warn), kernel, gpu)):
         raise TunerError(f"{kernel} has no results in {Address.of(store)}; first run: tuner search {kernel}")
     files, warnings = [], []
@@ -106,7 +107,7 @@ def _moe(
 def _landscape(kernel: str, gpu: str | None, output: Path | None, as_json: bool) -> None:
     from tuner.core.landscape import write_landscape
     from tuner.core.result import FORMAT
-    from tuner.export.destination import FALLBACK, folders_read
+    from tuner.export.destination import FALLBACK, folders_read, output_path
     from tuner.export.landscape import landscape_path, latest_trials
     from tuner.search.journal import Journal
     from tuner.tracking.reader import deliver_waiting
@@ -116,7 +117,7 @@ def _landscape(kernel: str, gpu: str | None, output: Path | None, as_json: bool)
     owner, trials = latest_trials(Journal(store).read() if store.is_dir() else [], kernel, gpu)
     if owner is None:
         raise TunerError(f"{kernel} has no trials in {store}; first run: tuner search {kernel}")
-    path = landscape_path(output or next(iter(folders_read(owner, kernel)), FALLBACK), owner.kernel).resolve()
+    path = output_path(landscape_path(output or next(iter(folders_read(owner, kernel)), FALLBACK), owner.kernel))
     write_landscape(path, trials)
     if as_json:
         files = [{"path": str(path), "trials": len(trials)}]

@@ -13,7 +13,7 @@ from tuner.core.errors import TunerError
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import FORMAT
 from tuner.export.configs import Export, export_configs
-from tuner.export.destination import FALLBACK, folders_read
+from tuner.export.destination import FALLBACK, folders_read, output_path
 from tuner.export.template import template_target
 from tuner.tracking.address import Address
 from tuner.tracking.reader import read_runs
@@ -40,7 +40,7 @@ def publish(kernel: str, gpu: str | None, options: Options) -> None:
         raise TunerError(f"{kernel} has no results in {Address.of(store)}; first run: tuner search {kernel}")
     owner, limiter = found[0].owner, None
     read = folders_read(owner, kernel)
-    place = (options.output or next(iter(read), FALLBACK)).resolve()
+    place = output_path(options.output or next(iter(read), FALLBACK))
     if options.max_configs:
         from tuner.cli.shares import Limiter  # Optuna and SciPy take a second that a plain export need not
 

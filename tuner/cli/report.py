@@ -19,7 +19,7 @@ def report(
         typer.Argument(metavar="[KERNEL|FILE]", help="A kernel in the store, or a landscape. Default: all the store."),
     ] = None,
     gpu: GpuFilter = None,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")] = Path(_NAME),
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Or a folder.")] = Path(_NAME),
     example: Annotated[bool, typer.Option("--example", help="Report a search that was recorded on an H100.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -29,15 +29,18 @@ def report(
     from tuner.core.files import write_atomically
     from tuner.core.landscape import read_landscape
     from tuner.core.result import FORMAT
+    from tuner.export.destination import output_path
     from tuner.export.sections import landscape_sections, store_sections
     from tuner.tracking.address import Address
     from tuner.tracking.reader import read_runs
     from tuner.tracking.selection import matching_gpus, standings
     from tuner.workload.kernel_target import user_path
 
-    path = (output / _NAME if output.is_dir() else output).resolve()
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise TunerError(f"{path} exists and is no web page; name an .html file with -o")
+    path = output_path(output)
+    if output.is_dir() or not (output.suffix or output.exists()):
+        path = output_path(output / _NAME)
+    elif output.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise TunerError(f"{output} exists and is no web page; name an .html file with -o")
     try:
         page = import_module("tuner.dashboards.report")
     except ModuleNotFoundError as error:

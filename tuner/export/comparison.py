@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tuner.core.errors import TunerError
 from tuner.core.result import Result
-from tuner.core.task import Value, key_of
+from tuner.core.task import Key, Task, Value, key_of
 from tuner.export.noise import beyond_noise
 from tuner.export.sides import Side
 from tuner.export.wording import reading_order
@@ -22,6 +22,7 @@ class Change:
     """From A to B."""
 
     kernel: str
+    gpu: str | None  # where a side holds several
     a: Result | None
     b: Result | None
 
@@ -66,7 +67,7 @@ class Change:
         sides = {
             name: result
             and {key: getattr(result, key) for key in ("status", "config", "latency_us", "warning")}
-            | {"interval_us": result.intervals.get("latency_us")}
+            | {"gpu": result.task.gpu, "interval_us": result.intervals.get("latency_us")}
             for name, result in (("a", self.a), ("b", self.b))
         }
         found = {"speedup": self.speedup, "verdict": self.verdict, "noise_assumed": self.noise_is_assumed}
@@ -80,22 +81,22 @@ class Change:
 
 
 def changes(a: Side, b: Side) -> list[Change]:
-    """Sorted by kernel, dtype and shape."""
+    """Sorted by kernel, GPU, dtype and shape. Where a side holds several GPUs, each is compared with itself."""
     # Templates that share a name go by `module:name`. One on each side is a template that has moved.
     named = [Counter(kernel for kernel, _ in {(r.task.kernel, t) for t, r in side.results}) for side in (a, b)]
     shared = {kernel for counts in named for kernel, count in counts.items() if count > 1}
-    old, new = (
-        {
-            (template if template and r.task.kernel in shared else r.task.kernel, r.task.dtype, key_of(r.task.shape)): r
-            for template, r in side.results
-        }
-        for side in (a, b)
-    )
+    by_gpu = any(side.gpus[1:] for side in (a, b))
+
+    def place(template: str | None, task: Task) -> tuple[str, str | None, str, Key]:
+        name = template if template and task.kernel in shared else task.kernel
+        return name, task.gpu if by_gpu else None, task.dtype, key_of(task.shape)
+
+    old, new = ({place(template, result.task): result for template, result in side.results} for side in (a, b))
     if not named[0].keys() & named[1].keys():
         held = [", ".join(sorted(counts)) or "nothing" for counts in named]
         raise TunerError(f"there is no kernel to compare: {a.name} has {held[0]}, and {b.name} has {held[1]}")
-    found = [Change(key[0], old.get(key), new.get(key)) for key in old | new]
-    return sorted(found, key=lambda change: (change.kernel, reading_order(change.either.task)))
+    found = [Change(*key[:2], old.get(key), new.get(key)) for key in old | new]
+    return sorted(found, key=lambda change: (change.kernel, change.gpu or "", reading_order(change.either.task)))
 
 
 def _span(result: Result, latency: float) -> tuple[float, float]:

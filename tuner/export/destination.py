@@ -1,12 +1,24 @@
 """The folder that an export goes to."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from tuner.core import settings
+from tuner.core.errors import TunerError
 from tuner.tracking.owner import Owner
 from tuner.workload.kernel_target import user_path
 
 FALLBACK = Path("configs")
+
+
+def output_path(typed: Path) -> Path:
+    """Absolute. Refuses what cannot even be looked at, such as a loop of links or another user's folder."""
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            typed.stat()
+        return typed.resolve()
+    except OSError as error:
+        raise TunerError(f"cannot write {typed}: {error.strerror}") from None
 
 
 def folders_read(owner: Owner, target: str) -> list[Path]:

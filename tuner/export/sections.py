@@ -44,7 +44,8 @@ def store_sections(standings: Sequence[Standing], store: Path, warn: Callable[[s
         for dtype in dict.fromkeys(run.result.task.dtype for run in ordered):
             runs = [run for run in ordered if run.result.task.dtype == dtype]
             groups.append((_section(owner.target if shared else owner.kernel, runs), runs))
-    detailed = [(section, spread(runs, max(1, _DETAILED_SHAPES // len(groups)))) for section, runs in groups]
+    each = _allowance([len(runs) for _, runs in groups])
+    detailed = [(section, spread(runs, each)) for section, runs in groups]
     journal: dict[tuple[tuple[str, ...], Task], list[Trial]] = {}
     lack = "This store has no journal of these trials"
     try:
@@ -80,6 +81,12 @@ def landscape_sections(trials: Iterable[Trial]) -> list[Section]:
 def spread(items: Sequence[T], count: int) -> list[T]:
     """At most `count` of them, evenly apart."""
     return list(items) if len(items) <= count else [items[i * len(items) // count] for i in range(count)]
+
+
+def _allowance(sizes: Sequence[int]) -> int:
+    """The most shapes that one section may detail. What small sections leave over goes to the large ones."""
+    fitting = (most for most in range(1, _DETAILED_SHAPES + 1) if sum(min(most, n) for n in sizes) <= _DETAILED_SHAPES)
+    return max(fitting, default=1)
 
 
 def _section(name: str, runs: Sequence[Run]) -> Section:

@@ -12,7 +12,7 @@ from tuner.core.gpu import name_matches
 from tuner.core.result import Result
 from tuner.core.task import Task
 from tuner.tracking.run import Run
-from tuner.tracking.selection import standings
+from tuner.tracking.selection import runs_of, standings
 from tuner.workload.kernel_target import user_path
 
 _RECENT = {"latest": -1, "previous": -2}
@@ -28,8 +28,13 @@ class Side:
     triton: list[str]
 
     @property
+    def gpus(self) -> list[str]:
+        """A search with `--gpu all` has several."""
+        return sorted({result.task.gpu for _, result in self.results})
+
+    @property
     def gpu(self) -> str | None:
-        return next((result.task.gpu for _, result in self.results), None)
+        return self.gpus[0] if len(self.gpus) == 1 else None
 
 
 def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]) -> Side:
@@ -45,11 +50,13 @@ def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]
         gpu = named.pop()
         return _recorded("gpu", gpu, [run for s in standings(live, kernel, None) if s.gpu == gpu for run in s.runs])
     searches: dict[str, list[Run]] = {}
-    for run in stored(True):
-        if kernel in (None, run.result.task.kernel, run.origin.template):
-            searches.setdefault(run.search_id, []).append(run)
+    for run in runs_of(stored(True), kernel):
+        searches.setdefault(run.search_id, []).append(run)
     if text in _RECENT:
-        found = list(searches)[_RECENT[text] :][:1] if len(searches) >= -_RECENT[text] else []
+        if len(searches) < -_RECENT[text]:
+            held = ("only one search" if searches else "no search") + (f" of {kernel}" if kernel else "")
+            raise TunerError(f"there is no {text} search: the store has {held}")
+        found = [list(searches)[_RECENT[text]]]
     else:
         found = [key for key in searches if key == text or (len(text) >= _LEAST_PREFIX and key.startswith(text))]
     if len(found) != 1:
@@ -70,7 +77,8 @@ def _file(path: Path) -> Side:
         low, high = map(_time, span) if isinstance(span, list) and len(span) == 2 else (None, None)
         intervals = {"latency_us": (low, high)} if low and high and latency and low <= latency <= high else {}
         task = Task(file.kernel, file.gpu, entry.dtype, entry.shape)
-        results.append((file.template, Result(task, "ok", entry.config, latency, intervals=intervals)))
+        warning = str(noted) if (noted := entry.notes.get("warning")) else None
+        results.append((file.template, Result(task, "ok", entry.config, latency, warning=warning, intervals=intervals)))
     versions = {str(version) for entry in file.entries if (version := entry.notes.get("triton", file.triton))}
     return Side("file", str(path), results, sorted(versions))
 

@@ -24,24 +24,32 @@ class Standing:
 
 def standings(runs: Sequence[Run], kernel: str | None, gpu: str | None) -> list[Standing]:
     """From runs that are oldest first. With no `kernel`, of all kernels; with a capture, of its own."""
-    stamps = [Stamp.of(run.origin, run.result.task) for run in runs]
-    known = owners(stamps)
-    wanted: set[Owner | None]
-    if kernel and (captured := split_target(kernel)):
-        capture = read_capture(user_path(captured[0], Path()))
-        kernels = capture.kernels if captured[1] is None else [capture.kernel(captured[1])]
-        own = {(each.identity, each.source) for each in kernels}
-        kept = [i for i, run in enumerate(runs) if (run.origin.template, run.origin.source) in own]
-        runs, stamps, wanted = [runs[i] for i in kept], [stamps[i] for i in kept], set(known.values())
-    else:
-        wanted = set(known.values()) if kernel is None else {find_owner(kernel, known)}
     groups: dict[tuple[Owner, str], list[Run]] = {}
-    for stamp, run in zip(stamps, runs, strict=True):
-        if known[stamp] in wanted:
-            groups.setdefault((known[stamp], run.result.task.gpu), []).append(run)
+    for owner, run in _owned(runs, kernel):
+        groups.setdefault((owner, run.result.task.gpu), []).append(run)
     gpus = matching_gpus(gpu, {name for _, name in groups})
     found = [_standing(owner, name, group) for (owner, name), group in groups.items() if name in gpus]
     return sorted(found, key=lambda standing: (standing.owner.kernel, standing.owner.target, standing.gpu))
+
+
+def runs_of(runs: Sequence[Run], kernel: str | None) -> list[Run]:
+    """Whatever their source, and however old."""
+    return [run for _, run in _owned(runs, kernel)]
+
+
+def _owned(runs: Sequence[Run], kernel: str | None) -> list[tuple[Owner, Run]]:
+    stamps = [Stamp.of(run.origin, run.result.task) for run in runs]
+    known = owners(stamps)
+    owned = [(known[stamp], run) for stamp, run in zip(stamps, runs, strict=True)]
+    if kernel is None:
+        return owned
+    if captured := split_target(kernel):
+        capture = read_capture(user_path(captured[0], Path()))
+        kernels = capture.kernels if captured[1] is None else [capture.kernel(captured[1])]
+        own = {(each.identity, each.source) for each in kernels}
+        return [(owner, run) for owner, run in owned if (run.origin.template, run.origin.source) in own]
+    wanted = find_owner(kernel, known)
+    return [(owner, run) for owner, run in owned if owner == wanted]
 
 
 def namesake_sources(runs: Sequence[Run], owner: Owner) -> set[str]:
@@ -54,7 +62,7 @@ def namesake_sources(runs: Sequence[Run], owner: Owner) -> set[str]:
 
 def matching_gpus(wanted: str | None, names: Collection[str]) -> set[str]:
     """`cpu` is a word of the interpreter's name, so it needs no case of its own."""
-    if wanted is None or wanted.lower() == "auto":
+    if wanted is None or wanted.lower() in ("auto", "all"):
         return set(names)
     matches = {name for name in names if name == wanted} or {name for name in names if name_matches(wanted, name)}
     if names and not matches:
