@@ -132,20 +132,37 @@ def test_the_favourites_checks_are_anticipated_once_a_task_is_settling():
     assert anticipated == [4, 2]
 
 
-def test_a_task_that_closed_early_meets_the_later_winners():
-    class Hasty(Exhaustive):
-        def settled(self, task):
-            return task == TASK
+class Hasty(Exhaustive):
+    """Closes TASK after its default."""
 
-        def ask(self, quota, room):
-            return super().ask({task: left for task, left in quota.items() if task == OTHER}, room)
+    def settled(self, task):
+        return task == TASK
 
-    bench, heard = Rigged(table([30, 20, 10]) + table([30, 20, 10], OTHER)), []
+    def ask(self, quota, room):
+        return super().ask({task: left for task, left in quota.items() if task == OTHER}, room)
+
+
+def hasty_search(kind):
+    bench, heard = kind(table([30, 20, 10]) + table([30, 20, 10], OTHER)), []
     problems, listener = [replace(problem, default={"B": 0}) for problem in bench.problems], Listener()
     listener.result = lambda result: heard.append((result.task, result.config["B"]))
-    results = Search(bench, problems, Hasty(problems, 0), Budget(), listener).run()
+    return Search(bench, problems, Hasty(problems, 0), Budget(), listener).run(), heard
+
+
+def test_a_task_that_closed_early_meets_the_later_winners():
+    results, heard = hasty_search(Rigged)
     assert [(result.config, result.trials) for result in results] == [({"B": 2}, 2), ({"B": 2}, 3)]
     assert heard == [(TASK, 0), (OTHER, 2), (TASK, 2)]
+
+
+def test_a_winner_stands_if_its_task_can_no_longer_be_measured():
+    class Full(Rigged):
+        def trial(self, task, config):
+            future = super().trial(task, config)
+            future._exception = Unmeasurable("too large") if task == TASK and config["B"] else None
+            return future
+
+    assert [result.config for result in hasty_search(Full)[0]] == [{"B": 0}, {"B": 2}]
 
 
 def test_a_deadline_that_has_passed_still_gives_a_winner():

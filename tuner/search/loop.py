@@ -112,6 +112,7 @@ class Search:
         """A task that closed early has not met the winners that others found later."""
         won = {task: tally for task, tally in self._tallies.items() if tally.outcome and tally.outcome.config}
         winners = {key_of(c): c for tally in won.values() if tally.outcome and (c := tally.outcome.config)}
+        outcomes = {task: tally.outcome for task, tally in won.items()}
         best_us = {task: tally.best_us for task, tally in won.items()}
         for task, tally in won.items():
             for key, config in list(winners.items())[-_MAX_BORROWED:]:
@@ -119,6 +120,10 @@ class Search:
                     self._submit(task, config)
         while self._trials:
             self._collect()
+            self._listener.tick(list(self._tallies.values()))
+        for task in won.keys() & self._unmeasurable.keys():  # its winner was measured, and stands
+            del self._unmeasurable[task]
+            won.pop(task).outcome = outcomes[task]
         self._open = {task: tally for task, tally in won.items() if tally.best_us * _WORTH_FINALS < best_us[task]}
         self._spent.update(self._open)
         self._leg(math.inf, math.inf)
