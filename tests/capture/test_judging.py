@@ -222,3 +222,28 @@ def test_addresses_are_followed_through_variables_but_not_through_loads():
         tl.atomic_cas(lock, 0, 1)"""
     stored, loaded = (names & {"x", "index", "y", "described", "lock"} for names in stored_and_loaded(text))
     assert (stored, loaded) == ({"y", "described"}, {"x", "index", "lock"})
+
+
+@triton.jit
+def _put(values, target, mask):
+    tl.store(target, values, mask=mask)
+
+
+@triton.jit
+def signs(x, first, positive, n, BLOCK: tl.constexpr):
+    places = tl.arange(0, BLOCK)
+    tl.store(first, tl.load(x))
+    _put((tl.load(x + places, mask=places < n) > 0).to(tl.int32), positive + places, mask=places < n)
+
+
+def test_integers_that_a_helper_stores_are_poisoned_too(bench):
+    x = torch.randn(100)
+    verdict = bench.judge(lambda: tuned(signs, 128, 256)[(1,)](x, torch.empty(1), (x > 0).int(), 100))
+    assert (verdict(BLOCK=256).status, verdict(BLOCK=64).status) == ("ok", "wrong")
+
+
+@pytest.mark.parametrize("make", [torch.zeros_like, torch.clone])
+def test_a_kernel_that_writes_past_its_view_is_refused(bench, make):
+    x = torch.randn(100)  # or BLOCK=64, which stays inside, would be the only config to pass
+    with pytest.raises(TunerError, match="writes outside the view y"):
+        bench.judge(lambda: tuned(copy_rows, 128, 256)[(1,)](x, make(x)[:64], 100))

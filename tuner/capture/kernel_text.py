@@ -13,7 +13,7 @@ import linecache
 import re
 import sys
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -63,7 +63,9 @@ class KernelText:
         attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         visible = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
         own = {*function.__code__.co_varnames, *function.__code__.co_cellvars, function.__name__}
-        names = sorted({node.id for node in nodes if isinstance(node, ast.Name)} & visible.keys() - own)
+        # In `BLOCK: tl.constexpr = BLOCK`, the second is a global.
+        own -= _names(ast.walk(next(node for node in nodes if isinstance(node, ast.arguments))))
+        names = sorted(_names(nodes) & visible.keys() - own)
         scope = {name: _trimmed(visible[name], attributes) for name in names}
         place = function.__code__.co_filename, line, function.__module__, function.__qualname__
         return cls(text, *place, scope, dict(function.__annotations__), options)
@@ -74,6 +76,10 @@ class KernelText:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _define, tuple(vars(self).values())
+
+
+def _names(nodes: Iterable[ast.AST]) -> set[str]:
+    return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
 def _trimmed(value: Any, attributes: set[str], depth: int = 3) -> Any:

@@ -10,20 +10,23 @@ from torch import Tensor
 from tuner.capture.accesses import stored_and_loaded
 from tuner.capture.replay import Replay, Tensors
 from tuner.capture.tolerance import Tolerance, changed, varied_floats
+from tuner.core.errors import TunerError
 from tuner.gate.poison import poison
-from tuner.gate.storage import Copies, bits, has_memory, unexpanded
+from tuner.gate.storage import Copies, bits, flat, has_memory, unexpanded
 
 _FEW = 8  # elements. A constant tensor of no more is a setting, such as a scale.
+_FILLER = 0x3C  # as every byte, an ordinary number in each floating dtype
 
 
 def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
     """The tensors to gate on, and which of them the full gate may scale and shift."""
     after = _results(replay, tensors)
-    stored, loaded = stored_and_loaded(replay.text)
+    stored, loaded = stored_and_loaded(*replay.texts)
     written = changed(tensors, after)
+    _refuse_strays(replay, tensors, [label for label in tensors if label in written or _name(label) in stored])
     suspects = []
     for label, tensor in tensors.items():
-        name = label.partition("[")[0]
+        name = _name(label)
         if tensor.is_floating_point():
             suspect = label in written or name in stored or name not in loaded
         else:  # poison in an index or a lock could end the worker
@@ -40,6 +43,34 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
     for label in outputs:
         _poison(tensors[label])
     return tensors, _data(varied_floats(tensors, besides=outputs), written)
+
+
+def _name(label: str) -> str:
+    return label.partition("[")[0]
+
+
+def _refuse_strays(replay: Replay, tensors: Tensors, targets: list[str]) -> None:
+    """Only the tensors are compared, so if the author's config writes beside one, a config that does less would win."""
+    parts = [
+        label for label in targets if unexpanded(tensors[label]).nbytes < tensors[label].untyped_storage().nbytes()
+    ]
+    if not parts:
+        return
+    before: Tensors = Copies().of(tensors)
+    for label in parts:  # what lies there may be the answer already
+        if before[label].is_floating_point():
+            flat(before[label].untyped_storage(), torch.int8).fill_(_FILLER)
+    _restore(before, tensors)
+    after = _results(replay, before)
+    _restore(after, before)
+    for label in parts:
+        if not torch.equal(*(flat(each[label].untyped_storage(), torch.int8) for each in (before, after))):
+            raise TunerError(f"the author's config writes outside the view {label}, where no result can be checked")
+
+
+def _restore(targets: Tensors, sources: Tensors) -> None:
+    for label, source in sources.items():
+        bits(unexpanded(targets[label])).copy_(bits(unexpanded(source)))
 
 
 def _results(replay: Replay, tensors: Tensors) -> Tensors:

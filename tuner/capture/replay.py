@@ -38,12 +38,13 @@ class Replay:
         return self._thawed[0]
 
     @property
-    def text(self) -> str:
-        return self._thawed[1][0]
+    def texts(self) -> list[str]:
+        """The kernel's, then those of the functions that it calls."""
+        return self._thawed[1]
 
     @cached_property
     def traits(self) -> Traits:
-        return Traits.of(self._thawed[1])
+        return Traits.of(self.texts)
 
     def tensors(self, device: torch.device) -> Tensors:
         """As the program passed them, with their strides and aliases."""

@@ -25,7 +25,7 @@ from tuner.core.task import Config, Shape
 from tuner.core.template import Template
 from tuner.gate.storage import Copies
 
-_HARNESS = "captured-1"  # a change to what this package's gate accepts needs a new one
+_HARNESS = "captured-2"  # a change to what this package's gate accepts needs a new one
 
 
 @dataclass(frozen=True)
