@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from tuner.capture.pinning import run_pinned
 from tuner.cli.main import app
 from tuner.core.errors import TunerError
 from tuner.workload.targets import read_plan
@@ -114,3 +115,9 @@ def test_bad_usage_names_its_cause(words, message, tmp_path, monkeypatch):
     with pytest.raises(TunerError, match=message):
         CliRunner().invoke(app, words, catch_exceptions=False)
     assert [path.name for path in tmp_path.iterdir()] == ["mine.capture"]
+
+
+def test_with_no_stderr_the_report_stays_out_of_the_program_s_output(capfd, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    assert run_pinned(["echo", "mine"]) == 0
+    assert capfd.readouterr().out == "mine\n"

@@ -53,7 +53,8 @@ def pin(folder: str | os.PathLike[str] | None = None) -> None:
 def _report(session: Session, folders: Sequence[Path]) -> None:
     with warnings.catch_warnings(action="ignore"):  # the program has told of any damaged file that it needed
         lines = list(_lines(session, folders))
-    print("\n".join(lines), file=sys.stderr, flush=True)
+    if sys.stderr is not None:  # if it is closed, `print` would take the program's stdout
+        print("\n".join(lines), file=sys.stderr, flush=True)
 
 
 def _lines(session: Session, folders: Sequence[Path]) -> Iterator[str]:

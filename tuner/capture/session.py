@@ -42,10 +42,10 @@ class Session:
             raise TunerError(f"cannot run {command[0]!r}: {error.strerror}{advice}") from None
 
         def forward(number: int, _: object) -> None:
-            if number != signal.SIGINT or not _in_foreground():  # a terminal sends Ctrl-C to both of us
+            if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():  # a terminal tells both of us
                 program.send_signal(number)
 
-        passed = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+        passed = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
         handlers = {number: signal.signal(number, forward) for number in passed}
         try:
             code = program.wait()
