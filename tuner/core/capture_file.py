@@ -1,9 +1,11 @@
 """A capture's folder: `capture.json` lists the launches, and `data/` holds their bytes."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from tuner.core.errors import TunerError, choices
 from tuner.core.files import check_format, read_text, write_atomically
@@ -105,14 +107,21 @@ def read_capture(folder: Path) -> Capture:
             f"{folder} is not a capture: it has no {INDEX}" if folder.exists() else f"there is no capture {folder}"
         )
         raise TunerError(f"{problem}. To make one: tuner capture -o NAME{SUFFIX} -- COMMAND")
+    return _parse(path, read_text(path, _MAX_BYTES))
+
+
+@lru_cache(maxsize=1)  # a worker reads it once for each kernel
+def _parse(path: Path, text: str) -> Capture:
     try:
-        data = json.loads(read_text(path, _MAX_BYTES))
+        data = json.loads(text)
         check_format(path, data.get("format"), FORMAT)
         kernels = [
             CapturedKernel(k["name"], k["module"], k["source"], [*map(_launch, k["launches"])], k["values"], k["rules"])
             for k in data["kernels"]
         ]
-        return Capture(data["python"], data["path"], kernels)
+        capture = Capture(data["python"], data["path"], kernels)
+        _check(capture, Capture, INDEX)
+        return capture
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise TunerError(f"{path} is damaged ({type(error).__name__}: {error}); capture the program again") from None
 
@@ -130,6 +139,29 @@ def recording_from(data: dict[str, Any]) -> Recording:
     return Recording(data["recipe"], storages, views, data["default"], data["authors"], data["constants"])
 
 
+def _check(value: Any, kind: Any, name: str) -> None:
+    """Holds what was read to the annotations, so that a wrong value is named here and fails nothing later."""
+    origin, parts = get_origin(kind) or kind, get_args(kind)
+    if not isinstance(value, kind if origin is UnionType else origin):
+        raise TypeError(f"{name} is {value!r:.60}")
+    if is_dataclass(value):
+        for member in fields(value):
+            _check(getattr(value, member.name), member.type, member.name)
+    elif origin is tuple:
+        for item, part in zip(value, parts, strict=True):
+            _check(item, part, name)
+    elif origin in (list, dict):
+        for item in value.values() if origin is dict else value:
+            _check(item, parts[-1], name)
+    if isinstance(value, CapturedKernel) and not value.launches:
+        raise ValueError(f"{value.name} has no launch")
+    if isinstance(value, Launch) and value.recording and "id" not in value.shape:
+        raise ValueError("a shape has no id")
+    if isinstance(value, Recording) and any(view.storage >= len(value.storages) for view in value.views.values()):
+        raise ValueError("a tensor has no storage")
+
+
 def _launch(data: dict[str, Any]) -> Launch:
     recording = data["recording"] and recording_from(data["recording"])
-    return Launch(dict(data["shape"]), data["dtype"], int(data["count"]), data["time_us"], recording, data["reason"])
+    time_us = None if data["time_us"] is None else float(data["time_us"])
+    return Launch(data["shape"], data["dtype"], data["count"], time_us, recording, data["reason"])
