@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner.bench.cards import choose_card
@@ -18,7 +19,7 @@ from tuner.bench.problems import load_workload
 from tuner.capture.pins import store_folder
 from tuner.capture.spaces import Traits, triton_space
 from tuner.cli.launches import note_disagreements
-from tuner.core.capture_file import DATA
+from tuner.core.capture_file import DATA, INDEX, read_capture
 from tuner.core.errors import TunerError
 from tuner.core.result import Rejection, Result
 from tuner.workload.targets import read_plan
@@ -272,3 +273,73 @@ def test_lost_data_is_named(bench):
     (bench.folder / DATA / recorded.recording.storages[0][0]).write_bytes(b"")
     with pytest.raises(TunerError, match="is missing or cut short; capture the program again"):
         bench.judge(None)
+
+
+@triton.jit
+def add_up(x, out, n, BLOCK: tl.constexpr, FACTOR: tl.constexpr = FACTOR):  # a default of its own name
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out, tl.sum(tl.load(x + places, mask=places < n, other=0.0)) * FACTOR)
+
+
+def test_a_sum_is_zeroed_just_when_the_autotuner_would_zero_it(bench):
+    def program(*sizes):
+        kernel, out = triton.autotune(configs(32, 64), [], reset_to_zero=["out"])(add_up), torch.full((1,), 1e30)
+        for n in sizes:
+            kernel[lambda meta, n=n: (triton.cdiv(n, meta["BLOCK"]),)](torch.ones(n), out, n)
+        assert out.item() == 3 * sum(sizes)
+
+    (kernel,) = bench.capture(lambda: program(100, 80, 70)).values()
+    bench.pin(kernel, BLOCK=128)
+    assert bench.run(lambda: program(100, 80, 50, 70)) == {"hit": 3, "shapes that were not tuned": 1}
+    assert bench.run(lambda: program(50, 100)) == {"hit": 1, "shapes that were not tuned": 1}
+    assert bench.judge(lambda: program(100))(BLOCK=128).ok
+
+
+def test_what_does_not_load_is_passed_over_although_it_has_a_hook(bench, monkeypatch):
+    kernel = triton.autotune(configs(64, 32, pre_hook=lambda given: None), [])(scale)
+    (captured,) = bench.capture(lambda: launch(kernel)).values()
+    run = InterpretedFunction.run
+
+    def refusing(self, *args, **kwargs):
+        if kwargs["BLOCK"] == 64:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return run(self, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "run", refusing)
+    bench.pin(captured, BLOCK=16)
+    kernel.cache.clear()
+    assert bench.run(lambda: [launch(kernel), launch(kernel, 95)])["hit"] == 1
+    assert kernel.best_config.kwargs == {"BLOCK": 32}
+    bench.pin(captured, BLOCK=64)
+    (outcome,) = bench.run(lambda: launch(kernel))
+    assert "fails: OutOfResources" in outcome
+
+
+@triton.jit
+def by_warps(x, n, num_warps: tl.constexpr):
+    places = tl.arange(0, 64 * num_warps)
+    tl.store(x + places, 1.0, mask=places < n)
+
+
+def test_a_count_makes_a_new_shape_if_the_kernel_reads_a_launch_option(bench):
+    kernel = triton.autotune([triton.Config({}, num_warps=warps) for warps in (2, 4)], [])(by_warps)
+    x = torch.zeros(128)
+    bench.pin(bench.capture(lambda: kernel[(1,)](x, 60))["by_warps"], num_warps=1)
+    assert bench.run(lambda: kernel[(1,)](x, 120)) == {"shapes that were not tuned": 1}
+    assert x.sum() == 120
+
+
+def test_a_damaged_index_is_named(bench):
+    bench.capture(lambda: launch(scale, BLOCK=128))
+    text = (bench.folder / INDEX).read_text()
+    for old, new, cause in [
+        ('"name": "scale"', '"name": null', "name is None"),
+        ('"dtype": "float32", "shape": [96]', '"dtype": 32, "shape": [96]', "dtype is 32"),
+        ('"stride": [1]', '"stride": ["1"]', "stride is '1'"),
+        ('"storage": 1', '"storage": 2', "a tensor has no storage"),
+        ('"id":', '"ID":', "a shape has no id"),
+        ('"launches": [', '"launches": [], "others": [', "scale has no launch"),
+    ]:
+        (bench.folder / INDEX).write_text(text.replace(old, new))
+        with pytest.raises(TunerError, match=f"is damaged .*{cause}"):
+            read_capture(bench.folder)

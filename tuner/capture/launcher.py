@@ -28,14 +28,18 @@ class Launcher:
         """With the hook of the most similar config of the author's."""
         originals = {(name, as_value(value)): value for own in self.configs for name, value in own.kwargs.items()}
         values = {name: originals.get((name, value), value) for name, value in config.items()}
+        options = {name: values.get(name) for name in LAUNCH_OPTIONS}
+        hook = self.most_like(values)[0].pre_hook if self.configs else None
+        return triton.Config({k: v for k, v in values.items() if k not in options}, **options, pre_hook=hook)
+
+    def most_like(self, values: dict[str, Any]) -> list[Any]:
+        """The author's configs, the most similar first."""
 
         def likeness(own: Any) -> tuple[int, int]:
             same = [name for name, value in own.all_kwargs().items() if name in values and values[name] == value]
             return sum(name not in LAUNCH_OPTIONS for name in same), len(same)
 
-        options = {name: values.get(name) for name in LAUNCH_OPTIONS}
-        hook = max(self.configs, key=likeness).pre_hook if self.configs else None
-        return triton.Config({k: v for k, v in values.items() if k not in options}, **options, pre_hook=hook)
+        return sorted(self.configs, key=likeness, reverse=True)
 
     def bound(self, chosen: Any, run: Callable[..., Any] | None = None) -> Callable[[Sequence[Any], Any], Any]:
         """A launch from its arguments and keywords, among which are `grid` and `warmup`."""
@@ -55,6 +59,11 @@ class Launcher:
             return run(*args, **kwargs)
 
         return launch
+
+    def load(self, chosen: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Raises what the compiler or the card refuses, while there is a way back."""
+        if (binary := self.bound(chosen, run)(args, kwargs | {"warmup": True})) is not None:
+            binary._init_handles()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -86,10 +87,8 @@ class PlainSite(Site):
         }:
             raise Untunable(f"the kernel has no parameter {name}")
         chosen = launcher.triton_config(config)
-        launch = launcher.bound(chosen, run)
-        if chosen.pre_hook is None and (binary := launch(args, kwargs | {"warmup": True})) is not None:
-            binary._init_handles()  # so that what the card refuses fails here, where there is a way back
-        return chosen, launch
+        launcher.load(chosen, run, args, kwargs)
+        return chosen, launcher.bound(chosen, run)
 
     def _given(self, args: Args, kwargs: Kwargs) -> Config:
         named = self.named(args, kwargs)
@@ -99,7 +98,13 @@ class PlainSite(Site):
 class AutotunedSite(PlainSite):
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
-        self._integers = Role.SIZE if any(config.kwargs for config in kernel.configs) else Role.DATUM
+        # A launch option that the kernel reads is a constant too, and what is reset is reset for each new key.
+        constants = any(config.kwargs for config in kernel.configs) or LAUNCH_OPTIONS.keys() & self._parameters
+        resets = kernel.reset_to_zero or kernel.user_defined_pre_hook
+        self._integers = Role.SIZE if constants or resets else Role.DATUM
+        self._authors_run, self.run = run, self._unpinned
+        # By the keys that the autotuner would have tuned but for a pin: the configs that it might have chosen.
+        self._skipped: dict[Hashable, list[Any]] = {}
 
     @cached_property
     def source(self) -> str:
@@ -109,6 +114,11 @@ class AutotunedSite(PlainSite):
         heuristics = [function for layer in self._layers[1:] for function in getattr(layer, "values", {}).values()]
         listed = stable_text([sorted(config.all_kwargs().items()) for config in configs])
         return source_hash(self._layers[-1], *heuristics, *hooks, self.kernel.early_config_prune, listed)
+
+    def prepare(self, args: Args, kwargs: Kwargs) -> None:
+        super().prepare(args, kwargs)
+        if self._would_tune(args, kwargs):
+            self._reset(self._launcher(args, kwargs).configs, args, kwargs)
 
     def seen(self, args: Args, kwargs: Kwargs) -> Seen:
         launcher, best = self._launcher(args, kwargs), self.kernel.best_config
@@ -126,14 +136,45 @@ class AutotunedSite(PlainSite):
         return Seen(recipe, default, authors, self._given(args, kwargs), space)
 
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
-        autotuner = self.kernel
-        chosen, launch = self._loaded(self._launcher(args, kwargs), config, autotuner.fn.run, args, kwargs)
+        autotuner, launcher = self.kernel, self._launcher(args, kwargs)
+        chosen, launch = self._loaded(launcher, config, autotuner.fn.run, args, kwargs)
+        if self._would_tune(args, kwargs):
+            configs = launcher.most_like(chosen.all_kwargs())
+            self._reset(configs, args, kwargs)
+            self._skipped[self._tuning_key(args, kwargs)] = configs
 
         def route(args: Args, kwargs: Kwargs) -> Any:
             autotuner.best_config = chosen  # host code may read it, to learn how many blocks wrote
             return launch(args, kwargs)
 
         return route
+
+    def _unpinned(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Tuning zeroes and overwrites tensors, so it must not happen later than the program expects it."""
+        if self._skipped:
+            for config in self._skipped.pop(key := self._tuning_key(args, kwargs), ()):
+                with suppress(Exception):
+                    Launcher(self.kernel.fn).load(config, self.kernel.fn.run, args, kwargs)
+                    self.kernel.cache.setdefault(key, config)
+                    break
+        return self._authors_run(*args, **kwargs)
+
+    def _tuning_key(self, args: Args, kwargs: Kwargs) -> Hashable:
+        """As `Autotuner.run` makes it."""
+        named = {name: value for name, value in self.named(args, kwargs).items() if name in self.arg_names}
+        dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+        return *(named[name] for name in self.kernel.keys if name in named), *dtypes
+
+    def _would_tune(self, args: Args, kwargs: Kwargs) -> bool:
+        if len(self.kernel.configs) == 1:
+            return False
+        key = self._tuning_key(args, kwargs)
+        return key not in self.kernel.cache and key not in self._skipped
+
+    def _reset(self, configs: Sequence[Any], args: Args, kwargs: Kwargs) -> None:
+        """As the autotuner does between tuning and launching. A program may count on it for `reset_to_zero`."""
+        if len(configs) > 1:
+            self.kernel.pre_hook(self.named(args, kwargs) | configs[0].all_kwargs(), reset_only=True)
 
     def _launcher(self, args: Args, kwargs: Kwargs) -> Launcher:
         autotuner = self.kernel
