@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip byte-compiles on one core, its packages' tests included. A few of their files are for other Pythons, and fail.
+PRECOMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib tuner || true
 
 .PHONY: install run test lint
 
 install: .venv/installed
 
-# pip byte-compiles on one core, its packages' tests included. A few of their files are for other Pythons, and fail.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib tuner || true
+	$(PRECOMPILE)
 	touch $@
 
 # Tunes matmul on the GPU, or else on Triton's interpreter; exports the winners; calls the kernel with them.
@@ -18,8 +19,9 @@ run: install
 	$(BIN)/tuner export matmul -o configs
 	TUNER_CONFIG_DIR=configs $(BIN)/python examples/call_matmul.py
 
+# Three workers even on two cores, since many tests wait for other processes.
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

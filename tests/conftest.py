@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,9 @@ from .tracking.samples import blank_database
 os.environ["TRITON_INTERPRET"] = "1"
 # Tests run side by side, and idle math threads spin on the cores that the others need.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+# With torch, MLflow and Dask loaded, each full collection walks millions of objects.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -21,7 +21,7 @@ from tuner.workload.kernel_target import builtin_kernels
 from tuner.workload.study import study_jobs
 
 CARDS = [Gpu("A100", 80, 108, 166912), Gpu("H100", 90, 132, 232448), Gpu("B200", 100, 148, 232448)]
-OTHERS = 2
+OTHERS = {"sm_80": 0, "sm_90": 2, "sm_100": 1}  # configs besides the default
 
 
 def tasks_of(target, gpu):
@@ -52,7 +52,7 @@ def picks(template, tasks, gpu):
     for task in tasks:
         domain = RuleDomain(space, facts_of(task.shape, task.dtype, gpu))
         pool += [(task, domain.decode(row)) for row in domain.candidates(40, rng)[0]]
-    for _ in range(OTHERS):
+    for _ in range(OTHERS[gpu.arch]):
         made = set().union(*(choices(*pick) for pick in chosen))
         best = min(pool, key=lambda pick: (-len(choices(*pick) - made), work(pick[1])))
         chosen += [best] if choices(*best) - made else []
