@@ -19,9 +19,8 @@ run: install
 	$(BIN)/tuner export matmul -o configs
 	TUNER_CONFIG_DIR=configs $(BIN)/python examples/call_matmul.py
 
-# Three workers even on two cores, since many tests wait for other processes.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -48,7 +48,7 @@ def cli(python, tmp_path):
     def run(*args, **options):
         # MLflow takes seconds to make a database. The tests of the wheel and of the recorder let it.
         database = tmp_path / "store/mlflow.db"
-        if args[0] == "search" and not database.exists():
+        if args[0] == "search" and options.get("code") != 2 and not database.exists():
             database.parent.mkdir(exist_ok=True)
             database.write_bytes(blank_database())
         done = python("-m", "tuner", *args, **options)

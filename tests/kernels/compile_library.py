@@ -21,7 +21,7 @@ from tuner.workload.kernel_target import builtin_kernels
 from tuner.workload.study import study_jobs
 
 CARDS = [Gpu("A100", 80, 108, 166912), Gpu("H100", 90, 132, 232448), Gpu("B200", 100, 148, 232448)]
-OTHERS = {"sm_80": 0, "sm_90": 2, "sm_100": 1}  # configs besides the default
+OTHERS = {"sm_80": 0, "sm_90": 2, "sm_100": 0}  # configs besides the default
 
 
 def tasks_of(target, gpu):
