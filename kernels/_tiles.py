@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ._checks import check_placement
 from ._sizes import cdiv
 
 
@@ -31,8 +32,7 @@ def describe(x: torch.Tensor, rows: int, cols: int) -> Any:
 def check_indices(kernel: str, name: str, indices: torch.Tensor, like: torch.Tensor) -> None:
     if indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{kernel} takes {name} as int32 or int64, not {indices.dtype}")
-    if indices.device != like.device:
-        raise ValueError(f"{kernel} takes tensors on one device, not on {like.device} and {indices.device}")
+    check_placement(kernel, like, indices)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 
 import tuner
 
-from ._checks import check_tensors
+from ._checks import check_placement, check_tensors
 from ._nibbles import LEVELS, check_format, pack_w4, unpack_w4, unpacking_ptx
 from ._products import corner
 from ._sizes import cdiv, power_of_2
@@ -129,9 +129,7 @@ def matmul_w4a16(
     check_tensors("matmul_w4a16", x)
     if (packed.dtype, scales.dtype) != (torch.int16, torch.float32):
         raise TypeError(f"matmul_w4a16 takes int16 codes and float32 scales, not {packed.dtype} and {scales.dtype}")
-    check_tensors("matmul_w4a16", scales)
-    if not x.device == packed.device == scales.device:
-        raise ValueError(f"matmul_w4a16 takes tensors on one device, not {x.device}, {packed.device}, {scales.device}")
+    check_placement("matmul_w4a16", x, packed, scales)
     K, N = x.shape[-1], packed.shape[1]
     if not (x.numel() and N):
         return x.new_zeros((*x.shape[:-1], N))

@@ -1,11 +1,8 @@
 """The processes of one command on one card, and the thread that feeds them."""
 
-import asyncio
 import copy
 import os
 import pkgutil
-import sys
-import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from pathlib import Path
@@ -14,6 +11,7 @@ from typing import Any, Self, TypeVar
 from tuner.bench.builds import Builds
 from tuner.bench.cards import Card
 from tuner.bench.head_start import HeadStart
+from tuner.bench.loop_thread import LoopThread
 from tuner.bench.workers import Nursery, Worker, WorkerDied
 from tuner.core.errors import TunerError
 
@@ -56,12 +54,7 @@ class Workshop:
             for niceness in [0] + [_COMPILER_NICENESS] * (cores or spare_cores(1))
         )
         self.builds = Builds(planner, self.compilers)
-        # The card would otherwise wait up to 5 ms for each trial while the sampler holds the interpreter lock.
-        sys.setswitchinterval(0.0002)
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(lambda *_: None)  # a failure reaches its caller; one with none is moot
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        self._loop = LoopThread()
         self._start_measurer()
 
     def beside(self, card: Card) -> Self:
@@ -89,7 +82,7 @@ class Workshop:
             raise TunerError(f"cannot measure on {self.card.gpu.name}: {death}") from None
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._loop.submit(work)
 
     def ask(self, question: str, target: str, *args: Any) -> Any:
         """Calls a method of the Describer, and waits."""
@@ -102,9 +95,6 @@ class Workshop:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.submit(cancel_all()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
         self._loop.close()
         self._nursery.close()
         for worker in self._workers:
@@ -115,10 +105,3 @@ def role_in(folder: Path, role: str, *args: Any) -> Any:
     """Runs in a worker: moves it to `folder`, and builds its role."""
     os.chdir(folder)
     return pkgutil.resolve_name(role)(*args)
-
-
-async def cancel_all() -> None:
-    while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)

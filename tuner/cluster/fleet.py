@@ -1,17 +1,15 @@
 """Every card that one search is given. Watches the hosts, and opens a node wherever there is a card that it wants."""
 
 import asyncio
-import sys
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import Self
 
 from tuner.bench.cards import Card
 from tuner.bench.crew import Crew
-from tuner.bench.workshop import cancel_all
+from tuner.bench.loop_thread import LoopThread
 from tuner.cluster.bench import ClusterCrew
 from tuner.cluster.hosts import Hosts
 from tuner.cluster.kinds import Kinds
@@ -20,8 +18,6 @@ from tuner.cluster.orders import NodeLost, Setup
 from tuner.cluster.shipping import Parcel
 from tuner.cluster.team import Team
 from tuner.core.errors import TunerError, summary
-
-T = TypeVar("T")
 
 _ROLL_CALL_S = 0.25
 _PATIENCE_S = 600.0  # with no worker; a queue such as Slurm's may be slow to give one
@@ -40,25 +36,18 @@ class Fleet:
         self._serving: Counter[str] = Counter()  # hosts, by kind
         self._refusals: dict[tuple[str, str], str] = {}  # by kind and host
         self._watching: Future[None] | None = None
-        sys.setswitchinterval(0.0002)  # as in `Workshop`: the sampler must not keep the cards waiting
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(lambda *_: None)
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        self._loop = LoopThread()
 
     def kinds(self) -> list[Card]:
         """One card of each kind to tune for. Kinds that arrive later are left alone."""
-        return self._run(self._kinds.choose(_PATIENCE_S))
+        return self._loop.submit(self._kinds.choose(_PATIENCE_S)).result()
 
     def crews(self, timeouts: dict[Card, float], seed: int, targets: Iterable[str]) -> list[Crew]:
         """Starts to open nodes for those kinds, each with its deadline for one run of one config."""
         parcel = self._hosts.pack(targets)
         self._teams = {card.gpu.name: Team(card.gpu, limit, self._loop) for card, limit in timeouts.items()}
-        self._watching = asyncio.run_coroutine_threadsafe(self._watch(seed, parcel), self._loop)
+        self._watching = self._loop.submit(self._watch(seed, parcel))
         return [ClusterCrew(team) for team in self._teams.values()]
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _watch(self, seed: int, parcel: Parcel | None) -> None:
         visits: dict[str, asyncio.Task[None]] = {}
@@ -156,7 +145,6 @@ class Fleet:
         await asyncio.gather(*(link.close() for link in self._links))
         self._present = ()
         await self._hosts.close()
-        await cancel_all()
 
     def __enter__(self) -> Self:
         return self
@@ -164,7 +152,5 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         if self._watching:
             self._watching.cancel()
-        self._run(self._close())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.submit(self._close()).result()
         self._loop.close()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tuner.bench.crew import Usage
 from tuner.bench.description import Description
+from tuner.bench.loop_thread import LoopThread
 from tuner.bench.problems import Workload
 from tuner.cluster.link import Link
 from tuner.cluster.orders import NodeLost
@@ -24,7 +25,7 @@ _MUST_AGREE = {"source": "kernel source", "harness": "`inputs` or `reference`", 
 class Team:
     """All but `submit`, `usage` and `check` belongs to the fleet's event loop."""
 
-    def __init__(self, gpu: Gpu, timeout_s: float, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, gpu: Gpu, timeout_s: float, loop: LoopThread) -> None:
         self.gpu, self.timeout_s, self._loop = gpu, timeout_s, loop
         self.ready: list[Link] = []  # those that have loaded the template in hand
         self.rounds = 0
@@ -36,7 +37,7 @@ class Team:
         self._change: asyncio.Future[None] | None = None
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._loop.submit(work)
 
     def check(self) -> None:
         if self.failure:
@@ -70,7 +71,7 @@ class Team:
 
     def _changed(self) -> asyncio.Future[None]:
         if self._change is None or self._change.done():
-            self._change = self._loop.create_future()
+            self._change = asyncio.get_running_loop().create_future()
         return self._change
 
     async def begin(self, description: Description) -> None:

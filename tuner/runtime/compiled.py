@@ -6,6 +6,7 @@ A lookup that Dynamo could trace would make one graph for each config. Importing
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class _Operand:
 @dataclass(frozen=True)
 class _Output:
     number: int
+    place: int  # among the results' tensors, of which some may be changed arguments
     dtype: torch.dtype
     order: tuple[int, ...]  # its dimensions, from the outermost in memory
 
@@ -55,24 +57,22 @@ class _Operator:
     def __init__(self, kernel: Kernel, form: Any, operands: Sequence[Any]) -> None:
         self._kernel, self._form = kernel, form
         with torch.inference_mode(False), torch.no_grad():  # only ordinary tensors count their changes
-            probes = [torch.empty_like(value) if isinstance(value, Tensor) else value for value in operands]
+            probes = _probes(operands)
             returned = self._predict(probes)
         self._changed = [number for number, probe in enumerate(probes) if isinstance(probe, Tensor) and probe._version]
         self._outputs: list[_Output] = []
-        self._places: list[int] = []  # of the outputs, among the results' tensors
-        seen: list[Tensor] = []
+        places = count()
 
         def describe(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 if leaf is not None:
                     raise TunerError(f"under torch.compile, {kernel.template.name} may return only tensors")
                 return None
-            seen.append(leaf)
+            place = next(places)
             for number in self._changed:
                 if leaf is probes[number]:
                     return _Operand(number, "Tensor")
-            self._places.append(len(seen) - 1)
-            self._outputs.append(_Output(len(self._outputs), leaf.dtype, tuple(leaf.dim_order())))
+            self._outputs.append(_Output(len(self._outputs), place, leaf.dtype, tuple(leaf.dim_order())))
             return self._outputs[-1]
 
         self.results = _map(describe, returned)
@@ -98,28 +98,32 @@ class _Operator:
         return (template.outputs or template.reference)(*args, **kwargs)
 
     def _run_without_data(self, *operands: Any) -> Any:
-        probes = [torch.empty_like(value) if isinstance(value, Tensor) else value for value in operands]
-        found = _leaves(self._predict(probes), Tensor)
-        return _packed(_empty(found[place], output) for place, output in zip(self._places, self._outputs, strict=True))
+        found = _leaves(self._predict(_probes(operands)), Tensor)
+        return _packed(_empty(found[output.place], output) for output in self._outputs)
 
     def _run(self, *operands: Any) -> Any:
         args, kwargs, config = _fill(self._form, operands, ())
         found = _leaves(self._kernel(*args, **kwargs, config=config), Tensor)
         taken = {value.untyped_storage() for value in operands if isinstance(value, Tensor)}
         outputs = []
-        for place, output in zip(self._places, self._outputs, strict=True):
-            if place >= len(found) or found[place].dtype != output.dtype:
+        for output in self._outputs:
+            if output.place >= len(found) or found[output.place].dtype != output.dtype:
                 raise TunerError(
                     f"{self._kernel.template.name} and its reference return different tensors; "
                     "for torch.compile, give the template `outputs=`"
                 )
             # The graph was built for fresh tensors with the reference's layout.
-            tensor = found[place]
+            tensor = found[output.place]
             if tensor.untyped_storage() in taken or not tensor.permute(output.order).is_contiguous():
                 tensor = _empty(tensor, output).copy_(tensor)
             taken.add(tensor.untyped_storage())
             outputs.append(tensor)
         return _packed(outputs)
+
+
+def _probes(operands: Sequence[Any]) -> list[Any]:
+    """Stand-ins that the reference may change."""
+    return [torch.empty_like(value) if isinstance(value, Tensor) else value for value in operands]
 
 
 def _empty(like: Tensor, output: _Output) -> Tensor:

@@ -112,10 +112,11 @@ class Search:
         """A task that closed early has not met the winners that others found later."""
         won = {task: tally for task, tally in self._tallies.items() if tally.outcome and tally.outcome.config}
         winners = {key_of(c): c for tally in won.values() if tally.outcome and (c := tally.outcome.config)}
+        borrowed = list(winners.items())[-_MAX_BORROWED:]
         outcomes = {task: tally.outcome for task, tally in won.items()}
         best_us = {task: tally.best_us for task, tally in won.items()}
         for task, tally in won.items():
-            for key, config in list(winners.items())[-_MAX_BORROWED:]:
+            for key, config in borrowed:
                 if key not in tally.trials and tally.may_try(config):
                     self._submit(task, config)
         while self._trials:

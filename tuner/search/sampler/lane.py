@@ -37,9 +37,9 @@ class Lane:
         self.exhausted = False
         self.passed = False  # the forecast holds no compiled config that is worth a trial
         self._results = self._last_gain = self._compiles = 0
-        self._least = self._best = self._hope = math.inf
+        self._best = self._hope = math.inf
         self._draws = self._results_at_fit = self._all_results_at_fit = 0
-        self._fastest: list[float] = []
+        self._fastest = [math.inf] * _PLATEAU  # the least losses, in order
         self._untaken: list[Config] = []
         self._rows: list[Rows] = []
         self._rows_seen = 0
@@ -64,9 +64,9 @@ class Lane:
             self._take(config)
         self._results += 1
         self.checking.discard(key_of(config))
+        if loss < self._fastest[0]:
+            self.leader, self.last_checks = config, None
         self._fastest = sorted([*self._fastest, loss])[:_PLATEAU]
-        if loss < self._least:
-            self._least, self.leader, self.last_checks = loss, config, None
         if loss < self._best - _GAIN:
             self._best, self._last_gain = loss, self._results
 
@@ -118,7 +118,7 @@ class Lane:
         if self.exhausted:
             return not self.in_flight
         idle = self._results - self._last_gain
-        if tasks > 1 and self._results >= _PLATEAU_TRIALS and self._fastest[-1] < self._least + _CLOSE:
+        if tasks > 1 and self._results >= _PLATEAU_TRIALS and self._fastest[-1] < self._fastest[0] + _CLOSE:
             return idle >= _PATIENCE
         enough = self._results >= _MIN_TRIALS and all_results >= _MIN_SEARCH * tasks**_SHARING
         return enough and idle >= (_PATIENCE if self._hope < _HOPE else _MAX_PATIENCE)
