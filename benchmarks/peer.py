@@ -46,7 +46,7 @@ def autotune() -> Linear:
         (M, K), N = a.shape, w.shape[0]
         out = a.new_empty(M, N)
         launch = kernel[lambda c: (triton.cdiv(M, c["BLOCK_M"]) * triton.cdiv(N, c["BLOCK_N"]),)]
-        launch(a, w, out, M, N, K, K, 1, 1, K, 8, None, None, ACTIVATION=None, TF32=False, M_MULTIPLE=1)
+        launch(a, w, out, M, N, K, K, 1, 1, K, 8, None, None, ACTIVATION=None, TF32=False, EARLY=False, M_MULTIPLE=1)
         return out
 
     return linear

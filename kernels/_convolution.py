@@ -7,6 +7,7 @@ Offsets have the type INDEX, which is 64 bits only where a tensor needs it.
 import triton
 import triton.language as tl
 
+from ._follow import lead
 from ._products import corner
 
 _SIZES = ["N", "H", "W", "P", "Q", "R", "S", "vectors", "GROUP_M"]
@@ -117,13 +118,14 @@ def gather(
 @triton.jit(do_not_specialize=[*_SIZES[:-1], *_STEPS])
 def correlate(
     image, grad, out, N, H, W, P, Q, R, S, vectors, K, stride_h, stride_w, pad_h, pad_w, gap_h, gap_w,
-    POINTWISE: tl.constexpr, WHOLE: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr,
+    POINTWISE: tl.constexpr, WHOLE: tl.constexpr, VECTOR: tl.constexpr, INDEX: tl.constexpr, EARLY: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """The weight's gradient, [splits, K, R, S, C], from an [N, H, W, C] image and an [N, P, Q, K] gradient.
 
     The sum runs through the images at one pixel, and then to the next pixel. The grid's second axis splits it.
     """
+    lead(EARLY)
     C, width, depth = vectors * VECTOR, R * S * vectors * VECTOR, N.to(INDEX) * P * Q
     down = tl.cdiv(K, BLOCK_M)
     rows = tl.program_id(0) % down * BLOCK_M + tl.arange(0, BLOCK_M)

@@ -41,6 +41,9 @@ def finishing(bias: Optional, activation: str | None, scale_a: Optional, scale_b
     return {"scales": scales, "bias": None if bias is None else bias.contiguous(), "ACTIVATION": activation}
 
 
+PLAIN = finishing(None, None, None, None)
+
+
 def result_dtype(operands: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
     if operands == FP8 and wanted in (None, torch.bfloat16, torch.float16):
         return wanted or torch.bfloat16

@@ -4,6 +4,11 @@ import triton
 import triton.language as tl
 
 from ._epilogue import finish
+from ._follow import lead
+from ._tiles import steps_over
+
+# Sizes that only steer the grid and the loops are left unspecialised, so that one binary serves many shapes.
+_STEERING = ["M", "N", "K", "GROUP_M"]
 
 
 @triton.jit
@@ -14,15 +19,6 @@ def corner(tile, M, N, GROUP_M, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     band_rows = tl.minimum(GROUP_M, tl.cdiv(M, BLOCK_M) - band_start)
     place = tile % per_band
     return (band_start + place % band_rows) * BLOCK_M, place // band_rows * BLOCK_N
-
-
-@triton.jit
-def _my_steps(K, BLOCK_K: tl.constexpr):
-    """This program's share of the steps along K, which the grid's second axis splits."""
-    steps = tl.cdiv(K, BLOCK_K)
-    share = tl.cdiv(steps, tl.num_programs(1))
-    first = tl.program_id(1) * share
-    return first, tl.minimum(first + share, steps)
 
 
 @triton.jit
@@ -54,22 +50,23 @@ def _store_masked(out, total, row, col, M, N):
     tl.store(out + places, total.to(out.dtype.element_ty), (rows < M)[:, None] & (cols < N)[None, :])
 
 
-# Sizes that only steer the grid are left unspecialised, so that one binary serves many shapes.
 @triton.jit(do_not_specialize=["M", "GROUP_M"])
 def by_pointers(
     a, b, out, M, N, K, a_row, a_col, b_row, b_col, GROUP_M, scales, bias, ACTIVATION: tl.constexpr, TF32: tl.constexpr,
-    M_MULTIPLE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr, M_MULTIPLE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
+    lead(EARLY)
     M = M // M_MULTIPLE * M_MULTIPLE  # lets the compiler widen the loads of a column-major `a`
     row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
-    first, last = _my_steps(K, BLOCK_K)
+    share = steps_over(K, BLOCK_K * tl.num_programs(1))
+    first = tl.program_id(1) * share
     rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     starts = (first * BLOCK_K + ks).to(tl.int64)
     a += rows.to(tl.int64)[:, None] * a_row + starts[None, :] * a_col
     b += starts[:, None] * b_row + cols.to(tl.int64)[None, :] * b_col
     total = _no_sums(a.dtype.element_ty, BLOCK_M, BLOCK_N)
-    for step in range(first, last):
-        live = ks < K - step * BLOCK_K
+    for step in range(share):
+        live = ks < K - (first + step) * BLOCK_K
         left = tl.load(a, (rows < M)[:, None] & live[None, :], 0.0)
         right = tl.load(b, live[:, None] & (cols < N)[None, :], 0.0)
         total = _add_product(total, left, right, TF32)
@@ -79,56 +76,108 @@ def by_pointers(
 
 
 @triton.jit
-def _tma_step(a, b, total, row, col, k, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, TF32: tl.constexpr):
-    left = a.load([k, row]).T if A_FLIPPED else a.load([row, k])
-    right = b.load([col, k]).T if B_FLIPPED else b.load([k, col])
-    return _add_product(total, left, right, TF32)
-
-
-@triton.jit(do_not_specialize=["M", "GROUP_M"])
-def by_tma(
-    a, b, out, M, N, K, GROUP_M, scales, bias, ACTIVATION: tl.constexpr, TF32: tl.constexpr,
-    A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, SPLIT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
-    if SPLIT:
-        first, last = _my_steps(K, BLOCK_K)
-    else:
-        first, last = 0, tl.cdiv(K, BLOCK_K)
-    total = _no_sums(a.dtype, BLOCK_M, BLOCK_N)
-    for step in range(first, last):
-        total = _tma_step(a, b, total, row, col, step * BLOCK_K, A_FLIPPED, B_FLIPPED, TF32)
-    if SPLIT:
-        _store_masked(out, total, row, col, M, N)
-    else:
-        out.store([row, col], _finished(total, row, col, M, N, scales, bias, ACTIVATION).to(out.dtype))
-
-
-@triton.jit(do_not_specialize=["M", "GROUP_M"])
-def persistently(
-    a, b, out, M, N, K, GROUP_M, scales, bias, ACTIVATION: tl.constexpr, TF32: tl.constexpr,
-    A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, SMS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    # The store counts tiles for itself. With no value shared, it can overlap the next tile's first loads.
-    stored = tl.program_id(0) - SMS
-    for tile in tl.range(tl.program_id(0), tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N), SMS, flatten=True):
-        row, col = corner(tile, M, N, GROUP_M, BLOCK_M, BLOCK_N)
-        total = _no_sums(a.dtype, BLOCK_M, BLOCK_N)
-        for step in range(tl.cdiv(K, BLOCK_K)):
-            total = _tma_step(a, b, total, row, col, step * BLOCK_K, A_FLIPPED, B_FLIPPED, TF32)
-        stored += SMS
-        out_row, out_col = corner(stored, M, N, GROUP_M, BLOCK_M, BLOCK_N)
-        out.store([out_row, out_col], _finished(total, out_row, out_col, M, N, scales, bias, ACTIVATION).to(out.dtype))
+def _tma_tile(x, row, col, FLIPPED: tl.constexpr):
+    return x.load([col, row]).T if FLIPPED else x.load([row, col])
 
 
 @triton.jit
-def add_splits(splits, out, size, N, scales, bias, ACTIVATION: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), splits.dtype.element_ty)
-    for _ in tl.static_range(SPLITS):
-        total += tl.load(splits + places, places < size, 0)
-        splits += size
-    total = finish(total, places // N, places % N, size // N, N, scales, bias, ACTIVATION)
-    tl.store(out + places, total.to(out.dtype.element_ty), places < size)
+def _tma_sums(
+    a, b, row, col, first, steps, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, TF32: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """A step past the end of K reads zeros."""
+    total = _no_sums(a.dtype, BLOCK_M, BLOCK_N)
+    for step in range(steps):
+        k = (first + step) * BLOCK_K
+        total = _add_product(total, _tma_tile(a, row, k, A_FLIPPED), _tma_tile(b, k, col, B_FLIPPED), TF32)
+    return total
+
+
+@triton.jit
+def _store_by_tma(out, total, row, col, M, N, scales, bias, ACTIVATION: tl.constexpr):
+    """A descriptor half as wide as the tile stores it in two turns."""
+    total = _finished(total, row, col, M, N, scales, bias, ACTIVATION).to(out.dtype)
+    WIDTH: tl.constexpr = out.block_shape[1]
+    if total.shape[1] == WIDTH:
+        out.store([row, col], total)
+    else:
+        left, right = total.reshape(total.shape[0], 2, WIDTH).permute(0, 2, 1).split()
+        out.store([row, col], left)
+        out.store([row, col + WIDTH], right)
+
+
+@triton.jit(do_not_specialize=_STEERING)
+def by_tma(
+    a, b, out, M, N, K, GROUP_M, scales, bias, ACTIVATION: tl.constexpr, TF32: tl.constexpr,
+    A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
+    total = _tma_sums(a, b, row, col, 0, steps_over(K, BLOCK_K), A_FLIPPED, B_FLIPPED, TF32, BLOCK_M, BLOCK_N, BLOCK_K)
+    _store_by_tma(out, total, row, col, M, N, scales, bias, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=_STEERING)
+def in_two_parts(
+    a, b, b_extra, out, out_extra, M, N, K, GROUP_M, scales, bias, ACTIVATION: tl.constexpr, TF32: tl.constexpr,
+    A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr,
+    BLOCK_M: tl.constexpr, MAIN_N: tl.constexpr, EXTRA_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Triton's sizes are powers of 2, so a tile of 144 columns is a main part of 128 and an extra 16.
+
+    It has no persistent form: with two sums in a flattened loop, ptxas makes each matrix instruction wait.
+    """
+    row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, MAIN_N + EXTRA_N)
+    main, extra = _no_sums(a.dtype, BLOCK_M, MAIN_N), _no_sums(a.dtype, BLOCK_M, EXTRA_N)
+    for step in range(steps_over(K, BLOCK_K)):
+        left = _tma_tile(a, row, step * BLOCK_K, A_FLIPPED)
+        right = _tma_tile(b, step * BLOCK_K, col, B_FLIPPED)
+        beside = _tma_tile(b_extra, step * BLOCK_K, col + MAIN_N, B_FLIPPED)
+        main, extra = _add_product(main, left, right, TF32), _add_product(extra, left, beside, TF32)
+    _store_by_tma(out, main, row, col, M, N, scales, bias, ACTIVATION)
+    _store_by_tma(out_extra, extra, row, col + MAIN_N, M, N, scales, bias, ACTIVATION)
+
+
+@triton.jit(do_not_specialize=["M", "K", "GROUP_M"])
+def split_by_tma(
+    a, b, parts, M, N, K, GROUP_M, TF32: tl.constexpr, EARLY: tl.constexpr,
+    A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    lead(EARLY)
+    row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
+    share = steps_over(K, BLOCK_K * tl.num_programs(1))
+    first = tl.program_id(1) * share
+    total = _tma_sums(a, b, row, col, first, share, A_FLIPPED, B_FLIPPED, TF32, BLOCK_M, BLOCK_N, BLOCK_K)
+    _store_masked(parts, total, row, col, M, N)
+
+
+@triton.jit(do_not_specialize=[*_STEERING, "whole", "splits"])
+def persistently(
+    a, b, out, parts, M, N, K, GROUP_M, whole, splits, scales, bias, ACTIVATION: tl.constexpr, TF32: tl.constexpr,
+    EARLY: tl.constexpr, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, SMS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """Makes the first `whole` tiles. Each of the rest is split along K, into `parts`, to fill the last wave.
+
+    Sharing out those steps evenly, whatever tile they belong to, would leave neighbours at different places along K,
+    where they no longer find each other's operands in L2.
+    """
+    me = tl.program_id(0)
+    # The store counts tiles for itself. With no value shared, it can overlap the next tile's first loads.
+    stored = me - SMS
+    for tile in tl.range(me, whole, SMS, flatten=True):
+        row, col = corner(tile, M, N, GROUP_M, BLOCK_M, BLOCK_N)
+        total = _tma_sums(a, b, row, col, 0, tl.cdiv(K, BLOCK_K), A_FLIPPED, B_FLIPPED, TF32, BLOCK_M, BLOCK_N, BLOCK_K)
+        stored += SMS
+        out_row, out_col = corner(stored, M, N, GROUP_M, BLOCK_M, BLOCK_N)
+        _store_by_tma(out, total, out_row, out_col, M, N, scales, bias, ACTIVATION)
+    if parts is not None:
+        lead(EARLY)
+        rest = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N) - whole
+        if me < rest * splits:
+            top, left = corner(whole + me % rest, M, N, GROUP_M, BLOCK_M, BLOCK_N)
+            share = steps_over(K, BLOCK_K * splits)
+            first = me // rest * share
+            part = _tma_sums(a, b, top, left, first, share, A_FLIPPED, B_FLIPPED, TF32, BLOCK_M, BLOCK_N, BLOCK_K)
+            tl.store(parts + (me * BLOCK_M + tl.arange(0, BLOCK_M))[:, None] * BLOCK_N + tl.arange(0, BLOCK_N), part)

@@ -1,4 +1,4 @@
-"""What the tensor-core kernels share: TMA descriptors, the sum of split products, and rows cut into groups."""
+"""What the tensor-core kernels share: TMA descriptors, and rows cut into groups."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ._checks import check_placement
-from ._sizes import cdiv
 
 
 def needs_small_tiles(dtype: torch.dtype, *widths: int) -> bool:
@@ -39,22 +38,6 @@ def check_indices(kernel: str, name: str, indices: torch.Tensor, like: torch.Ten
 def steps_over(size, step):
     """At least one. Where a loop may be skipped, ptxas can make each of Hopper's matrix instructions wait (C7515)."""
     return tl.maximum(tl.cdiv(size, step), 1)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _sum_splits(parts, out, size, splits, DEPTH: tl.constexpr, BLOCK: tl.constexpr):
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((DEPTH, BLOCK), tl.float32)
-    for first in range(0, splits, DEPTH):
-        split = (first + tl.arange(0, DEPTH))[:, None]
-        total += tl.load(parts + split.to(tl.int64) * size + places, (split < splits) & (places < size), 0.0)
-    tl.store(out + places, tl.sum(total, 0).to(out.dtype.element_ty), places < size)
-
-
-def sum_splits(parts: torch.Tensor, out: torch.Tensor) -> None:
-    """Adds up `parts` along its first dimension, in a fixed order. Both tensors are dense."""
-    depth, block = (8, 512) if len(parts) <= 16 else (64, 64)
-    _sum_splits[(cdiv(out.numel(), block),)](parts, out, out.numel(), len(parts), DEPTH=depth, BLOCK=block)
 
 
 @triton.jit

@@ -12,9 +12,10 @@ import tuner
 from ._batched import default_tiles, multiply
 from ._checks import check_tensors
 from ._convolution import correlate, gather
+from ._follow import can_follow
 from ._geometry import Geometry, Pair, channels_last, empty_image, geometry, random_image, sides
 from ._sizes import cdiv
-from ._tiles import sum_splits
+from ._splits import sum_splits
 
 Tensor = torch.Tensor
 Sizes = Sequence[int]
@@ -193,7 +194,7 @@ def conv2d_wgrad(
         correlate[tiles, splits](
             image, grad, parts, g.N, g.H, g.W, g.P, g.Q, g.R, g.S, count, g.K, *g.steps,
             POINTWISE=g.pointwise, WHOLE=not g.pointwise and g.N % config["BLOCK_K"] == 0, VECTOR=width,
-            INDEX=_index(image, grad, out), **config,
+            INDEX=_index(image, grad, out), EARLY=can_follow(input), **config,
         )  # fmt: skip
         if splits > 1:
             sum_splits(parts, out)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 import tuner
 
-from ._checks import check_tensors
+from ._checks import check_placement, check_tensors
 from ._exponentials import MINUS_INFINITY, fold_exponentials
+from ._follow import can_follow, follow, lead
 from ._rows import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
-from ._sizes import power_of_2
+from ._sizes import cdiv, power_of_2
 from ._sweep import empty_summary
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -21,9 +22,10 @@ _REDUCTIONS = ("mean", "sum", "none")
 @triton.jit(do_not_specialize=["M", "N"])
 def _exponential_sums(
     logits, target, partials, picked, M, N, gap,
-    RAGGED: tl.constexpr, EVICT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EARLY: tl.constexpr, RAGGED: tl.constexpr, EVICT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Fills `partials`, which is [M, splits, 2], and picks each target's logit: NaN if there is no such class."""
+    lead(EARLY)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     split, splits = tl.program_id(1), tl.num_programs(1)
     wanted = tl.load(target + rows, rows < M, -1)
@@ -47,9 +49,10 @@ def _exponential_sums(
 @triton.jit(do_not_specialize=["M", "splits", "ignore_index"])
 def _losses(
     partials, picked, target, out, M, splits, ignore_index,
-    REDUCTION: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
+    EARLY: tl.constexpr, REDUCTION: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """One program makes a sum or a mean alone, so that its order is fixed."""
+    follow(EARLY)
     lanes = tl.arange(0, SPLITS)[None, :]
     total, count = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.int32)
     for step in range(tl.program_id(0), (M - 1) // ROWS + 1, tl.num_programs(0)):
@@ -110,8 +113,7 @@ def cross_entropy(
     check_tensors("cross_entropy", logits)
     if target.dtype != torch.int64:
         raise TypeError(f"cross_entropy takes class indices in int64, not {target.dtype}")
-    if target.device != logits.device:
-        raise ValueError(f"cross_entropy takes tensors on one device, not on {logits.device} and {target.device}")
+    check_placement("cross_entropy", logits, target)
     (M, N), splits, rows = logits.shape, config["SPLITS"], config["ROWS"]
     out = _outputs(logits, target, ignore_index, reduction)
     if not M:
@@ -121,13 +123,14 @@ def cross_entropy(
     (logits, gap), target = as_rows(logits), target.contiguous()
     partials, picked = (logits.new_empty(size, dtype=torch.float32) for size in ((M, splits, 2), M))
     lanes = power_of_2(splits)
-    at_once = max(2048 // lanes, 1)
+    at_once, early = max(2048 // lanes, 1), can_follow(logits)
     with torch.cuda.device(logits.get_device()):
-        _exponential_sums[-(-M // rows), splits](
-            logits, target, partials, picked, M, N, gap, is_ragged(N), eviction(config["STREAM"]), rows,
+        _exponential_sums[cdiv(M, rows), splits](
+            logits, target, partials, picked, M, N, gap, early, is_ragged(N), eviction(config["STREAM"]), rows,
             config["BLOCK"], num_warps=config["num_warps"],
         )  # fmt: skip
-        _losses[(-(-M // at_once) if reduction == "none" else 1,)](
-            partials, picked, target, out, M, splits, ignore_index, reduction, at_once, lanes, num_warps=16
-        )
+        _losses[(cdiv(M, at_once) if reduction == "none" else 1,)](
+            partials, picked, target, out, M, splits, ignore_index, early, reduction, at_once, lanes,
+            num_warps=16, launch_pdl=early,
+        )  # fmt: skip
     return out

@@ -4,24 +4,16 @@ from typing import Any
 
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tuner
 
 from ._checks import FLOATS, check_placement
 from ._epilogue import FP8, Optional, activated, epilogue_of, finishing, random_extras, result_dtype
-from ._products import add_splits, by_pointers, by_tma, persistently
-
-
-def _is_row_major(x: torch.Tensor, rows_at: int) -> bool:
-    """Whether `x`, or its transpose, has dense rows that TMA can address whenever their length allows it."""
-    pitch, width = x.stride(rows_at), x.shape[1 - rows_at]
-    padded = pitch > width and pitch * x.element_size() % 16 == 0
-    return x.stride(1 - rows_at) == 1 and (pitch == width or padded) and x.data_ptr() % 16 == 0
+from ._launches import is_row_major, launch
 
 
 def _layout(x: torch.Tensor) -> str:
-    return "row" if _is_row_major(x, 0) else "col" if _is_row_major(x, 1) else "strided"
+    return "row" if is_row_major(x, 0) else "col" if is_row_major(x, 1) else "strided"
 
 
 def _shape(
@@ -37,7 +29,7 @@ def _shape(
         "N": b.shape[1],
         "K": a.shape[1],
         "a_layout": _layout(a),
-        "b_layout": "col" if _is_row_major(b, 1) else _layout(b),  # a single element is both
+        "b_layout": "col" if is_row_major(b, 1) else _layout(b),  # a single element is both
         "epilogue": epilogue_of(a, b.shape[1], bias, activation, (others["scale_a"], others["scale_b"])),
         "tf32": bool(tf32) and a.dtype == torch.float32,
     }
@@ -106,35 +98,6 @@ def _default(M: int, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def _describe(x: torch.Tensor, flipped: bool, block: list[int]) -> Any:
-    if flipped:
-        return TensorDescriptor(x, x.shape[::-1], x.stride()[::-1], block[::-1])
-    return TensorDescriptor.from_tensor(x, block)
-
-
-def _launch(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, ALGORITHM: str, SPLIT_K: int, **config: Any) -> None:
-    (M, K), N = a.shape, b.shape[1]
-    block_m, block_n, block_k = config["BLOCK_M"], config["BLOCK_N"], config["BLOCK_K"]
-    tiles = -(-M // block_m) * -(-N // block_n)
-    if ALGORITHM == "pointer" or not K:  # a descriptor cannot be empty
-        multiple = 16 if a.stride(0) == 1 and M % 16 == 0 else 1
-        by_pointers[tiles, SPLIT_K](a, b, out, M, N, K, *a.stride(), *b.stride(), M_MULTIPLE=multiple, **config)
-        return
-    config["A_FLIPPED"], config["B_FLIPPED"] = not _is_row_major(a, 0), _is_row_major(b, 1)
-    operands = (
-        _describe(a, config["A_FLIPPED"], [block_m, block_k]),
-        _describe(b, config["B_FLIPPED"], [block_k, block_n]),
-        out if SPLIT_K > 1 else _describe(out, False, [block_m, block_n]),
-    )
-    if ALGORITHM == "tma":
-        by_tma[tiles, SPLIT_K](*operands, M, N, K, SPLIT=SPLIT_K > 1, **config)
-    elif ALGORITHM == "persistent":
-        sms = tuner.gpu_of(a).sms
-        persistently[(min(sms, tiles),)](*operands, M, N, K, SMS=sms, **config)
-    else:
-        raise ValueError(f"ALGORITHM is pointer, tma or persistent, not {ALGORITHM!r}")
-
-
 @tuner.template(
     space="../search_spaces/matmul.toml",
     shapes="../studies/llama3_8b_matmul.toml",
@@ -163,16 +126,8 @@ def matmul(
     it gives bfloat16 or the `out_dtype` float16.
     """
     check_placement("matmul", *(tensor for tensor in (a, b, bias, scale_a, scale_b) if tensor is not None))
-    M, N = a.shape[0], b.shape[1]
-    out, count = a.new_empty((M, N), dtype=result_dtype(a.dtype, out_dtype)), config["SPLIT_K"]
-    if not (M and N):
-        return out
-    epilogue = finishing(bias, activation, scale_a, scale_b)
-    with torch.cuda.device(a.get_device()):
-        if count == 1:
-            _launch(a, b, out, **config, **epilogue, TF32=tf32)
-        else:
-            splits = a.new_empty((count, M, N), dtype=torch.int32 if a.dtype == torch.int8 else torch.float32)
-            _launch(a, b, splits, **config, **finishing(None, None, None, None), TF32=tf32)
-            add_splits[(-(-M * N // 1024),)](splits, out, M * N, N, **epilogue, SPLITS=count, BLOCK=1024)
+    out = a.new_empty((a.shape[0], b.shape[1]), dtype=result_dtype(a.dtype, out_dtype))
+    if out.numel():
+        with torch.cuda.device(a.get_device()):
+            launch(a, b, out, finishing(bias, activation, scale_a, scale_b), **config, TF32=tf32)
     return out

@@ -11,10 +11,12 @@ import triton.language as tl
 import tuner
 
 from ._checks import check_placement, check_tensors
+from ._follow import can_follow, lead
 from ._nibbles import LEVELS, check_format, pack_w4, unpack_w4, unpacking_ptx
 from ._products import corner
 from ._sizes import cdiv, power_of_2
-from ._tiles import steps_over, sum_splits
+from ._splits import sum_splits
+from ._tiles import steps_over
 
 __all__ = ["matmul_w4a16", "pack_w4"]
 
@@ -41,9 +43,10 @@ def _unpack(words, scales, PTX: tl.constexpr, TABLE: tl.constexpr):
 @triton.jit(do_not_specialize=["M", "GROUP_M"])
 def _w4a16(
     x, packed, scales, out, M, N, K, GROUP_M, G: tl.constexpr, PTX: tl.constexpr, TABLE: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
+    EARLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """Computes the transpose: on Hopper only the left factor may come from registers, and only the right be narrow."""
+    lead(EARLY)
     row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, BLOCK_N)
     rows, cols, ks = row + tl.arange(0, BLOCK_M), col + tl.arange(0, BLOCK_N), tl.arange(0, G)
     share = tl.cdiv(tl.cdiv(K, G), tl.num_programs(1))
@@ -141,7 +144,7 @@ def matmul_w4a16(
     with torch.cuda.device(x.get_device()):
         _w4a16[cdiv(M, config["BLOCK_M"]) * cdiv(N, config["BLOCK_N"]), splits](
             x.contiguous(), packed.contiguous(), scales.contiguous(), parts, M, N, K,
-            G=4 * packed.shape[2], PTX=ptx, TABLE=table, **config,
+            G=4 * packed.shape[2], PTX=ptx, TABLE=table, EARLY=splits > 1 and can_follow(x), **config,
         )  # fmt: skip
         if splits > 1:
             sum_splits(parts, out)

@@ -12,8 +12,9 @@ from torch import Tensor
 import tuner
 
 from ._checks import check_tensors
+from ._follow import can_follow, follow, lead
 from ._rows import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
-from ._sizes import power_of_2
+from ._sizes import cdiv, power_of_2
 
 _OPS: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "argmax": torch.argmax}
 _NOWHERE = tl.constexpr(2**31 - 1)
@@ -50,9 +51,11 @@ def _settle(held, where, OP: tl.constexpr):
 @triton.jit(do_not_specialize=["M", "N"])
 def _reduce(
     x, origins, out, indices, M, N, K, gap, OP: tl.constexpr, INNER: tl.constexpr, RAGGED: tl.constexpr,
-    EVICT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    EVICT: tl.constexpr, LEADS: tl.constexpr, FOLLOWS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """From [M, N, K] to [M, K, splits]. If `x` holds partial maxima, `origins` says where each came from."""
+    lead(LEADS)
+    follow(FOLLOWS)
     PAD: tl.constexpr = 0.0 if OP == "sum" else float("-inf")
     split, splits, lanes = tl.program_id(1), tl.num_programs(1), tl.arange(0, BLOCK)[None, :]
     if INNER:  # a tile's rows are neighbours in memory
@@ -122,13 +125,13 @@ def _default(M: int, N: int, K: int, gpu: Any) -> dict[str, Any]:
 
 def _launch(
     x: Tensor, origins: Tensor | None, out: Tensor | None, indices: Tensor | None, M: int, N: int, K: int, op: str,
-    ROWS: int, BLOCK: int, SPLITS: int = 1, STREAM: bool = False, num_warps: int = 4,
+    ROWS: int, BLOCK: int, SPLITS: int = 1, STREAM: bool = False, num_warps: int = 4, follows: bool = False,
 ) -> None:  # fmt: skip
     inner = K > 1
     x, gap = (x, 0) if x.is_contiguous() else (x.contiguous(), 0) if inner else as_rows(x.reshape(M, N))
-    _reduce[M * -(-K // ROWS) if inner else -(-M // ROWS), SPLITS](
-        x, origins, out, indices, M, N, K, gap, op, inner, not inner and is_ragged(N), eviction(STREAM), ROWS, BLOCK,
-        num_warps=num_warps,
+    _reduce[M * cdiv(K, ROWS) if inner else cdiv(M, ROWS), SPLITS](
+        x, origins, out, indices, M, N, K, gap, op, inner, not inner and is_ragged(N), eviction(STREAM),
+        SPLITS > 1 and can_follow(x), follows, ROWS, BLOCK, num_warps=num_warps, launch_pdl=follows,
     )  # fmt: skip
 
 
@@ -159,5 +162,7 @@ def reduce(x: Tensor, op: str = "sum", dim: int | None = -1, *, config: dict[str
             origins = torch.empty_like(partials, dtype=torch.int64) if op == "argmax" else None
             _launch(x, None, partials, origins, M, N, K, op, **config)
             width = 32 if splits <= 32 else 1024
-            _launch(partials, origins, values, indices, M * K, splits, 1, op, ROWS=1024 // width, BLOCK=width)
+            _launch(
+                partials, origins, values, indices, M * K, splits, 1, op, 1024 // width, width, follows=can_follow(x)
+            )
     return out

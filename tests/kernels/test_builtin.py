@@ -34,6 +34,27 @@ def test_every_algorithm_and_layout(algorithm, split, layouts):
     assert_product(matmul(a, b, config={**TILES, "ALGORITHM": algorithm, "SPLIT_K": split}), a, b)
 
 
+@pytest.mark.parametrize("b_layout", ["row", "col"])
+def test_a_tile_of_two_parts(b_layout):
+    (a, b), bias = operands(72, 136, 104, torch.float16, "row", b_layout), torch.randn(136).half()
+    out = matmul(a, b, bias, config={**TILES, "BLOCK_N": 80, "ALGORITHM": "tma", "SPLIT_K": 1})
+    torch.testing.assert_close(out, (a.double() @ b.double() + bias).half(), rtol=2e-3, atol=1e-3)
+
+
+# On the interpreter's 4 multiprocessors, the last wave has 1, 2, 3 and no tiles.
+@pytest.mark.parametrize(("M", "N"), [(72, 136), (72, 88), (24, 136), (40, 88)])
+def test_stream_k_splits_the_last_wave(M, N):
+    (a, b), bias = operands(M, N, 520, torch.float16), torch.randn(N).half()
+    out = matmul(a, b, bias, activation="relu", config={**TILES, "ALGORITHM": "stream_k", "SPLIT_K": 1})
+    torch.testing.assert_close(out, (a.double() @ b.double() + bias).relu().half(), rtol=2e-3, atol=1e-3)
+
+
+def test_a_large_tile_is_stored_in_halves():
+    a, b = operands(136, 392, 40, torch.float16)
+    config = {**TILES, "BLOCK_M": 128, "BLOCK_N": 256, "ALGORITHM": "persistent", "SPLIT_K": 1, "num_warps": 8}
+    assert_product(matmul(a, b, config=config), a, b)
+
+
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 67, 5), (67, 1, 5), (33, 65, 1), (0, 4, 4), (4, 0, 4), (4, 4, 0)])
 def test_awkward_sizes(sizes):
     M, N, K = sizes
@@ -77,9 +98,9 @@ def test_an_empty_sum_leaves_the_bias_and_relu_keeps_nan():
     torch.testing.assert_close(out, torch.tensor([[0, 2, torch.nan]] * 2), equal_nan=True)
 
 
-@pytest.mark.parametrize(("algorithm", "split"), ALGORITHMS)
+@pytest.mark.parametrize(("algorithm", "split"), [*ALGORITHMS, ("stream_k", 1)])
 def test_int8_is_exact(algorithm, split):
-    a, b = operands(40, 72, 2064, torch.int8)
+    a, b = operands(72, 72, 2064, torch.int8)
     a[0], b[:, 0] = 127, 127  # an odd sum past 2^24, which float32 cannot hold
     a[0, 0] = 0
     out = matmul(a, b, config={**TILES, "BLOCK_K": 256, "ALGORITHM": algorithm, "SPLIT_K": split})
