@@ -93,7 +93,7 @@ def _default(M: int, dtype: torch.dtype) -> dict[str, Any]:
         "BLOCK_K": 32 if dtype == torch.float32 else 64,
         "GROUP_M": 8,
         "SPLIT_K": 1,
-        "num_warps": 4,
+        "num_warps": 8 if dtype == FP8 and side == 128 else 4,
         "num_stages": 3,
     }
 

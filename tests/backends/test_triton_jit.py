@@ -45,14 +45,14 @@ def compiled(python, tmp_path):
 
 
 def test_the_built_in_kernels_compile_for_sm_90(compiled, tmp_path):
-    changes = [{"ALGORITHM": "pointer"}, {}, {"SPLIT_K": 2}, {"ALGORITHM": "persistent"}]
-    jobs = [(MATMUL, "bfloat16", SHAPE, CONFIG | change, True) for change in changes]
+    changes = [{"ALGORITHM": "pointer"}, {}, {"SPLIT_K": 2}, {"ALGORITHM": "stream_k"}, {"BLOCK_N": 96}]
+    jobs = [(MATMUL, "bfloat16", SHAPE | {"N": 4352}, CONFIG | change, True) for change in changes]
     jobs.append((MATMUL, "float32", SHAPE | {"a_layout": "col", "b_layout": "row"}, CONFIG | {"BLOCK_K": 32}, True))
     jobs += [(RMSNORM, "bfloat16", {"M": 8, "N": n}, {"ROWS": 2, "BLOCK": 1024}, True) for n in (768, 4096)]
     report = compiled(jobs)
-    assert [[b["status"] for b in job["built"]] for job in report] == [["ok"]] * 2 + [["ok"] * 2] + [["ok"]] * 4
+    assert [[b["status"] for b in job["built"]] for job in report] == [["ok"]] * 2 + [["ok"] * 2] * 2 + [["ok"]] * 4
     assert ["wgmma" in ptx.read_text() for ptx in (tmp_path / "cache").glob("*/persistently.ptx")] == [True]
-    assert len(list((tmp_path / "cache").glob("*/*.cubin"))) == 8
+    assert len(list((tmp_path / "cache").glob("*/*.cubin"))) == 10
 
 
 def test_matmuls_epilogues_and_narrow_dtypes_compile(compiled):

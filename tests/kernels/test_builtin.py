@@ -9,8 +9,11 @@ import torch
 from tuner import kernels
 from tuner.bench.loading import load
 from tuner.core.config_file import read_config_file
+from tuner.core.space import serves
 from tuner.kernels import matmul
 from tuner.workload.targets import builtin_kernels
+
+from .tile_tools import CARDS
 
 TILES = {"BLOCK_M": 32, "BLOCK_N": 64, "BLOCK_K": 32, "GROUP_M": 8, "num_warps": 4, "num_stages": 3}
 ALGORITHMS = [("pointer", 1), ("pointer", 3), ("tma", 1), ("tma", 2), ("persistent", 1)]
@@ -60,6 +63,14 @@ def test_awkward_sizes(sizes):
     M, N, K = sizes
     a, b = torch.randn(M, K), torch.randn(K, N)
     assert_product(matmul(a, b), a, b)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float8_e4m3fn", "int8"])
+def test_the_default_obeys_the_rules(dtype):
+    template, cards = matmul.template, [gpu for gpu in CARDS if gpu.capability >= 89 or "float8" not in dtype]
+    for gpu, M, N, tf32 in itertools.product(cards, [1, 64, 65, 10**6], [1, 4096], [False, dtype == "float32"]):
+        shape = {"M": M, "N": N, "K": 197, "a_layout": "row", "b_layout": "col", "epilogue": "none", "tf32": tf32}
+        assert serves(template.space, template.default_for(shape, getattr(torch, dtype), gpu), dtype, gpu, shape)
 
 
 def test_views_that_tma_cannot_address_get_pointers():

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Collection
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
+from tuner.backends import meta_kernels
 from tuner.backends.binary import Binary
 from tuner.backends.triton_jit import OfflineCompiler
 from tuner.bench.cards import Card
@@ -38,9 +39,10 @@ class Compiler:
         if arguments is None:
             return {}
         args, kwargs = arguments
+        call = partial(meta_kernels.with_all, lambda: function(*args, **kwargs, config=dict(config)))
         try:
             with deadline(COMPILE_LIMIT_S), torch.no_grad():
-                return self._triton.binaries(lambda: function(*args, **kwargs, config=dict(config)), wanted)
+                return self._triton.binaries(call, wanted)
         except Exception as error:
             if wanted and isinstance(error, OSError):
                 raise TunerError(f"cannot write compiled kernels: {error}") from None

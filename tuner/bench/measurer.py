@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tuner.backends import triton_jit
+from tuner.backends import meta_kernels, triton_jit
 from tuner.bench.cards import Card
 from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.interface import Race, Unmeasurable
@@ -57,6 +57,7 @@ class Measurer:
         self._kernels = triton_jit.LoadedKernels(lambda: deadline(COMPILE_LIMIT_S))
         torch.set_grad_enabled(False)
         with ThreadPoolExecutor() as beside:
+            beside.submit(meta_kernels.bring_back)  # a reference may use torch.compile, which needs them
             if self._on_card:
                 loading = beside.submit(triton_jit.load_driver)
                 torch.cuda.set_device(self._device)

@@ -4,25 +4,16 @@ from typing import Any
 
 import torch
 
+from tuner.backends import meta_kernels
 from tuner.core.errors import TunerError
 from tuner.core.task import Shape
 from tuner.core.template import Arguments, Template
 
 
-class _NoRandomNumbers(torch.overrides.TorchFunctionMode):
-    """On `meta` these equal `empty`, but import SymPy first, which would cost each worker over half a second."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        skip = func in (torch.randn, torch.rand) and str(kwargs.get("device")) == "meta" and "generator" not in kwargs
-        return (torch.empty if skip else func)(*args, **kwargs)
-
-
 def shaped_inputs(template: Template, shape: Shape, dtype: torch.dtype) -> Arguments:
     """Inputs without data where `inputs` allows it, and else real ones on the CPU."""
     try:
-        with _NoRandomNumbers():
-            return template.make_inputs(shape, dtype, torch.device("meta"))
+        return meta_kernels.with_all(lambda: template.make_inputs(shape, dtype, torch.device("meta")))
     except TunerError:
         raise
     except Exception:
