@@ -121,3 +121,12 @@ def test_with_no_stderr_the_report_stays_out_of_the_program_s_output(capfd, monk
     monkeypatch.setattr(sys, "stderr", None)
     assert run_pinned(["echo", "mine"]) == 0
     assert capfd.readouterr().out == "mine\n"
+
+
+@pytest.mark.parametrize("words", [["run"], ["capture", "-o", "a.capture"]])
+def test_the_exit_code_outlives_a_broken_stderr(words, tmp_path):
+    unread, pipe = os.pipe()
+    os.close(unread)
+    done = subprocess.run([sys.executable, "-m", "tuner", *words, "sh", "-c", "exit 7"], stderr=pipe, cwd=tmp_path)
+    os.close(pipe)
+    assert done.returncode == 7

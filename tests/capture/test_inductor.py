@@ -105,6 +105,11 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
         replay.run(theirs, recording.default)
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
 
+    # Any stream but the default one is passed as an address.
+    on_a_stream = methodcaller("run", *filled(replay.recipe.args, ours), stream=ours["out_ptr0"].data_ptr())
+    (captured,) = bench.capture(partial(on_a_stream, generated[kind])).values()
+    assert captured.launches[0].reason is None
+
     done = python(PROGRAMS / "offline.py", *files)
     report = json.loads(done.stdout)
     assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3

@@ -247,3 +247,15 @@ def test_a_kernel_that_writes_past_its_view_is_refused(bench, make):
     x = torch.randn(100)  # or BLOCK=64, which stays inside, would be the only config to pass
     with pytest.raises(TunerError, match="writes outside the view y"):
         bench.judge(lambda: tuned(copy_rows, 128, 256)[(1,)](x, make(x)[:64], 100))
+
+
+@triton.jit
+def add_a_little(pair, n, BLOCK: tl.constexpr):
+    places = tl.arange(0, BLOCK)
+    step = 1e-9 * tl.load(pair[0] + places, mask=places < n)
+    tl.store(pair[1] + places, tl.load(pair[1] + places, mask=places < n) + step, mask=places < n)
+
+
+def test_in_a_tuple_the_input_gets_noise_and_what_is_added_to_gets_none(bench):
+    verdict = bench.judge(lambda: tuned(add_a_little, 128, 256)[(1,)]((torch.zeros(100), torch.zeros(100)), 100))
+    assert (verdict(BLOCK=256).status, verdict(BLOCK=64).status) == ("ok", "wrong")

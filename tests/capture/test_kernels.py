@@ -338,8 +338,22 @@ def test_a_damaged_index_is_named(bench):
         ('"stride": [1]', '"stride": ["1"]', "stride is '1'"),
         ('"storage": 1', '"storage": 2', "a tensor has no storage"),
         ('"id":', '"ID":', "a shape has no id"),
+        ('"id": "', '"id": 5, "old": "', "id is 5"),
+        ('"dtype": "float32", "count"', '"dtype": "float33", "count"', "dtype is 'float33'"),
+        ('"offset": 0', '"offset": -1', "offset is -1"),
+        ('"stride": [1]', '"stride": []', "a tensor has the shape"),
+        ('"recipe": "', '"recipe": "../', "a data file is named"),
         ('"launches": [', '"launches": [], "others": [', "scale has no launch"),
     ]:
         (bench.folder / INDEX).write_text(text.replace(old, new))
         with pytest.raises(TunerError, match=f"is damaged .*{cause}"):
             read_capture(bench.folder)
+    for old, new, cause in [('"float32", "shape"', '"nn", "shape"', "dtype of x"), ("[96]", "[97]", "x reaches past")]:
+        (bench.folder / INDEX).write_text(text.replace(old, new, 1))
+        template = bench.template()
+        with pytest.raises(TunerError, match=f"is damaged .*{cause}"):
+            template.make_inputs(template.shapes[0], None, torch.device("meta"))
+
+
+def test_warps_stay_within_a_quarter_of_the_author_s():
+    assert triton_space([{"num_warps": 32}], Traits.of([])).values == {"num_warps": [8, 16, 32]}

@@ -11,7 +11,7 @@ from pathlib import Path
 from tuner.capture import boot
 from tuner.capture.ledger import read_notes
 from tuner.capture.pins import pin_files, pin_folders
-from tuner.capture.session import Session
+from tuner.capture.session import Session, reporting
 from tuner.core.errors import TunerError
 
 _MAX_LISTED = 8
@@ -54,7 +54,8 @@ def _report(session: Session, folders: Sequence[Path]) -> None:
     with warnings.catch_warnings(action="ignore"):  # the program has told of any damaged file that it needed
         lines = list(_lines(session, folders))
     if sys.stderr is not None:  # if it is closed, `print` would take the program's stdout
-        print("\n".join(lines), file=sys.stderr, flush=True)
+        with reporting():
+            print("\n".join(lines), file=sys.stderr, flush=True)
 
 
 def _lines(session: Session, folders: Sequence[Path]) -> Iterator[str]:

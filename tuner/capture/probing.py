@@ -33,7 +33,7 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
             suspect = name in stored and name not in loaded
         if suspect and has_memory(tensor) and not tensor.is_complex() and name not in replay.recipe.zeroed:
             suspects.append(label)
-    busy = {tensors[label].untyped_storage() for label in (*written, *(s for s in suspects if s in stored))}
+    busy = {tensors[label].untyped_storage() for label in (*written, *_stored(replay, tensors, suspects, stored))}
     lively = _enlivened(tensors, [label for label, tensor in tensors.items() if tensor.untyped_storage() not in busy])
     if lively is not None and _count_extremes(trial := _results(replay, lively)) <= _count_extremes(after):
         tensors, after, written = lively, trial, changed(lively, trial)
@@ -47,6 +47,18 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
 
 def _name(label: str) -> str:
     return label.partition("[")[0]
+
+
+def _stored(replay: Replay, tensors: Tensors, labels: list[str], names: set[str]) -> list[str]:
+    """The text names only a whole tuple, so runs on noise tell the members that it stores to from its inputs."""
+    found = [label for label in labels if _name(label) in names]
+    members = [label for label in found if label != _name(label)]
+    moved = []
+    for member in members:
+        for noisy in ([member], [label for label in tensors if label != member]):
+            if lively := _enlivened(tensors, noisy):
+                moved += changed(lively, _results(replay, lively))
+    return [label for label in found if label not in members or label in moved]
 
 
 def _refuse_strays(replay: Replay, tensors: Tensors, targets: list[str]) -> None:

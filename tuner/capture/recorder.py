@@ -95,7 +95,8 @@ class Recorder:
         tensors: dict[str, Tensor] = {}
         with self._excused(tally):
             site.prepare(args, kwargs)
-            hollow = {name: hollowed(value, name, tensors) for name, value in site.named(args, kwargs).items()}
+            given = site.named(args, {} if site.module == INDUCTOR else kwargs)  # its one keyword is a stream's address
+            hollow = {name: hollowed(value, name, tensors) for name, value in given.items()}
             check_arguments(tensors, hollow)
             storages, views = self._vault.store_tensors(tensors)
 

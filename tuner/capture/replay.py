@@ -14,7 +14,7 @@ from torch import Tensor
 from tuner.capture.arguments import filled
 from tuner.capture.launcher import LAUNCH_OPTIONS, Recipe, as_value, pruned
 from tuner.capture.spaces import Traits
-from tuner.core.capture_file import DATA, Recording
+from tuner.core.capture_file import DATA, INDEX, Recording, View
 from tuner.core.errors import TunerError, summary
 from tuner.core.task import Config, Key, key_of
 
@@ -50,11 +50,24 @@ class Replay:
         """As the program passed them, with their strides and aliases."""
         storages = [self._bytes(file, size, device).untyped_storage() for file, size in self._recording.storages]
         return {
-            label: torch.empty(0, dtype=getattr(torch, view.dtype), device=device).set_(
+            label: torch.empty(0, dtype=self._checked_dtype(label, view), device=device).set_(
                 storages[view.storage], view.offset, view.shape, view.stride
             )
             for label, view in self._recording.views.items()
         }
+
+    def _checked_dtype(self, label: str, view: View) -> torch.dtype:
+        """torch would enlarge a storage that is too short for its view, and say nothing."""
+        dtype = vars(torch).get(view.dtype)
+        if not isinstance(dtype, torch.dtype):
+            raise self._damaged(f"the dtype of {label} is {view.dtype!r:.60}")
+        last = view.offset + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
+        if all(view.shape) and (last + 1) * dtype.itemsize > self._recording.storages[view.storage][1]:
+            raise self._damaged(f"{label} reaches past its storage")
+        return dtype
+
+    def _damaged(self, cause: str) -> TunerError:
+        return TunerError(f"{self._data.with_name(INDEX)} is damaged ({cause}); capture the program again")
 
     def _bytes(self, file: str, size: int, device: torch.device) -> Tensor:
         content = torch.empty(size, dtype=torch.uint8, device="meta" if device.type == "meta" else "cpu")

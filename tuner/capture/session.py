@@ -6,7 +6,8 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -62,6 +63,16 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """A report that nobody reads any more must not change the program's exit code."""
+    try:
+        yield
+    except (OSError, SystemExit):  # Rich exits at a broken pipe
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)  # or Python's last flush would fail too
 
 
 def _in_foreground() -> bool:

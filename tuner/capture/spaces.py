@@ -9,6 +9,8 @@ from typing import Any
 from tuner.core.task import Config, Value
 
 _WARPS = (1, 2, 4, 8, 16, 32)
+# With under a quarter of the author's warps, a long row spills, and its compile holds a core through later searches.
+_FEWER_WARPS = 4
 # Elements of an Inductor tile for each thread. Fewer leave threads idle, and more spill and take long to compile.
 _FEWEST, _MOST = 1, 128
 
@@ -41,8 +43,9 @@ def in_order(values: Iterable[Value]) -> list[Value]:
 
 def triton_space(authors: Sequence[Config], traits: Traits) -> Proposal:
     """Launch options, and one step more on each side of the powers of two that the author tries."""
+    fewest = min(int(config.get("num_warps") or 1) for config in authors) / _FEWER_WARPS
     wider: dict[str, Sequence[Value]] = {
-        "num_warps": _WARPS[:-1] if traits.dots else _WARPS,
+        "num_warps": [warps for warps in (_WARPS[:-1] if traits.dots else _WARPS) if warps >= fewest],
         "num_stages": (1, 2, 3, 4, 5) if traits.loops and traits.dots else (),  # it pipelines only a dot's loads
         "maxnreg": (None, 128) if traits.dots else (None, 32, 64),
         "num_ctas": (),

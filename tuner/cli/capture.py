@@ -2,14 +2,18 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuner.cli import options
 from tuner.cli.console import note
 from tuner.core.errors import TunerError
+
+if TYPE_CHECKING:
+    from tuner.core.capture_file import Capture
 
 Command = Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program as you would run it, after --.")]
 # Whatever follows the program's name is the program's, even with no `--` before it.
@@ -28,20 +32,28 @@ def capture(
     Its output and exit code pass through. The capture is a TARGET for search and check.
     """
     from tuner.capture.assembly import capture_program
-    from tuner.cli.launches import note_launches
+    from tuner.capture.session import reporting
     from tuner.workload.kernel_target import user_path
 
     options.check_positive("--max-shapes", max_shapes)
     folder = user_path(str(output), Path()).resolve()
     code, captured = capture_program(command, folder, _parse_size(max_size), max_shapes)
+    if sys.stderr is not None:
+        with reporting():
+            _report(captured, folder, output)
+    raise typer.Exit(code)
+
+
+def _report(captured: "Capture", folder: Path, output: Path) -> None:
+    from tuner.cli.launches import note_launches
+
     if not captured.kernels:
         note("tuner: the program launched no Triton kernel, so nothing was written.", "yellow")
         note("  Python's -E, -I and -S keep the hook out. With no GPU, set TRITON_INTERPRET=1.")
-        raise typer.Exit(code)
+        return
     note_launches(captured, folder)
     if any(kernel.recorded for kernel in captured.kernels):
         note(f"Next: tuner search {shlex.quote(str(output))}", "bold")
-    raise typer.Exit(code)
 
 
 def run(command: Command) -> None:

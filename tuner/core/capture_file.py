@@ -1,12 +1,15 @@
 """A capture's folder: `capture.json` lists the launches, and `data/` holds their bytes."""
 
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from functools import lru_cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
+from tuner.core.dtypes import ITEMSIZE
 from tuner.core.errors import TunerError, choices
 from tuner.core.files import check_format, read_text, write_atomically
 from tuner.core.task import Config, Shape, Value
@@ -19,6 +22,7 @@ DATA = "data"
 CAPTURED = "captured-from."
 INDUCTOR = "inductor"  # the module of a kernel that it generated
 _MAX_BYTES = 256 * 2**20
+_COUNTS = ("storage", "storages", "stride", "offset", "count", "time_us")
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,7 @@ def _parse(path: Path, text: str) -> Capture:
         capture = Capture(data["python"], data["path"], kernels)
         _check(capture, Capture, INDEX)
         return capture
-    except (ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise TunerError(f"{path} is damaged ({type(error).__name__}: {error}); capture the program again") from None
 
 
@@ -153,12 +157,39 @@ def _check(value: Any, kind: Any, name: str) -> None:
     elif origin in (list, dict):
         for item in value.values() if origin is dict else value:
             _check(item, parts[-1], name)
-    if isinstance(value, CapturedKernel) and not value.launches:
-        raise ValueError(f"{value.name} has no launch")
-    if isinstance(value, Launch) and value.recording and "id" not in value.shape:
-        raise ValueError("a shape has no id")
-    if isinstance(value, Recording) and any(view.storage >= len(value.storages) for view in value.views.values()):
-        raise ValueError("a tensor has no storage")
+    for fault in _faults(value, name):
+        raise ValueError(fault)
+
+
+def _faults(value: Any, name: str) -> Iterator[str]:
+    """What is wrong with a value of the right type."""
+    if name in _COUNTS and isinstance(value, int | float) and (type(value) is bool or not 0 <= value < 2**63):
+        yield f"{name} is {value!r:.60}"
+    elif isinstance(value, Capture) and len({kernel.name for kernel in value.kernels}) < len(value.kernels):
+        yield "two kernels have one name"
+    elif isinstance(value, CapturedKernel):
+        if not re.fullmatch(r"\w+(-\w+)?", value.name):
+            yield f"name is {value.name!r:.60}"
+        if not value.launches:
+            yield f"{value.name} has no launch"
+        if len({launch.shape["id"] for launch in value.recorded}) < len(value.recorded):
+            yield f"two shapes of {value.name} have one id"
+    elif isinstance(value, Launch) and value.recording:
+        if "id" not in value.shape:
+            yield "a shape has no id"
+        if not isinstance(value.shape["id"], str):
+            yield f"id is {value.shape['id']!r:.60}"
+        if value.dtype not in ITEMSIZE.keys() & {view.dtype for view in value.recording.views.values()}:
+            yield f"dtype is {value.dtype!r:.60}, which none of its tensors has"
+    elif isinstance(value, Recording):
+        for file in (value.recipe, *(file for file, _ in value.storages)):
+            if not re.fullmatch(r"[0-9a-f]+", file):
+                yield f"a data file is named {file!r:.60}"
+        for view in value.views.values():
+            if view.storage >= len(value.storages):
+                yield "a tensor has no storage"
+            if len(view.shape) != len(view.stride) or min(view.shape, default=0) < 0:
+                yield f"a tensor has the shape {view.shape!r:.60} and the strides {view.stride!r:.60}"
 
 
 def _launch(data: dict[str, Any]) -> Launch:
