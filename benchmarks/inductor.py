@@ -4,11 +4,10 @@ python benchmarks/inductor.py --gpu h100
 """
 
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
-from programs import be_program, parse_arguments, print_tables, run_all
+from programs import main
 
 
 def steps(on_card: bool) -> dict:
@@ -81,19 +80,5 @@ def steps(on_card: bool) -> dict:
     return {name: partial(compiled, *how) for name, how in modules.items() if on_card or name in interpretable}
 
 
-def main() -> None:
-    arguments = parse_arguments(__doc__.splitlines()[0], "45s")
-    on_card = arguments.gpu != "cpu"
-    if arguments.program:
-        be_program(steps(on_card), arguments.program, on_card, graphs=True)
-        return
-    variants = {"before": {}} | ({"descent": {"TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"}} if on_card else {})
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (arguments.keep or Path(scratch)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        results, reports = run_all(__file__, arguments, folder, variants)
-        sys.exit(0 if print_tables(results, reports, folder, on_card) else 1)
-
-
 if __name__ == "__main__":
-    main()
+    main(__file__, steps, "45s", compiled=True)

@@ -4,12 +4,9 @@ pip install liger-kernel==0.8.7 fla-core==0.6.2
 python benchmarks/libraries.py --gpu h100
 """
 
-import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
-from programs import be_program, parse_arguments, print_tables, run_all
+from programs import main
 
 
 def steps(on_card: bool) -> dict:
@@ -70,18 +67,5 @@ def steps(on_card: bool) -> dict:
     return every if on_card else {name: every[name] for name in ("Liger cross-entropy", "Liger RoPE", "FLA l2norm")}
 
 
-def main() -> None:
-    arguments = parse_arguments(__doc__.splitlines()[0], "40s")
-    on_card = arguments.gpu != "cpu"
-    if arguments.program:
-        be_program(steps(on_card), arguments.program, on_card)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = (arguments.keep or Path(scratch)).resolve()
-        folder.mkdir(parents=True, exist_ok=True)
-        results, reports = run_all(__file__, arguments, folder, {"before": {}})
-        sys.exit(0 if print_tables(results, reports, folder, on_card) else 1)
-
-
 if __name__ == "__main__":
-    main()
+    main(__file__, steps, "50s")

@@ -3,143 +3,162 @@
 import argparse
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from statistics import geometric_mean
 
-from tuner.core.task import text_of
+from program_run import be_program
+from program_tables import print_kernels, print_steps
 
-_SAMPLE = 2**20  # elements of each result that are compared
-_TOLERANCE = {2: 1e-2, 4: 1e-4}  # of the relative error's norm, by the size of the working dtype
+_LOG_LINES = 25  # of a stage that failed
 
 
-def parse_arguments(description: str, budget: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def main(script: str, steps: Callable, budget: str, compiled: bool = False) -> None:
+    """`steps(on_card)` maps each name to a function that makes a step. `compiled` steps are torch.compile's."""
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__.splitlines()[0])
     parser.add_argument("--gpu", default="auto", help="as for tuner search; cpu runs tiny shapes on the interpreter")
     parser.add_argument("--time", default=budget, help="for the search")
-    parser.add_argument("--keep", type=Path, help="a new folder for the capture, the store and the caches")
+    parser.add_argument("--keep", type=Path, help="a new folder for the logs, the capture's index and the store")
     parser.add_argument("--program", type=Path, help=argparse.SUPPRESS)  # be the program, and write results there
-    return parser.parse_args()
-
-
-def be_program(steps: dict, out: Path, on_card: bool, graphs: bool = False) -> None:
-    """`steps` maps each name to a function that makes a step, which returns tensors."""
-    import torch
-    from triton.testing import do_bench
-
-    torch.manual_seed(0)
-    made = {name: make() for name, make in steps.items()}
-    out.with_suffix(".ready").touch()
-    if not sys.stdin.readline():  # the runs import side by side, and then take turns on the card
+    parser.add_argument("--part", nargs=2, type=int, default=(0, 1), help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    on_card = arguments.gpu != "cpu"
+    if arguments.program:
+        be_program(steps, arguments.program, arguments.part, on_card, graphs=compiled)
         return
-    report, results = {}, {}
-    for name, step in made.items():
-        start = time.perf_counter()
-        results[name] = [t.detach().flatten()[:: t.numel() // _SAMPLE + 1].float().cpu() for t in step()]
-        report[name] = {"first_s": time.perf_counter() - start}
-    for name, step in made.items():
-        if not on_card or out.stem == "captured":
-            step()
-            continue
-        if graphs:  # or else the host's time would hide a small module's
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                step()
-            step = graph.replay
-        report[name]["step_us"] = 1e3 * do_bench(step, return_mode="median")
-    torch.save(results, out.with_suffix(".pt"))
-    out.write_text(json.dumps(report))
+    if arguments.keep and arguments.keep.exists() and any(arguments.keep.iterdir()):
+        parser.error(f"{arguments.keep} is not empty, and an older store would be resumed")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = _Trial(script, arguments, Path(scratch), compiled)
+        try:
+            trial.run()
+        finally:
+            trial.stop()
+            close = print_steps(trial.scratch, [*trial.variants, "pinned"], on_card)
+    sys.exit(0 if close and trial.sound else 1)
 
 
-def run_all(script: str, arguments: argparse.Namespace, folder: Path, variants: dict[str, dict]) -> tuple[list, dict]:
-    """The search's results, and each variant's report. Every variant, and the pinned run, starts with empty caches."""
-    tuner, capture = [sys.executable, "-m", "tuner"], str(folder / "program.capture")
-    shared = {k: v for k, v in os.environ.items() if k not in ("TUNER_CONFIG_DIR", "MLFLOW_TRACKING_URI")}
-    shared |= {"TUNER_STORE": str(folder / "store")} | ({"TRITON_INTERPRET": "1"} if arguments.gpu == "cpu" else {})
+class _Trial:
+    """The processes import side by side. Each then does its next stage when told to, and answers with a line."""
 
-    def environment(cache: str) -> dict:
-        caches = {"TRITON_CACHE_DIR": folder / cache / "triton", "TORCHINDUCTOR_CACHE_DIR": folder / cache / "inductor"}
-        return shared | {name: str(path) for name, path in caches.items()} | variants.get(cache, {})
+    def __init__(self, script: str, arguments: argparse.Namespace, scratch: Path, compiled: bool) -> None:
+        self._script, self._arguments, self.scratch, self._compiled = script, arguments, scratch, compiled
+        self._on_card, self._began = arguments.gpu != "cpu", time.monotonic()
+        self._kept = (arguments.keep or scratch / "kept").resolve()
+        self._kept.mkdir(parents=True, exist_ok=True)
+        self._runs: dict[str, list[subprocess.Popen]] = {}
+        self.variants = ["before", "descent"] if compiled and self._on_card else ["before"]
+        self.sound = True
 
-    def start(name: str, prefix: list[str], cache: str) -> subprocess.Popen:
-        command = [*prefix, sys.executable, script, "--gpu", arguments.gpu, "--program", str(folder / f"{name}.json")]
-        return subprocess.Popen(command, env=environment(cache), stdin=subprocess.PIPE, stdout=sys.stderr)
+    def run(self) -> None:
+        tuner, capture = [sys.executable, "-m", "tuner"], self.scratch / "program.capture"
+        parts = 3 if self._compiled and self._on_card else 1  # torch.compile and its descent use one core
+        ahead = ["ahead"] if self._on_card and not self._compiled else []
+        for name in (*ahead, *self.variants):
+            # With no card Triton's autotuner runs only under the hook. The store has no pins yet.
+            self._start(name, [] if self._on_card else [*tuner, "run", "--"], parts)
+        self._start("captured", [*tuner, "capture", "-o", str(capture), "--"], 1)
+        self._start("pinned", [*tuner, "run", "--"], parts)
+        self._wait("import", *self._runs)
+        for name in ahead:
+            self._advance("compile", name)
+        # Inductor keeps each config's least time, so a neighbour on the card does not mislead it.
+        self._tell(*self.variants[1:])
+        self._advance("first steps", "before")
+        self._advance("first steps", "captured")
+        self._end("captured")
+        self._wait("first steps", *self.variants[1:])
+        if capture.exists():
+            shutil.copy(capture / "capture.json", self._kept)
+            self._search([*tuner, "search", str(capture), "--gpu", self._arguments.gpu])
+        self._advance("first steps", "pinned")
+        for name in (*self.variants, "pinned"):
+            for run in self._runs[name]:  # alone on the card
+                _send(run)
+                self._check(name, "timing", run.stdout.readline() == b"ok\n")
+        self._end(*self._runs)
+        self._quote("pinned", "tuner:", "  missed:")
+        self._note("timing")
 
-    def finish(name: str) -> None:
-        began = time.monotonic()
-        runs[name].communicate(b"go\n")
-        if runs[name].returncode:
-            sys.exit(f"the {name} run failed")
-        print(f"[{name}: {time.monotonic() - began:.0f} s]", file=sys.stderr)
+    def stop(self) -> None:
+        for run in (run for runs in self._runs.values() for run in runs if run.poll() is None):
+            run.terminate()
 
-    # With no card Triton's autotuner runs only under the hook. The store has no pins yet.
-    runs = {name: start(name, [*tuner, "run", "--"] if arguments.gpu == "cpu" else [], name) for name in variants}
-    runs["captured"] = start("captured", [*tuner, "capture", "-o", capture, "--"], "before")
-    runs["pinned"] = start("pinned", [*tuner, "run", "--"], "pinned")
-    while any(run.poll() is None and not (folder / f"{name}.ready").exists() for name, run in runs.items()):
-        time.sleep(0.1)
-    for name in (*variants, "captured"):
-        finish(name)
-    search = [*tuner, "search", capture, "--gpu", arguments.gpu, "--time", arguments.time, "--json"]
-    search += ["--timeout", "60"] if arguments.gpu == "cpu" else []
-    searched = subprocess.run(search, env=environment("before"), stdout=subprocess.PIPE)
-    if searched.returncode > 1:
-        sys.exit("the search failed")
-    finish("pinned")
-    reports = {name: json.loads((folder / f"{name}.json").read_text()) for name in (*variants, "pinned")}
-    return json.loads(searched.stdout)["results"], reports
+    def _search(self, command: list[str]) -> None:
+        command += ["--time", self._arguments.time, "--json", *([] if self._on_card else ["--timeout", "60"])]
+        found = self._kept / "search.json"
+        with found.open("w") as out, self._log("search").open("w") as log:
+            code = subprocess.run(command, env=self._environment("search"), stdout=out, stderr=log).returncode
+        self._note("search")
+        self._quote("search", "left alone:", "warning:", "Took", "  card:", "  compiling:")
+        if self._check("search", "run", code in (0, 1) and found.stat().st_size > 0):
+            self.sound &= print_kernels(json.loads(found.read_text())["results"], self._on_card)
+
+    def _environment(self, name: str) -> dict[str, str]:
+        variables = {k: v for k, v in os.environ.items() if k not in ("TUNER_CONFIG_DIR", "MLFLOW_TRACKING_URI")}
+        caches = self.scratch / (name if self._compiled and name in ("descent", "pinned") else "before")
+        variables |= {"TRITON_CACHE_DIR": str(caches / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor")}
+        variables |= {"TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"} if name == "descent" else {}
+        variables |= {} if self._on_card else {"TRITON_INTERPRET": "1"}
+        return variables | {"TUNER_STORE": str(self._kept / "store")}
+
+    def _start(self, name: str, prefix: list[str], parts: int) -> None:
+        program = [*prefix, sys.executable, self._script, "--gpu", self._arguments.gpu, "--program"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with self._log(name).open("a") as log:
+            for part in range(parts):
+                command = [*program, str(self.scratch / f"{name}.{part}.json"), "--part", str(part), str(parts)]
+                run = subprocess.Popen(command, env=self._environment(name), stderr=log, **pipes)
+                self._runs.setdefault(name, []).append(run)
+
+    def _tell(self, *names: str) -> None:
+        for run in (run for name in names for run in self._runs[name]):
+            _send(run)
+
+    def _wait(self, stage: str, *names: str) -> None:
+        for name in names:
+            answers = [run.stdout.readline() for run in self._runs[name]]
+            self._check(name, stage, answers == [b"ok\n"] * len(answers))
+        if names:
+            self._note(f"{stage} of {', '.join(names)}")
+
+    def _advance(self, stage: str, name: str) -> None:
+        self._tell(name)
+        self._wait(stage, name)
+
+    def _end(self, *names: str) -> None:
+        runs = [run for name in names for run in self._runs[name]]
+        for run in runs:
+            run.stdin.close()
+        for run in runs:
+            run.wait()
+
+    def _check(self, name: str, stage: str, passed: bool) -> bool:
+        if not passed:
+            self.sound = False
+            tail = self._log(name).read_text(errors="replace").splitlines()[-_LOG_LINES:]
+            print(f"{name} failed in its {stage}:", *tail, sep="\n  ", file=sys.stderr)
+        return passed
+
+    def _quote(self, name: str, *beginnings: str) -> None:
+        for line in self._log(name).read_text(errors="replace").splitlines():
+            if line.startswith(beginnings):
+                print(line, flush=True)
+
+    def _note(self, what: str) -> None:
+        print(f"[{time.monotonic() - self._began:.0f} s: {what} done]", file=sys.stderr)
+
+    def _log(self, name: str) -> Path:
+        return self._kept / f"{name}.log"
 
 
-def print_tables(results: list, reports: dict, folder: Path, on_card: bool) -> bool:
-    """Whether every kernel has a winner that is no slower, and the pinned results are within tolerance."""
-    print(f"On {results[0]['gpu']}" + ("" if on_card else ": these are not GPU timings") + "\n")
-    rows, gains = [], []
-    for result in results:
-        shape = text_of({name: value for name, value in result["shape"].items() if name != "id"}, " ")
-        if result["status"] != "ok" or result["default_us"] is None:
-            rows.append([result["kernel"], shape, "", "", "", f"failed: {result['reason'] or 'its default'}"])
-            continue
-        gains.append(result["default_us"] / result["latency_us"])
-        times = [f"{result[key]:.1f}" for key in ("default_us", "latency_us")]
-        rows.append([result["kernel"], shape, *times, f"{gains[-1]:.2f}x", text_of(result["config"], " ")])
-    rows.append([f"**geometric mean of {len(gains)}**", "", "", "", f"**{geometric_mean(gains or [1]):.3f}x**", ""])
-    _print_table(["Kernel", "Shape", "Author's, us", "Pinned, us", "Gain", "Winner"], rows)
-
-    errors, rows = _errors(folder), []
-    for step, error in errors.items():
-        times = [f"{report[step]['step_us']:.1f}" if on_card else "" for report in reports.values()]
-        rows.append([step, *times, *(f"{report[step]['first_s']:.1f}" for report in reports.values()), f"{error:.1e}"])
-    keys = [("step_us", "Step", "us"), ("first_s", "First step", "s")]
-    totals = [sum(step.get(key, 0) for step in report.values()) for key, _, _ in keys for report in reports.values()]
-    rows.append(["**all**", *(f"**{total:.1f}**" if total else "" for total in totals), ""])
-    _print_table(["", *(f"{title} {name}, {unit}" for _, title, unit in keys for name in reports), "Error"], rows)
-    for name in list(reports)[:-1] if on_card else ():
-        ratios = [reports[name][step]["step_us"] / reports["pinned"][step]["step_us"] for step in errors]
-        print(f"Pinned steps are {geometric_mean(ratios):.3f}x as fast as {name} (geometric mean).")
-    checks = {
-        "every kernel has a winner": len(gains) == len(results),
-        "no kernel is slower": all(gain >= 1 for gain in gains),
-        "results are within tolerance": all(error <= _TOLERANCE[2 if on_card else 4] for error in errors.values()),
-    }
-    for claim, holds in checks.items():
-        print(f"{claim}: {'yes' if holds else 'NO'}")
-    return all(checks.values())
-
-
-def _errors(folder: Path) -> dict[str, float]:
-    """Of each step, the largest relative distance between a pinned result and the author's."""
-    import torch
-
-    before, pinned = (torch.load(folder / f"{name}.pt") for name in ("before", "pinned"))
-    pairs = {name: zip(before[name], pinned[name], strict=True) for name in before}
-    return {
-        name: float(torch.stack([(a - b).norm() / a.norm().clamp(min=1e-30) for a, b in both]).max())
-        for name, both in pairs.items()
-    }
-
-
-def _print_table(headings: list[str], rows: list[list[str]]) -> None:
-    for row in (headings, ["---"] * len(headings), *rows):
-        print(f"| {' | '.join(row)} |")
-    print()
+def _send(run: subprocess.Popen) -> None:
+    with suppress(BrokenPipeError):  # it has died, as the missing answer will show
+        run.stdin.write(b"go\n")

@@ -188,7 +188,7 @@ def _faults(value: Any, name: str) -> Iterator[str]:
         for view in value.views.values():
             if view.storage >= len(value.storages):
                 yield "a tensor has no storage"
-            if len(view.shape) != len(view.stride) or min(view.shape, default=0) < 0:
+            if len(view.shape) != len(view.stride) or any(type(size) is bool or size < 0 for size in view.shape):
                 yield f"a tensor has the shape {view.shape!r:.60} and the strides {view.stride!r:.60}"
 
 
