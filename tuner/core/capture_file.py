@@ -168,7 +168,7 @@ def _faults(value: Any, name: str) -> Iterator[str]:
     elif isinstance(value, Capture) and len({kernel.name for kernel in value.kernels}) < len(value.kernels):
         yield "two kernels have one name"
     elif isinstance(value, CapturedKernel):
-        if not re.fullmatch(r"\w+(-\w+)?", value.name):
+        if not value.name or not value.name.isprintable():
             yield f"name is {value.name!r:.60}"
         if not value.launches:
             yield f"{value.name} has no launch"
