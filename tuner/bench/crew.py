@@ -36,13 +36,14 @@ class Usage:
 
 class Crew(ABC):
     gpu: Gpu
+    at_once = 1  # benches that may be in use together
 
     @abstractmethod
     def load(self, job: Job) -> Workload: ...
 
     @abstractmethod
     def bench(self, description: Description) -> Bench:
-        """A bench for that template. The one before it may no longer be used."""
+        """A bench for that template."""
 
     @abstractmethod
     def usage(self) -> Usage: ...
@@ -50,6 +51,8 @@ class Crew(ABC):
 
 class LocalCrew(Crew):
     """One card of this machine."""
+
+    at_once = 3  # a search leaves the compilers idle as it starts and ends, and a small space never fills them
 
     def __init__(self, shop: Workshop) -> None:
         self._shop, self.gpu = shop, shop.card.gpu

@@ -22,13 +22,13 @@ from tuner.tracking.recorder import Recorder
 
 
 class Ledger:
-    """Searches for several kinds of card share it, each from its own thread."""
+    """Searches that run side by side share it, each from its own thread."""
 
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex[:12]
         self._recorder = Recorder(settings.store_dir())
         self._lock = threading.Lock()
-        self._tallies: dict[Gpu, Sequence[Tally]] = {}
+        self._tallies: dict[tuple[Gpu, str], Sequence[Tally]] = {}
         self._stopped = False
         self.first_trial_at: float | None = None
         self.new_trials = 0
@@ -69,12 +69,13 @@ class Ledger:
         with self._lock:
             self._recorder.record(origin, result, self._id)
 
-    def show(self, gpu: Gpu, tallies: Sequence[Tally], progress: Progress) -> None:
+    def show(self, search: tuple[Gpu, str], tallies: Sequence[Tally], progress: Progress) -> None:
         if self._stopped:
             raise KeyboardInterrupt
         with self._lock:
-            self._tallies[gpu] = tallies
-            progress.tick([tally for own in self._tallies.values() for tally in own])
+            self._tallies[search] = tallies
+            shown = self._tallies.values() if progress.shared else [tallies]
+            progress.tick([tally for own in shown for tally in own])
 
 
 @dataclass
@@ -93,4 +94,4 @@ class _Entries(Listener):
             save_pin(self.description.origin, result)
 
     def tick(self, tallies: Sequence[Tally]) -> None:
-        self.ledger.show(self.gpu, tallies, self.progress)
+        self.ledger.show((self.gpu, self.description.target), tallies, self.progress)

@@ -22,8 +22,8 @@ _OTHER_LINES = 5  # of the display, besides its shapes
 
 
 class Progress(Listener):
-    def __init__(self, kernel: str, started: float) -> None:
-        self._kernel, self._started = kernel, started
+    def __init__(self, kernel: str, started: float, shared: bool = False) -> None:
+        self._kernel, self._started, self.shared = kernel, started, shared
         self._shown_at = time.monotonic()
         self._live = None
         if sys.stderr.isatty():
@@ -62,6 +62,7 @@ def _table(tallies: Sequence[Tally]) -> Table:
     for heading in ("trials", "best", "vs default", ""):
         table.add_column(heading, justify="right", no_wrap=True)
     shapes = [tally.problem.task.shape for tally in tallies]
+    named = len({tally.problem.task.kernel for tally in tallies}) > 1
     for tally, shape in zip(tallies, shapes, strict=True):
         own = {name: value for name, value in shape.items() if any(other.get(name) != value for other in shapes)}
         best = tally.curve[-1][1] if tally.curve else None
@@ -69,7 +70,7 @@ def _table(tallies: Sequence[Tally]) -> Table:
         default_us = default.measurement.latency_us if default else None
         state = tally.outcome.status if tally.outcome else ""
         table.add_row(
-            Text(printable(text_of(own or shape, " "))),
+            Text(printable(f"{tally.problem.task.kernel} " * named + text_of(own or shape, " "))),
             str(len(tally.trials)),
             f"{best:,.1f} us" if best else "",
             f"{default_us / best:.2f}x" if best and default_us else "",

@@ -61,24 +61,28 @@ class Tuning:
         return all(result.status == "ok" for result in results)
 
     def _search_all(self, workloads: Mapping[Crew, list[Workload]], budget: Budget) -> list[Result]:
-        """Each kind of card works through its kernels in turn, and no kind waits for another."""
+        """Each queue of kernels is worked through in turn, and no queue waits for another."""
+        queues = [(crew, queue) for crew, own in workloads.items() for queue in _queues(own, crew.at_once)]
+        results: dict[int, list[Result]] = {}
 
-        def search(crew: Crew, shared: Progress | None = None) -> list[Result]:
-            own, results = workloads[crew], []
-            for number, workload in enumerate(own):
-                results += self._search(crew, workload, _share(budget, own[number:]), shared)
-            return results
+        def search(crew: Crew, queue: list[Workload], shared: Progress | None = None) -> None:
+            for number, workload in enumerate(queue):
+                results[id(workload)] = self._search(crew, workload, _share(budget, queue[number:]), shared)
 
-        if len(workloads) == 1:
-            return search(next(iter(workloads)))
-        with Progress(f"{len(workloads)} kinds of card", self._started) as shared:
-            with ThreadPoolExecutor(len(workloads)) as threads:
-                searches = [threads.submit(search, crew, shared) for crew in workloads]
+        if len(queues) == 1:
+            search(*queues[0])
+        else:
+            kernels = sum(map(len, workloads.values()))
+            title = f"{len(workloads)} kinds of card" if len(workloads) > 1 else f"{kernels} kernels"
+            with Progress(title, self._started, shared=True) as shared, ThreadPoolExecutor(len(queues)) as threads:
+                searches = [threads.submit(search, crew, queue, shared) for crew, queue in queues]
                 try:
-                    wait(searches)  # one kind's failure does not end the others' work
+                    wait(searches)  # one queue's failure does not end the others' work
                 finally:
                     self._ledger.stop()
-            return [result for finished in searches for result in finished.result()]
+            for finished in searches:
+                finished.result()
+        return [result for own in workloads.values() for workload in own for result in results[id(workload)]]
 
     def _search(self, crew: Crew, workload: Workload, budget: Budget, shared: Progress | None) -> list[Result]:
         description, count = workload.description, len(workload.tasks)
@@ -108,6 +112,16 @@ def _note_usage(crew: Crew) -> None:
     if on_card:
         each = usage.busy_s["build"] / usage.cores
         note(f"  compiling: {usage.binaries:,} binaries, {each:.1f} s on each of {usage.cores} cores", "dim")
+
+
+def _queues(workloads: Sequence[Workload], count: int) -> list[list[Workload]]:
+    """At most `count`, with about as many shapes in each. Workloads of one template share one, as they may overlap."""
+    queues: list[list[Workload]] = [[] for _ in range(count)]
+    by_template: dict[str, list[Workload]] = {}
+    for workload in workloads:
+        shortest = min(queues, key=lambda queue: sum(len(queued.tasks) for queued in queue))
+        by_template.setdefault(workload.description.origin.template, shortest).append(workload)
+    return [queue for queue in queues if queue] or [[]]
 
 
 def _share(budget: Budget, remaining: Sequence[Workload]) -> Budget:
