@@ -16,7 +16,8 @@ from ._tiles import describe
 
 Keywords = dict[str, Any]
 
-_LEAST_STEPS = 4  # in a split of the last wave; fewer would not fill the pipeline
+_PART_COST = 640  # storing a part of a tile and adding it up takes about as long as this much of K
+_LEAST_K = 256  # in a part; less would not fill the pipeline
 _STAGING_BYTES = 2**15  # a persistent program stores a larger tile in halves, which leaves room for one more stage
 
 
@@ -68,7 +69,7 @@ def _two_parts(a: Tensor, b: Tensor, out: Tensor, epilogue: Keywords, tiles: int
 def _persist(a: Tensor, b: Tensor, out: Tensor, epilogue: Keywords, tiles: int, split: bool, config: Keywords) -> None:
     sms, K, rows, cols = tuner.gpu_of(a).sms, a.shape[1], config["BLOCK_M"], config["BLOCK_N"]
     rest = tiles % sms
-    splits = min(sms // rest, K // (_LEAST_STEPS * config["BLOCK_K"])) if split and rest else 1
+    splits = _last_splits(rest, sms, K) if split and rest else 1
     parts = _scratch(a, splits, rest, rows, cols) if splits > 1 else None
     width = cols // 2 if rows * cols * out.element_size() > _STAGING_BYTES else cols
     persistently[(min(sms, tiles) if parts is None else sms,)](
@@ -78,6 +79,12 @@ def _persist(a: Tensor, b: Tensor, out: Tensor, epilogue: Keywords, tiles: int, 
     )  # fmt: skip
     if parts is not None:
         sum_last_tiles(parts, out, config["GROUP_M"], epilogue)
+
+
+def _last_splits(tiles: int, sms: int, K: int) -> int:
+    """How many parts of each tile end the last wave soonest. Each program may take up to three."""
+    counts = (max(1, min(turns * sms // tiles, K // _LEAST_K)) for turns in (1, 2, 3))
+    return min(counts, key=lambda count: cdiv(tiles * count, sms) * (K / count + _PART_COST * (count > 1)))
 
 
 def _scratch(a: Tensor, *sizes: int) -> Tensor:

@@ -133,7 +133,8 @@ def in_two_parts(
         left = _tma_tile(a, row, step * BLOCK_K, A_FLIPPED)
         right = _tma_tile(b, step * BLOCK_K, col, B_FLIPPED)
         beside = _tma_tile(b_extra, step * BLOCK_K, col + MAIN_N, B_FLIPPED)
-        main, extra = _add_product(main, left, right, TF32), _add_product(extra, left, beside, TF32)
+        extra = _add_product(extra, left, beside, TF32)
+        main = _add_product(main, left, right, TF32)  # the long one goes last, and runs while the loop turns round
     _store_by_tma(out, main, row, col, M, N, scales, bias, ACTIVATION)
     _store_by_tma(out_extra, extra, row, col + MAIN_N, M, N, scales, bias, ACTIVATION)
 
@@ -175,9 +176,10 @@ def persistently(
     if parts is not None:
         lead(EARLY)
         rest = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N) - whole
-        if me < rest * splits:
-            top, left = corner(whole + me % rest, M, N, GROUP_M, BLOCK_M, BLOCK_N)
-            share = steps_over(K, BLOCK_K * splits)
-            first = me // rest * share
+        share = steps_over(K, BLOCK_K * splits)
+        places = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)
+        for piece in range(me, rest * splits, SMS):
+            top, left = corner(whole + piece % rest, M, N, GROUP_M, BLOCK_M, BLOCK_N)
+            first = piece // rest * share
             part = _tma_sums(a, b, top, left, first, share, A_FLIPPED, B_FLIPPED, TF32, BLOCK_M, BLOCK_N, BLOCK_K)
-            tl.store(parts + (me * BLOCK_M + tl.arange(0, BLOCK_M))[:, None] * BLOCK_N + tl.arange(0, BLOCK_N), part)
+            tl.store(parts + piece * (BLOCK_M * BLOCK_N) + places, part)

@@ -10,7 +10,7 @@ from tuner import kernels
 from tuner.bench.loading import load
 from tuner.core.config_file import read_config_file
 from tuner.core.space import serves
-from tuner.kernels import matmul
+from tuner.kernels import _launches, matmul
 from tuner.workload.targets import builtin_kernels
 
 from .tile_tools import CARDS
@@ -44,12 +44,20 @@ def test_a_tile_of_two_parts(b_layout):
     torch.testing.assert_close(out, (a.double() @ b.double() + bias).half(), rtol=2e-3, atol=1e-3)
 
 
-# On the interpreter's 4 multiprocessors, the last wave has 1, 2, 3 and no tiles.
-@pytest.mark.parametrize(("M", "N"), [(72, 136), (72, 88), (24, 136), (40, 88)])
-def test_stream_k_splits_the_last_wave(M, N):
-    (a, b), bias = operands(M, N, 520, torch.float16), torch.randn(N).half()
-    out = matmul(a, b, bias, activation="relu", config={**TILES, "ALGORITHM": "stream_k", "SPLIT_K": 1})
+# On the interpreter's 4 multiprocessors, the last wave has 1, 2, no and 3 tiles. Those 3 take three turns.
+@pytest.mark.parametrize(
+    ("M", "N", "K", "splits"), [(72, 136, 1104, 4), (72, 88, 1304, 2), (40, 88, 1304, 0), (24, 136, 8200, 4)]
+)
+def test_stream_k_splits_the_last_wave(M, N, K, splits, monkeypatch):
+    summed, add_up = [], _launches.sum_last_tiles
+    monkeypatch.setattr(
+        _launches, "sum_last_tiles", lambda parts, *rest: (summed.append(len(parts)), add_up(parts, *rest))
+    )
+    (a, b), bias = operands(M, N, K, torch.float16), torch.randn(N).half()
+    config = {**TILES, "BLOCK_K": 256, "ALGORITHM": "stream_k", "SPLIT_K": 1}
+    out = matmul(a, b, bias, activation="relu", config=config)
     torch.testing.assert_close(out, (a.double() @ b.double() + bias).relu().half(), rtol=2e-3, atol=1e-3)
+    assert sum(summed) == splits
 
 
 def test_a_large_tile_is_stored_in_halves():
