@@ -125,14 +125,16 @@ def print_table(results: list[Result]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernels", nargs="*", metavar="KERNEL", help="default: all")
+    parser.add_argument(
+        "kernels", nargs="*", metavar="KERNEL", help="default: all but cutlass_matmul, which cutlass_race.py times"
+    )
     parser.add_argument("--gpu", default="h100")
     parser.add_argument("--time", metavar="90s", help="for the whole search")
     parser.add_argument("--trials", metavar="N", help="for each shape")
     parser.add_argument("--export", metavar="DIR", help="replace the kernels' config files there")
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep every winner, rejection and speed")
     options = parser.parse_args()
-    kernels = options.kernels or list(builtin_kernels())
+    kernels = options.kernels or [name for name in builtin_kernels() if name != "cutlass_matmul"]
     for name in set(kernels) - set(builtin_kernels()):
         parser.error(f"unknown kernel {name!r}; there are {', '.join(builtin_kernels())}")
     try:

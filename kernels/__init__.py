@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .batched_matmul import bmm, grouped_gemm
     from .conv2d import conv2d, conv2d_dgrad, conv2d_wgrad
     from .cross_entropy import cross_entropy
+    from .cutlass_matmul import cutlass_matmul
     from .fused_moe import fused_moe
     from .layernorm import layernorm
     from .matmul import matmul
@@ -30,6 +31,7 @@ __all__ = [
     "conv2d_dgrad",
     "conv2d_wgrad",
     "cross_entropy",
+    "cutlass_matmul",
     "fused_moe",
     "grouped_gemm",
     "layernorm",

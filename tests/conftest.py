@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNER_STORE", str(tmp_path / "store"))
+    monkeypatch.setenv("TUNER_CACHE_DIR", str(tmp_path / "compiled"))
     monkeypatch.delenv("TUNER_CONFIG_DIR", raising=False)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 

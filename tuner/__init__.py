@@ -6,15 +6,21 @@ from typing import TYPE_CHECKING, Any
 from tuner.core.errors import NoValidConfig, TunerError
 
 if TYPE_CHECKING:
+    from tuner.backends.cuda import CudaSource
     from tuner.capture.pinning import pin
     from tuner.runtime.device import gpu_of
     from tuner.runtime.kernel import template
 
 __version__ = "0.1.0"
-__all__ = ["NoValidConfig", "TunerError", "gpu_of", "pin", "template"]
+__all__ = ["CudaSource", "NoValidConfig", "TunerError", "gpu_of", "pin", "template"]
 
 # Most of these need torch, which takes seconds to import and which the command's own process never uses.
-_LAZY = {"gpu_of": "tuner.runtime.device", "pin": "tuner.capture.pinning", "template": "tuner.runtime.kernel"}
+_LAZY = {
+    "CudaSource": "tuner.backends.cuda",
+    "gpu_of": "tuner.runtime.device",
+    "pin": "tuner.capture.pinning",
+    "template": "tuner.runtime.kernel",
+}
 
 
 def __getattr__(name: str) -> Any:

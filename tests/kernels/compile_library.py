@@ -1,4 +1,4 @@
-"""Compiles a few configs of every registered kernel for three cards. A script, since it needs Triton's compiler."""
+"""Compiles a few configs of every Triton kernel for three cards. A script, since it needs Triton's compiler."""
 
 import json
 import math
@@ -15,6 +15,7 @@ from tuner.bench.loading import load
 from tuner.bench.meta_inputs import shaped_inputs
 from tuner.core.domain import RuleDomain
 from tuner.core.gpu import Gpu
+from tuner.core.source_hash import cuda_files_of
 from tuner.core.space import facts_of
 from tuner.core.task import Task, text_of
 from tuner.workload.kernel_target import builtin_kernels
@@ -72,6 +73,7 @@ def compile_for(gpu):
 
 
 targets = {name: builtin_kernels()[name] for name in sys.argv[1:] or builtin_kernels()}
+targets = {name: target for name, target in targets.items() if not cuda_files_of(load(target).template.function)}
 PICKS = {
     gpu: {name: picks(load(target).template, list(tasks_of(target, gpu)), gpu) for name, target in targets.items()}
     for gpu in CARDS

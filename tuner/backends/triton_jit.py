@@ -13,7 +13,7 @@ from triton.runtime import cache
 from triton.runtime.errors import InterpreterError, OutOfResources
 from triton.runtime.jit import JITFunction
 
-from tuner.backends.binary import Binary
+from tuner.backends.binary import Binary, CudaError
 from tuner.core.errors import summary
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Status
@@ -130,6 +130,8 @@ def load_driver() -> None:
 
 def status_of(error: BaseException) -> Status:
     """What an exception from a host function says about its config."""
+    if isinstance(error, CudaError):
+        return error.status
     if isinstance(error, OutOfResources):
         return "out_of_resources"
     # The interpreter meets a kernel's type and shape errors only as it runs.

@@ -1,4 +1,4 @@
-"""Runs in a worker with no card: finds which binaries a config needs, and compiles them into Triton's disk cache."""
+"""Runs in a worker with no card: finds which binaries a config needs, and compiles them into the disk caches."""
 
 import os
 from collections.abc import Collection
@@ -6,10 +6,11 @@ from functools import lru_cache
 
 import torch
 
+from tuner.backends import cuda
 from tuner.backends.binary import Binary
 from tuner.backends.triton_jit import OfflineCompiler
 from tuner.bench.cards import Card
-from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
+from tuner.bench.deadline import COMPILE_LIMIT_S, IDLE_LIMIT_S, deadline
 from tuner.bench.loading import load
 from tuner.bench.meta_inputs import shaped_inputs, to_meta
 from tuner.core.errors import TunerError
@@ -21,6 +22,8 @@ from tuner.runtime.device import set_meta_gpu
 class Compiler:
     def __init__(self, card: Card, niceness: int) -> None:
         os.nice(niceness)
+        self._gpu = card.gpu
+        cuda.compile_within(lambda: deadline(IDLE_LIMIT_S))  # nvcc has a limit of its own
         self._triton = OfflineCompiler(card.gpu)
         set_meta_gpu(card.gpu)
         # So many host functions assert this that it is worth answering as the card would.
@@ -39,8 +42,8 @@ class Compiler:
             return {}
         args, kwargs = arguments
         try:
-            with deadline(COMPILE_LIMIT_S), torch.no_grad():
-                return self._triton.binaries(lambda: function(*args, **kwargs, config=dict(config)), wanted)
+            with deadline(COMPILE_LIMIT_S), torch.no_grad(), cuda.offline(self._gpu, wanted) as by_nvcc:
+                return self._triton.binaries(lambda: function(*args, **kwargs, config=dict(config)), wanted) | by_nvcc
         except Exception as error:
             if wanted and isinstance(error, OSError):
                 raise TunerError(f"cannot write compiled kernels: {error}") from None

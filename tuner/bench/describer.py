@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import triton
 
+from tuner.backends.cuda import toolchain_of
 from tuner.bench.cards import Card
 from tuner.bench.description import Description, Resolved
 from tuner.bench.health import driver_version
@@ -17,6 +18,7 @@ from tuner.core.domain import RuleDomain
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError, choices
 from tuner.core.result import Origin
+from tuner.core.source_hash import cuda_files_of, source_hash
 from tuner.core.space import facts_of
 from tuner.core.task import Config, Shape, Task, text_of
 from tuner.core.template import Template, call_with
@@ -33,11 +35,12 @@ class Describer:
 
     def describe(self, target: str) -> Description:
         template, on_card = load(target).template, bool(self._gpu.capability)
+        toolchain = toolchain_of(cuda_files_of(template.function), self._gpu)
         origin = Origin(
             template=template.identity,
             file=str(template.file),
             source=template.source,
-            harness=template.harness,
+            harness=source_hash(template.harness, toolchain) if toolchain else template.harness,
             arch=self._gpu.arch,
             timing="cold" if on_card else "interpreter",
             triton=triton.__version__,

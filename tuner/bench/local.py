@@ -104,6 +104,8 @@ class LocalBench(Bench):
             binary="+".join(names),
             compile_s=round(sum(binary.seconds for binary in binaries), 3),
             shared_bytes=max(binary.shared_bytes or 0 for binary in binaries),
+            registers=_most(measurement.registers, *(binary.registers for binary in binaries)),
+            spills=_most(measurement.spills, *(binary.spills for binary in binaries)),
         )
 
     async def _race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Race:
@@ -164,6 +166,10 @@ class LocalBench(Bench):
                 limit = self._shop.timeout_s
                 return Measurement("timeout", f"it ran for more than {limit:g} s (--timeout)", limit_s=limit)
             return Measurement("crashed", str(death), doubtful=death.killed)
+
+
+def _most(*counts: int | None) -> int | None:
+    return max((count for count in counts if count is not None), default=None)
 
 
 def _unbuilt(binaries: Sequence[Binary]) -> Measurement | None:

@@ -32,7 +32,13 @@ def doctor(as_json: options.Json = False) -> None:
     from tuner.cli.console import print_json, say
     from tuner.core.result import FORMAT
 
-    findings = [Finding("python", "ok", platform.python_version()), *_packages(), *_machine(), *_state()]
+    findings = [
+        Finding("python", "ok", platform.python_version()),
+        *_packages(),
+        *_cuda_tools(),
+        *_machine(),
+        *_state(),
+    ]
     if as_json:
         print_json({"format": FORMAT, "findings": [finding._asdict() for finding in findings]})
     else:
@@ -57,6 +63,17 @@ def _packages() -> Iterator[Finding]:
         yield Finding(name, "missing" if too_old else "ok", text + f"; {advice.format(name, *oldest)}" * too_old)
     if found.get("triton") == (3, 6) and found.get("numpy", ()) >= (2, 4):
         yield Finding("interpreter", "note", "Triton 3.6's interpreter needs numpy below 2.4; a GPU does not")
+
+
+def _cuda_tools() -> Iterator[Finding]:
+    """Only CUDA C++ templates need them."""
+    from tuner.backends.toolchain import find_cutlass, find_nvcc
+
+    for name, find in {"nvcc": find_nvcc, "cutlass": find_cutlass}.items():
+        try:
+            yield Finding(name, "ok", f"{find().version}, {find().path}")
+        except TunerError as error:
+            yield Finding(name, "note", str(error))
 
 
 def _machine() -> Iterator[Finding]:

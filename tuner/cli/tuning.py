@@ -33,7 +33,7 @@ class Tuning:
         check_sampler(sampler)
         self._sampler, self._seed, self._started = sampler, seed, started
         self._ledger = Ledger()
-        import_module("tuner.search.sampler.surrogate")  # now, while the workers are still importing torch
+        import_module("tuner.search.sampler.rationed")  # now, while the workers are still importing torch
 
     def run(self, jobs: Mapping[Crew, Sequence[Job]], budget: Budget, as_json: bool) -> bool:
         """Whether every shape has a winner on every kind of card."""

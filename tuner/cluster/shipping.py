@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.core import cuda_files
 from tuner.core.errors import TunerError
 from tuner.core.template import module_name
 
@@ -57,6 +58,8 @@ def _follow(waiting: list[Path], roots: Sequence[Path], files: dict[Path, bytes]
         with suppress(SyntaxError, ValueError, RecursionError):  # the worker will say what is wrong with it
             if path.suffix == ".py":
                 waiting += _needed_by_module(path, ast.parse(files[path]), roots)
+            elif path.suffix in cuda_files.SUFFIXES:
+                waiting += cuda_files.included(path, files[path].decode("utf-8-sig", errors="replace"))
             elif path.suffix == ".toml":  # a study names templates and files of shapes
                 names = _strings(tomllib.loads(files[path].decode("utf-8-sig")))
                 waiting += [path.parent / name for text in names for name in _relative(text, text.rpartition(":")[0])]

@@ -19,7 +19,12 @@ from tuner.workload.plan import Job
 T = TypeVar("T")
 
 GLANCE_S = 0.02
-_MUST_AGREE = {"source": "kernel source", "harness": "`inputs` or `reference`", "triton": "Triton", "torch": "torch"}
+_MUST_AGREE = {
+    "source": "kernel source",
+    "harness": "`inputs`, `reference` or CUDA toolchain",
+    "triton": "Triton",
+    "torch": "torch",
+}
 
 
 class Team:

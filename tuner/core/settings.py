@@ -19,6 +19,22 @@ def config_dir() -> str | None:
 config_dir_mark = partial(os.environ._data.get, b"TUNER_CONFIG_DIR")  # type: ignore[attr-defined]
 
 
+def cache_dir() -> Path:
+    """Where compiled CUDA C++ is kept."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tuner")
+    return Path(os.environ.get("TUNER_CACHE_DIR") or usual).expanduser().resolve()
+
+
+def cuda_home() -> str | None:
+    """The CUDA Toolkit whose nvcc comes before the one on PATH."""
+    return os.environ.get("CUDA_HOME") or None
+
+
+def nvcc_variables() -> list[str]:
+    """Those by which nvcc itself changes what it makes."""
+    return [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")]
+
+
 def tracking_uri() -> str | None:
     """An MLflow store to use in place of the embedded one."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None

@@ -17,6 +17,8 @@ from importlib.util import resolve_name
 from types import FunctionType, ModuleType
 from typing import Any
 
+from tuner.core.cuda_files import CudaFiles
+
 # Their versions are recorded beside the hash; their code stays out of it.
 _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 _UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
@@ -29,9 +31,17 @@ def source_hash(*roots: object) -> str:
     return hashlib.sha256("\n".join(walk.parts).encode()).hexdigest()[:16]
 
 
+def cuda_files_of(function: object) -> list[CudaFiles]:
+    """The CUDA C++ that a function reaches."""
+    walk = _Walk()
+    walk.value(function, root=True)
+    return walk.cuda_files
+
+
 class _Walk:
     def __init__(self) -> None:
         self.parts: list[str] = []
+        self.cuda_files: list[CudaFiles] = []
         self._seen: set[object] = set()
 
     def _first_visit(self, key: object) -> bool:
@@ -52,6 +62,9 @@ class _Walk:
         elif isinstance(value, list | dict):  # may be a cache that fills as the program runs: only its code counts
             for item in filter(_is_code, value.values() if isinstance(value, dict) else value):
                 self.value(item)
+        elif isinstance(value, CudaFiles):
+            self.cuda_files.append(value)
+            self.value(value.code)
         elif isinstance(value, partial):
             self.value((value.func, value.args, tuple(sorted(value.keywords.items()))))
         elif type(value).__name__ == "constexpr":
@@ -145,7 +158,7 @@ def _wrapped(value: Any) -> Any:
 
 
 def _is_code(value: Any) -> bool:
-    return isinstance(value, FunctionType | partial) or _wrapped(value) is not None
+    return isinstance(value, FunctionType | partial | CudaFiles) or _wrapped(value) is not None
 
 
 def _is_setting(name: str, value: Any) -> bool:
