@@ -47,6 +47,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print("| Kernel | Tensors | Added |")
     for name, target in sorted(builtin_kernels().items()):
+        if name == "cutlass_matmul" and device == "cpu":
+            continue
         print("| {} | {} | {:.1f} us |".format(name, *added_us(name, target, device)))
 
 

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from tuner.backends.binary import CudaError
 
-_TOO_LARGE = ("cudaErrorLaunchOutOfResources", "cudaErrorInvalidConfiguration", "cudaErrorInvalidClusterSize")
+# A block with too many threads or too much shared memory may be reported as an invalid value.
+_TOO_LARGE = (
+    "cudaErrorLaunchOutOfResources",
+    "cudaErrorInvalidConfiguration",
+    "cudaErrorInvalidClusterSize",
+    "cudaErrorInvalidValue",
+)
 
 
 class Library:

@@ -159,5 +159,5 @@ def _failure(code: int, said: str) -> CudaError:
     too_large = re.search(r"uses too much|Insufficient registers|Register allocation failed", cause)
     # A kernel's mangled name can take pages.
     reason = re.sub(r"(\w{60})\w+", r"\1...", cause)[:400]
-    doubtful = code < 0 or code > 128 or bool(_MACHINES_FAULT.search(said))
+    doubtful = code < 0 or bool(_MACHINES_FAULT.search(said))
     return CudaError("out_of_resources" if too_large else "compile_error", reason, doubtful)
