@@ -1,5 +1,6 @@
 import runpy
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -88,3 +89,38 @@ def test_imports_inside_the_function_are_followed(tmp_path, monkeypatch, body):
         hashes.add(hash_of(f"def host():\n    {body}\n", folder / "a.py"))
         del sys.modules["lazy_impl"]
     assert len(hashes) == 2
+
+
+CLASSES = """
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+class Sizes(NamedTuple):
+    rows: int = 3
+
+    @property
+    def wide(self):
+        return self.rows > 8
+
+@dataclass(frozen=True)
+class Tile:
+    cols: int = 16
+
+class Mode(Enum):
+    FAST = 1
+
+def host():
+    return Sizes().wide, Tile().cols, Mode.FAST
+"""
+
+
+def test_of_a_class_only_what_its_author_wrote_counts(tmp_path, monkeypatch):
+    def hashed(name, text):
+        (tmp_path / f"{name}.py").write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        return source_hash(import_module(name).host)
+
+    assert hashed("classes", CLASSES) == "8bab34f4ef9e87c7"  # on Python 3.11, 3.12 and 3.13
+    edits = [("= 3", "= 4"), ("> 8", "> 9"), ("= 16", "= 32")]
+    assert "8bab34f4ef9e87c7" not in {hashed(f"classes{i}", CLASSES.replace(*edit)) for i, edit in enumerate(edits)}

@@ -11,7 +11,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from importlib.util import resolve_name
 from types import FunctionType, ModuleType
@@ -74,7 +74,7 @@ class _Walk:
         elif isinstance(value, FunctionType) and (root or _is_users(value.__module__)):
             self._function(value, root)
         elif isinstance(value, type) and _is_users(value.__module__):
-            self.value(tuple(item for name, item in vars(value).items() if _is_code(item) or _is_setting(name, item)))
+            self.value(tuple(_members(value)))
             self.value(value.__bases__)
         elif _is_users(type(value).__module__):
             self.value(type(value))
@@ -161,8 +161,19 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, FunctionType | partial | CudaFiles) or _wrapped(value) is not None
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    return not name.startswith("__") and isinstance(value, int | float | str | tuple)
+def _members(kind: type) -> Iterator[Any]:
+    """What the author of a class wrote. What Python adds to a dataclass, a named tuple or an enum varies by version."""
+    in_a_file = hasattr(sys.modules.get(kind.__module__), "__file__")
+    for name, item in vars(kind).items():
+        if isinstance(item, property | cached_property):
+            item = item.fget if isinstance(item, property) else item.func
+        if _is_code(item):
+            code = getattr(inspect.unwrap(item), "__code__", None)
+            if not (in_a_file and code and code.co_filename.startswith("<")):
+                yield item
+        elif isinstance(item, int | float | str | tuple) and not (name.startswith("_") and name.endswith("_")):
+            yield item
+    yield from getattr(kind, "_field_defaults", {}).values()
 
 
 def _module_at(node: ast.expr, scope: dict[str, Any], local: set[str]) -> ModuleType | None:
