@@ -3,11 +3,16 @@
 import json
 import re
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_live_console: Console | None = None  # only what it prints goes above its display; other text is erased with it
+_writing = threading.Lock()
 
 
 def console(stderr: bool = False) -> Console:
@@ -28,7 +33,26 @@ def say(text: str = "", style: str | None = None) -> None:
 def note(text: str, style: str | None = None) -> None:
     """Progress or advice, on stderr."""
     sys.stdout.flush()  # keeps the two in order in a shared pipe
-    console(stderr=True).print(printable(text), style=style, soft_wrap=True)
+    with _writing:
+        (_live_console or console(stderr=True)).print(printable(text), style=style, soft_wrap=True)
+
+
+@contextmanager
+def live_display() -> Iterator[Callable[[RenderableType], None]]:
+    """Gives a function that redraws the last lines of stderr, from any thread. They are erased at the end."""
+    from rich.live import Live
+
+    def redraw(content: RenderableType) -> None:
+        with _writing:
+            live.update(content, refresh=True)
+
+    global _live_console
+    with Live(console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        _live_console = live.console
+        try:
+            yield redraw
+        finally:
+            _live_console = None
 
 
 def warn(text: str) -> None:

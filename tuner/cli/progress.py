@@ -2,16 +2,16 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Self
 
-from rich.console import Group
-from rich.live import Live
+from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tuner.cli.console import console, note, printable
+from tuner.cli.console import console, live_display, note, printable
 from tuner.core.task import key_of, text_of
 from tuner.search.loop import Listener
 from tuner.search.tally import Tally
@@ -25,35 +25,33 @@ class Progress(Listener):
     def __init__(self, kernel: str, started: float, shared: bool = False) -> None:
         self._kernel, self._started, self.shared = kernel, started, shared
         self._shown_at = time.monotonic()
-        self._live = None
-        if sys.stderr.isatty():
-            self._live = Live(console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+        self._stack = ExitStack()
+        self._redraw: Callable[[RenderableType], None] | None = None
 
     def __enter__(self) -> Self:
-        if self._live:
-            self._live.start()
+        if sys.stderr.isatty():
+            self._redraw = self._stack.enter_context(live_display())
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._live.stop()
+        self._stack.close()
 
     def tick(self, tallies: Sequence[Tally]) -> None:
         now = time.monotonic()
-        if now - self._shown_at < (_REDRAW_S if self._live else _PLAIN_LINE_S):
+        if now - self._shown_at < (_REDRAW_S if self._redraw else _PLAIN_LINE_S):
             return
         self._shown_at = now
         done, trials = sum(t.outcome is not None for t in tallies), sum(len(t.trials) for t in tallies)
         status = (
             f"{self._kernel}: {now - self._started:.0f} s, {trials:,} trials, {done} of {len(tallies)} have a result"
         )
-        if self._live is None:
+        if self._redraw is None:
             note(status)
             return
-        room = max(1, self._live.console.height - _OTHER_LINES)
+        room = max(1, console(stderr=True).height - _OTHER_LINES)
         shown = tallies if len(tallies) <= room else sorted(tallies, key=lambda t: t.outcome is not None)[:room]
         bar = ProgressBar(len(tallies), done, width=40)
-        self._live.update(Group(_table(shown), Text(printable(status), "bold"), bar), refresh=True)
+        self._redraw(Group(_table(shown), Text(printable(status), "bold"), bar))
 
 
 def _table(tallies: Sequence[Tally]) -> Table:
