@@ -124,3 +124,13 @@ def test_of_a_class_only_what_its_author_wrote_counts(tmp_path, monkeypatch):
     assert hashed("classes", CLASSES) == "8bab34f4ef9e87c7"  # on Python 3.11, 3.12 and 3.13
     edits = [("= 3", "= 4"), ("> 8", "> 9"), ("= 16", "= 32")]
     assert "8bab34f4ef9e87c7" not in {hashed(f"classes{i}", CLASSES.replace(*edit)) for i, edit in enumerate(edits)}
+
+
+@pytest.mark.parametrize(("options", "old", "new"), [("", "torch.float32", "torch.float16"), ("slots=True", "1", "2")])
+def test_every_default_of_a_dataclass_counts(tmp_path, monkeypatch, options, old, new):
+    text = "import dataclasses, torch\n@dataclasses.dataclass({})\nclass C:\n    x: object = {}\ndef host():\n    C()\n"
+    names = [f"default_{value.replace('.', '_')}" for value in (old, new)]
+    for name, value in zip(names, (old, new), strict=True):
+        (tmp_path / f"{name}.py").write_text(text.format(options, value))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert len({source_hash(import_module(name).host) for name in names}) == 2

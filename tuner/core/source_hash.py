@@ -174,6 +174,9 @@ def _members(kind: type) -> Iterator[Any]:
         elif isinstance(item, int | float | str | tuple) and not (name.startswith("_") and name.endswith("_")):
             yield item
     yield from getattr(kind, "_field_defaults", {}).values()
+    for name, field in vars(kind).get("__dataclass_fields__", {}).items():
+        if not isinstance(vars(kind).get(name), int | float | str | tuple):  # such as a dtype, or any with `slots`
+            yield from (field.default, field.default_factory)
 
 
 def _module_at(node: ast.expr, scope: dict[str, Any], local: set[str]) -> ModuleType | None:
