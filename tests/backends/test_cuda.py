@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from tuner.bench.loading import load
 from tuner.cluster.shipping import pack
 from tuner.core.gpu import Gpu
 from tuner.core.source_hash import source_hash
+
+from ..tracking.samples import Store, result, run
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc on PATH")
 HERE = Path(__file__).parent
@@ -79,6 +82,7 @@ def test_arguments_and_constants_arrive_and_the_cache_holds(tmp_path, monkeypatc
         ([out], "takes 6 arguments"),
         ([3, None, 0, 0, 0, False], "argument 1 of host.cu is a pointer"),
         ([out.to(torch.complex128), None, 0, 0, 0, False], "8-byte values"),
+        ([out.float(), None, 0, 0, 0, False], "8-byte values, and cannot take torch.float32"),
         ([out, None, 2**31, 0, 0, False], "argument 3 of host.cu cannot take 2147483648"),
         ([out, None, 0, 1.5, 0, False], "argument 4"),
     ]:
@@ -91,7 +95,12 @@ def test_arguments_and_constants_arrive_and_the_cache_holds(tmp_path, monkeypatc
     changes = {"flags": ("-lineinfo",), "capability": 80, "definitions": "", "texts": {**recipe.texts, "x.h": ""}}
     changes |= {"nvcc": Tool(recipe.nvcc.path, "1.0"), "headers": Tool(tmp_path, "4.2")}
     assert not any(replace(recipe, **{name: value}).cached() for name, value in changes.items())
+    whole = (recipe.folder / LIBRARY).read_bytes()
     (recipe.folder / LIBRARY).unlink()
+    assert recipe.cached() is None
+    (recipe.folder / LIBRARY).write_bytes(bytes(len(whole)))
+    assert recipe.cached() is None
+    (recipe.folder / "report.json").write_text("0")
     assert recipe.cached() is None
 
 
@@ -100,7 +109,11 @@ def test_arguments_and_constants_arrive_and_the_cache_holds(tmp_path, monkeypatc
     ("body", "status", "reason"),
     [
         ("nonsense;", "compile_error", 'bad.cu(1): error: identifier "nonsense" is undefined'),
-        ("__shared__ float big[90000]; big[*x] = 1; *x = big[7];", "out_of_resources", "too much shared data"),
+        (
+            "__shared__ float big[90000]; int error; big[*x] = 1; *x = big[7];",
+            "out_of_resources",
+            "too much shared data",
+        ),
     ],
 )
 def test_failures_are_told_apart(tmp_path, body, status, reason):
@@ -178,3 +191,21 @@ def test_what_is_missing_is_named(cli, tmp_path):
 @pytest.mark.skipif(not torch.version.cuda, reason="torch has it only in its CUDA builds")
 def test_torch_still_gives_the_raw_stream():
     assert callable(torch._C._cuda_getCurrentRawStream)
+
+
+def test_a_python_module_is_exported_where_there_is_no_nvcc(cli, tmp_path):
+    template = load(EXAMPLE).template
+    won = result(kernel="row_sums", config={"THREADS": 64, "UNROLL": 4})
+    Store(tmp_path / "store").add(run(won, template=template.identity, file=str(template.file), source=template.source))
+    cli("export", "row_sums", "--format", "python", "-o", "tuned.py", PATH=str(tmp_path), CUDA_HOME="")
+    assert runpy.run_path(str(tmp_path / "tuned.py"))["config_for"](won.task.gpu, "float16", M=4, N=9) == won.config
+
+
+def test_a_constant_that_cannot_be_a_key_is_named():
+    with pytest.raises(TunerError, match="the constant TILE is"):
+        CudaSource("any.cu")(torch.ones(1), TILE=[64, 64])
+
+
+def test_an_include_may_leave_its_folder_and_come_back(tmp_path):
+    source = CudaSource(written(tmp_path, {"csrc/k.cu": '#include "../csrc/h.cuh"', "csrc/h.cuh": ""}))
+    assert list(source.texts) == ["csrc/k.cu", "csrc/h.cuh"]  # as nvcc finds them, in a copy

@@ -54,7 +54,12 @@ class CudaSource(CudaFiles):
             raise TypeError(f"{self.path.name} needs a tensor among its arguments, which tells it the card")
         device = tensor.get_device()
         key = (device, *constants.items(), *map(type, constants.values()))  # since 1 == 1.0 == True
-        if (library := self._loaded.get(key)) is None:
+        try:
+            library = self._loaded.get(key)
+        except TypeError:
+            definitions(constants)  # names the one that is a list or the like
+            raise
+        if library is None:
             library = self._loaded[key] = self.load(constants, gpu_of(tensor))[0]
         with nullcontext() if device == torch.cuda.current_device() else torch.cuda.device(device):
             return library.launch(device, raw_stream(device), arguments)

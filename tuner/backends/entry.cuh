@@ -14,12 +14,13 @@
 #ifndef __CUDA_ARCH__
 namespace tuner_entry {
 
-// A letter of Python's `struct`; for a pointer, also the size of what it points to.
+// A letter of Python's `struct`; for a pointer, also the size of what it points to, and f if that is floating.
 template <class Type>
 std::string tuner_kind() {
   if constexpr (std::is_pointer_v<Type>) {
-    if constexpr (std::is_void_v<std::remove_pointer_t<Type>>) return "Q0 ";
-    else return "Q" + std::to_string(sizeof(std::remove_pointer_t<Type>)) + " ";
+    using tuner_value = std::remove_pointer_t<Type>;
+    if constexpr (std::is_void_v<tuner_value>) return "Q0 ";
+    else return "Q" + std::to_string(sizeof(tuner_value)) + (std::is_floating_point_v<tuner_value> ? "f " : " ");
   } else if constexpr (std::is_same_v<Type, bool>) {
     return "? ";
   } else if constexpr (std::is_floating_point_v<Type>) {

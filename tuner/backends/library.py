@@ -32,7 +32,7 @@ class Library:
         self._launch = loaded.tuner_launch
         self.dynamic_shared_bytes: int = loaded.tuner_shared_bytes()
         self._kinds: list[str] = loaded.tuner_parameters().decode().split()
-        self._pointers = [(place, int(kind[1:])) for place, kind in enumerate(self._kinds) if kind[1:]]
+        self._pointers = [(i, int(k[1:].rstrip("f")), k[-1] == "f") for i, k in enumerate(self._kinds) if k[1:]]
         self._slots = struct.Struct("=" + "".join(f"{k[0]}{8 - struct.calcsize('=' + k[0])}x" for k in self._kinds))
 
     def launch(self, device: int, stream: int, arguments: Sequence[Any]) -> None:
@@ -40,7 +40,7 @@ class Library:
         if len(arguments) != len(self._kinds):
             raise TypeError(f"{self._name} takes {len(self._kinds)} arguments after the stream, not {len(arguments)}")
         values = list(arguments)
-        for place, size in self._pointers:
+        for place, size, floating in self._pointers:
             tensor = values[place]
             if tensor is None:
                 values[place] = 0
@@ -48,7 +48,8 @@ class Library:
                 raise TypeError(f"{self._label(place)} is a pointer: pass a tensor or None, not {tensor!r:.60}")
             elif tensor.get_device() != device:
                 raise ValueError(f"{self._label(place)} is on {tensor.device}, and the first tensor is not")
-            elif size and size % tensor.itemsize:  # a multiple is a vector, such as float4
+            # A multiple is a vector, such as float4. But a float is never two halves.
+            elif size % tensor.itemsize or (floating and size != tensor.itemsize and tensor.is_floating_point()):
                 raise TypeError(f"{self._label(place)} points to {size}-byte values, and cannot take {tensor.dtype}")
             else:
                 values[place] = tensor.data_ptr()

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -29,6 +30,8 @@ _FLAGS = (
     "-Xcompiler=-O1,-fPIC,-fvisibility=hidden",
 )
 _ENTRY = Path(__file__).with_name("entry.cuh")
+# A warning that comes first may quote a variable called `error`.
+_ERROR = re.compile(r"\b(error|fatal)( #[\w-]+)? ?:(?!:)", re.IGNORECASE)
 _MACHINES_FAULT = re.compile(r"Killed|signal 9|out of memory|No space left", re.IGNORECASE)
 # Its input closes when we are done, or dead. It then ends nvcc and nvcc's own children, and removes their files.
 _WATCHER = """
@@ -72,9 +75,9 @@ class Recipe:
         return cache_folder() / self.key
 
     def cached(self) -> Report | None:
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(OSError, ValueError, TypeError, AttributeError):
             stored = json.loads((self.folder / "report.json").read_bytes())
-            if stored.pop("library_bytes", None) == (self.folder / LIBRARY).stat().st_size:
+            if stored.pop("checksum", None) == zlib.crc32((self.folder / LIBRARY).read_bytes()):
                 return Report(**stored)
         return None
 
@@ -88,7 +91,7 @@ class Recipe:
                 report = self._compile(scratch, group)
                 library = (scratch / LIBRARY).read_bytes()
             write_atomically(self.folder / LIBRARY, library)
-            stored = asdict(report) | {"library_bytes": len(library)}
+            stored = asdict(report) | {"checksum": zlib.crc32(library)}
             write_atomically(self.folder / "report.json", json.dumps(stored).encode())
             return report
 
@@ -154,7 +157,7 @@ def _most(pattern: str, text: str) -> int:
 def _failure(code: int, said: str) -> CudaError:
     """C++ compilers put the cause first."""
     lines = [" ".join(line.split()).removeprefix("source/") for line in said.splitlines() if line.strip()]
-    errors = (line for line in lines if re.search(r"\b(error|fatal)\b", line, re.IGNORECASE))
+    errors = (line for line in lines if _ERROR.search(line))
     cause = next(errors, lines[-1] if lines else f"nvcc ended with code {code}")
     too_large = re.search(r"uses too much|Insufficient registers|Register allocation failed", cause)
     # A kernel's mangled name can take pages.

@@ -33,9 +33,10 @@ class Describer:
         self._gpu = card.gpu
         set_meta_gpu(card.gpu)
 
-    def describe(self, target: str) -> Description:
+    def describe(self, target: str, to_run: bool = True) -> Description:
+        """Only a template that is `to_run` needs its compiler, whose version then counts in its `harness`."""
         template, on_card = load(target).template, bool(self._gpu.capability)
-        toolchain = toolchain_of(cuda_files_of(template.function), self._gpu)
+        toolchain = toolchain_of(cuda_files_of(template.function), self._gpu) if to_run else ()
         origin = Origin(
             template=template.identity,
             file=str(template.file),

@@ -27,7 +27,9 @@ class CudaFiles:
             if (path := waiting.pop()) not in found:
                 found[path] = read_text(path, _MAX_BYTES)
                 waiting += included(path, found[path])
-        root = os.path.commonpath([path.parent for path in found])
+        # An include may climb out of that folder and come back, as "../csrc/tiles.cuh" does from csrc.
+        tops = (path.parent / ("../" * name.count("../")) for path in found for name in _local(path, found[path]))
+        root = os.path.commonpath([self.path.parent, *map(os.path.normpath, tops)])
         return {str(path.relative_to(root)): text for path, text in found.items()}
 
     @property
@@ -38,8 +40,11 @@ class CudaFiles:
 
 def included(path: Path, text: str) -> list[Path]:
     """The files that `#include "name"` finds from the file's own folder."""
-    named = (path.parent / name for name in _INCLUDE.findall(text) if not name.startswith("/"))
-    return [Path(os.path.normpath(file)) for file in named if file.is_file()]
+    return [Path(os.path.normpath(path.parent / name)) for name in _local(path, text)]
+
+
+def _local(path: Path, text: str) -> list[str]:
+    return [name for name in _INCLUDE.findall(text) if not name.startswith("/") and (path.parent / name).is_file()]
 
 
 def _kept(match: re.Match[str]) -> str:

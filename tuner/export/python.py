@@ -33,7 +33,7 @@ def export_python(
 ) -> list[Export]:
     """Loads the template for its rules, which takes torch but no card."""
     with Workshop(_NO_CARD) as shop:
-        description: Description = shop.ask("describe", target)
+        description: Description = shop.ask("describe", target, False)
     with locked(path.parent):
         old, obstacle = _existing(path, description)
         if obstacle and not replace:
