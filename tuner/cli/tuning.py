@@ -17,6 +17,7 @@ from tuner.cli.ledger import Ledger
 from tuner.cli.progress import Progress
 from tuner.cli.rejections import note_rejections
 from tuner.cli.table import print_results
+from tuner.core.errors import TunerError
 from tuner.core.result import Result
 from tuner.search.loop import Budget, Search
 from tuner.search.sampler.registry import check_sampler, make_strategy
@@ -67,7 +68,13 @@ class Tuning:
 
         def search(crew: Crew, queue: list[Workload], shared: Progress | None = None) -> None:
             for number, workload in enumerate(queue):
-                results[id(workload)] = self._search(crew, workload, _share(budget, queue[number:]), shared)
+                try:
+                    results[id(workload)] = self._search(crew, workload, _share(budget, queue[number:]), shared)
+                except TunerError as error:
+                    if shared:  # the command fails only when the other queues end, which may take long
+                        names = ", ".join(dict.fromkeys(left.description.name for left in queue[number:]))
+                        warn(f"giving up {names} on {crew.gpu.name}: {error}")
+                    raise
 
         if len(queues) == 1:
             search(*queues[0])
