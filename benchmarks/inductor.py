@@ -81,4 +81,4 @@ def steps(on_card: bool) -> dict:
 
 
 if __name__ == "__main__":
-    main(__file__, steps, "45s", compiled=True)
+    main(__file__, steps, "35s", compiled=True)

@@ -68,4 +68,4 @@ def steps(on_card: bool) -> dict:
 
 
 if __name__ == "__main__":
-    main(__file__, steps, "50s")
+    main(__file__, steps, "40s")

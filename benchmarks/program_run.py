@@ -1,5 +1,6 @@
 """One run of the program that libraries.py or inductor.py measures, a stage at a time."""
 
+import fcntl
 import json
 import multiprocessing
 import os
@@ -10,8 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 _SAMPLE = 2**20  # elements of each result that are compared
+_HELD_CYCLES = 8_000_000  # about 4 ms, in which the host can queue a whole step
 _forked: dict = {}  # what the compiling processes inherit
 
 
@@ -24,6 +27,8 @@ def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool,
 
     every = steps(on_card)
     going, report, results = {name: every[name] for name in list(every)[part[0] :: part[1]]}, {}, {}
+    timings: dict[tuple[str, str], list[float]] = {}
+    waits = _take_turns(out.with_name("card.lock")) if on_card and graphs else []
 
     def stage(work: Callable[[str], None]) -> None:
         before = len(going)
@@ -34,7 +39,8 @@ def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool,
             except Exception:
                 print(f"{name}: {traceback.format_exc()}", file=sys.stderr)
                 del going[name]
-        torch.save(results, out.with_suffix(".pt"))
+        if work is first:
+            torch.save(results, out.with_suffix(".pt"))
         out.write_text(json.dumps(report))
         print("ok" if len(going) == before else "failed", file=answers, flush=True)
 
@@ -43,18 +49,21 @@ def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool,
 
     def first(name: str) -> None:
         start = time.perf_counter()
+        waits.clear()
         results[name] = [t.detach().flatten()[:: t.numel() // _SAMPLE + 1].float().cpu() for t in going[name]()]
-        report[name] = {"order": list(every).index(name), "first_s": time.perf_counter() - start}
+        report[name] = {"order": list(every).index(name), "first_s": time.perf_counter() - start - sum(waits)}
 
     def measure(name: str) -> None:
-        step = going[name]
-        if on_card and graphs:  # or else the host's time would hide a small module's
+        if on_card and graphs and (name, "step_us") not in timings:  # or the host's time would hide a small module's
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                step()
-            step = graph.replay
-        step()
+                going[name]()
+            going[name] = partial(lambda graph, its_inputs: graph.replay(), graph, going[name])
+        going[name]()
         if on_card:
-            report[name]["step_us"] = 1e3 * do_bench(step, return_mode="median")
+            found = {"step_us": 1e3 * do_bench(going[name], warmup=5, rep=20, return_mode="median")}
+            for key, us in (found if graphs else found | {"card_us": _on_the_card(going[name])}).items():
+                timings.setdefault((name, key), []).append(us)
+                report[name][key] = median(timings[name, key])
 
     stage(make)
     if out.name.startswith("ahead."):
@@ -62,9 +71,43 @@ def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool,
             _compile_ahead(list(going.values()))
             print("ok", file=answers, flush=True)
         return
-    for work in (first, measure):
-        if sys.stdin.readline():
-            stage(work)
+    if sys.stdin.readline():
+        stage(first)
+    while sys.stdin.readline():
+        stage(measure)
+
+
+def _on_the_card(step: Callable) -> float:
+    """Microseconds of a step that the host has queued ahead, as in a model that keeps the card busy."""
+    import torch
+
+    from tuner.backends.torch_cuda import spin
+
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(5)]
+    for start, end in pairs:
+        spin(_HELD_CYCLES)
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+    return 1e3 * median(start.elapsed_time(end) for start, end in pairs)
+
+
+def _take_turns(lock: Path) -> list[float]:
+    """Inductor picks bad configs if it times them beside another process. Returns the list of seconds waited."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmark, waits = benchmarker.benchmark, []
+
+    def alone(*args, **kwargs):
+        with lock.open("a") as file:
+            start = time.perf_counter()
+            fcntl.flock(file, fcntl.LOCK_EX)
+            waits.append(time.perf_counter() - start)
+            return benchmark(*args, **kwargs)
+
+    benchmarker.benchmark = alone
+    return waits
 
 
 def _compile_ahead(steps: list[Callable]) -> None:

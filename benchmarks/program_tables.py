@@ -35,11 +35,12 @@ def print_steps(folder: Path, names: list[str], on_card: bool) -> bool:
     reports = {name: _merged(json.loads(file.read_text()) for file in folder.glob(f"{name}.*.json")) for name in names}
     orders = {step: facts["order"] for report in reports.values() for step, facts in report.items()}
     steps, errors = sorted(orders, key=orders.get), _errors(folder)
-    titles = {"step_us": "Step {}, us", "first_s": "First step {}, s"}
+    titles = {"step_us": "Step {}, us", "card_us": "On the card {}, us", "first_s": "First step {}, s"}
     columns = {
         title.format(name): [report.get(step, {}).get(key) for step in steps]
         for key, title in titles.items()
         for name, report in reports.items()
+        if any(key in facts for facts in report.values()) or key == "step_us"
     }
     rows = [
         [step, *("" if c[i] is None else f"{c[i]:.1f}" for c in columns.values()), f"{errors.get(step, nan):.1e}"]

@@ -16,6 +16,7 @@ from pathlib import Path
 from program_run import be_program
 from program_tables import print_kernels, print_steps
 
+_ROUNDS = 5  # in which the variants take turns to be timed
 _LOG_LINES = 25  # of a stage that failed
 
 
@@ -69,17 +70,15 @@ class _Trial:
         self._wait("import", *self._runs)
         for name in ahead:
             self._advance("compile", name)
-        # Inductor keeps each config's least time, so a neighbour on the card does not mislead it.
-        self._tell(*self.variants[1:])
-        self._advance("first steps", "before")
+        self._tell(*self.variants)
+        self._wait("first steps", *self.variants)
         self._advance("first steps", "captured")
         self._end("captured")
-        self._wait("first steps", *self.variants[1:])
         if capture.exists():
             shutil.copy(capture / "capture.json", self._kept)
             self._search([*tuner, "search", str(capture), "--gpu", self._arguments.gpu])
         self._advance("first steps", "pinned")
-        for name in (*self.variants, "pinned"):
+        for name in (*self.variants, "pinned") * (_ROUNDS if self._on_card else 1):
             for run in self._runs[name]:  # alone on the card
                 _send(run)
                 self._check(name, "timing", run.stdout.readline() == b"ok\n")
