@@ -6,6 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from tuner.bench.cards import choose_card
+from tuner.bench.problems import load_workload
+from tuner.bench.workshop import Workshop
+from tuner.core.errors import TunerError
+from tuner.workload.targets import read_plan
+
 ROOT = Path(__file__).parents[2]
 FAULTY, PLAIN = ROOT / "tests/templates/faulty.py", ROOT / "tests/templates/plain.py"
 
@@ -140,15 +146,10 @@ def test_kernels_and_doctor(cli):
     [
         (["matmull"], "did you mean matmul"),
         (["matmul", "--gpu", "h100"], "no GPU was found. Try --gpu cpu"),
-        (["matmul", "--shape", "M=1,N=2,K=3,Q=4"], "unknown dimension Q"),
-        (["matmul", "--shape", "M=1"], "lacks N, K"),
         (["matmul", "--dtype", "fp17"], "unknown dtype"),
-        (["matmul", "--dtype", "bf16"], "computes bfloat16 wrongly"),
         (["matmul", "--trials", "0"], "--trials must be above 0"),
         (["matmul", "--trials", "3", "--exhaustive"], "only one of"),
         (["matmul", "--sampler", "tpee"], "did you mean tpe"),
-        ([f"{FAULTY}:empty"], "the space is empty"),
-        ([f"{FAULTY}:doubling"], "is not a template"),
         (["broken.py:k"], "ZeroDivisionError: division by zero (broken.py, line 2)"),
     ],
 )
@@ -158,6 +159,22 @@ def test_a_mistake_gets_one_line(cli, tmp_path, args, message):
     (line,) = done.stderr.splitlines()
     assert message in line
     assert done.stdout == ""
+
+
+def test_mistakes_that_only_the_template_shows_get_one_line_too():
+    """They reach the terminal as broken.py's does, so one set of workers serves for all."""
+    mistakes = [
+        ("matmul", ["M=1,N=2,K=3,Q=4"], [], "unknown dimension Q"),
+        ("matmul", ["M=1"], [], "lacks N, K"),
+        ("matmul", [], ["bf16"], "computes bfloat16 wrongly"),
+        (f"{FAULTY}:empty", [], [], "the space is empty"),
+        (f"{FAULTY}:doubling", [], [], "is not a template"),
+    ]
+    with Workshop(choose_card("cpu")) as shop:
+        for target, shapes, dtypes, message in mistakes:
+            with pytest.raises(TunerError, match=message) as raised:
+                load_workload(shop, *read_plan(target, "cpu", shapes, None, dtypes).jobs)
+            assert "\n" not in str(raised.value)
 
 
 def test_shapes_from_a_model(cli, tmp_path):

@@ -121,9 +121,9 @@ def test_of_a_class_only_what_its_author_wrote_counts(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
         return source_hash(import_module(name).host)
 
-    assert hashed("classes", CLASSES) == "8bab34f4ef9e87c7"  # on Python 3.11, 3.12 and 3.13
-    edits = [("= 3", "= 4"), ("> 8", "> 9"), ("= 16", "= 32")]
-    assert "8bab34f4ef9e87c7" not in {hashed(f"classes{i}", CLASSES.replace(*edit)) for i, edit in enumerate(edits)}
+    assert hashed("classes", CLASSES) == "9bb95259f63b35f2"  # on Python 3.11, 3.12 and 3.13
+    edits = [("= 3", "= 4"), ("> 8", "> 9"), ("= 16", "= 32"), ("FAST = 1", "FAST = 2")]
+    assert "9bb95259f63b35f2" not in {hashed(f"classes{i}", CLASSES.replace(*edit)) for i, edit in enumerate(edits)}
 
 
 @pytest.mark.parametrize(("options", "old", "new"), [("", "torch.float32", "torch.float16"), ("slots=True", "1", "2")])
@@ -134,3 +134,23 @@ def test_every_default_of_a_dataclass_counts(tmp_path, monkeypatch, options, old
         (tmp_path / f"{name}.py").write_text(text.format(options, value))
     monkeypatch.syspath_prepend(tmp_path)
     assert len({source_hash(import_module(name).host) for name in names}) == 2
+
+
+@pytest.mark.parametrize("holder", ["(CudaFiles(PATH), 1)", "Holder()"])
+def test_cuda_files_count_wherever_they_are_kept(tmp_path, holder):
+    text = f"""
+from pathlib import Path
+from tuner.core.cuda_files import CudaFiles
+PATH = Path(__file__).with_name("k.cu")
+class Holder:
+    def __init__(self):
+        self.source = CudaFiles(PATH)
+HELD = {holder}
+def host():
+    return HELD
+"""
+    hashes = set()
+    for number in (1, 2):
+        (tmp_path / "k.cu").write_text(f"int x = {number};")
+        hashes.add(hash_of(text, tmp_path / "a.py"))
+    assert len(hashes) == 2

@@ -11,6 +11,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
 from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from importlib.util import resolve_name
@@ -78,6 +79,7 @@ class _Walk:
             self.value(value.__bases__)
         elif _is_users(type(value).__module__):
             self.value(type(value))
+            self.value(_cuda_files_in(value))
 
     def _function(self, function: FunctionType, root: bool) -> None:
         code = function.__code__
@@ -138,6 +140,8 @@ class _Walk:
             self._code(assigned, scope, module, set())
         if not assigned or _is_code(scope[name]) or isinstance(scope[name], list | dict):
             self.value(scope[name])
+        else:
+            self.value(_cuda_files_in(scope[name]))
 
 
 def _is_users(module: str | None) -> bool:
@@ -161,6 +165,17 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, FunctionType | partial | CudaFiles) or _wrapped(value) is not None
 
 
+def _cuda_files_in(holder: Any) -> tuple[CudaFiles, ...]:
+    """Those that a tuple or an object holds. Its text names them, but not what is in them."""
+    held = holder if isinstance(holder, tuple) else getattr(holder, "__dict__", {}).values()
+    return tuple(item for item in held if isinstance(item, CudaFiles))
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    pythons_own = isinstance(value, Enum) or (name.startswith("_") and name.endswith("_"))
+    return isinstance(value, int | float | str | tuple) and not pythons_own
+
+
 def _members(kind: type) -> Iterator[Any]:
     """What the author of a class wrote. What Python adds to a dataclass, a named tuple or an enum varies by version."""
     in_a_file = hasattr(sys.modules.get(kind.__module__), "__file__")
@@ -171,9 +186,11 @@ def _members(kind: type) -> Iterator[Any]:
             code = getattr(inspect.unwrap(item), "__code__", None)
             if not (in_a_file and code and code.co_filename.startswith("<")):
                 yield item
-        elif isinstance(item, int | float | str | tuple) and not (name.startswith("_") and name.endswith("_")):
+        elif _is_setting(name, item):
             yield item
     yield from getattr(kind, "_field_defaults", {}).values()
+    if issubclass(kind, Enum):
+        yield from ((name, member.value) for name, member in kind.__members__.items())
     for name, field in vars(kind).get("__dataclass_fields__", {}).items():
         if not isinstance(vars(kind).get(name), int | float | str | tuple):  # such as a dtype, or any with `slots`
             yield from (field.default, field.default_factory)
