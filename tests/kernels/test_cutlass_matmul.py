@@ -28,7 +28,7 @@ def test_a_config_compiles_for_sm_90a_and_run_time_options_share_it(monkeypatch)
     def binaries(sizes, changes, build=()):
         arguments, _ = TEMPLATE.make_inputs(dict(zip("MNK", sizes, strict=True)), torch.bfloat16, "meta")
         with cuda.offline(H100, build) as met:
-            TEMPLATE.function(*arguments, config=DEFAULT | {"TILE_M": 64, "TILE_N": 32} | changes)
+            TEMPLATE.function(*arguments, config=DEFAULT | changes)
         return met
 
     names = binaries((256, 512, 512), {})
