@@ -1,5 +1,6 @@
 """Find the fastest correct config of a GPU kernel, and call the kernel with it."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -26,5 +27,7 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+    if name == "template" and os.environ.get("TRITON_INTERPRET") == "1":
+        import_module("tuner.backends.interpreter").keep_masks_boolean()
     globals()[name] = getattr(import_module(_LAZY[name]), name)
     return globals()[name]

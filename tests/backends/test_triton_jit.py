@@ -19,6 +19,7 @@ CONFIG = {"ALGORITHM": "tma", "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "GROU
         "triton.runtime.jit:JITFunction._do_compile",
         "triton.runtime.jit:JITFunction.cache_key",
         "triton.runtime.cache:triton_key",
+        "triton.runtime.interpreter:InterpreterBuilder.create_splat",
         "triton.runtime:driver.set_active",
         "triton.backends.nvidia.driver:CudaLauncher",
         "torch:cuda._sleep",
@@ -79,3 +80,16 @@ def test_binaries_are_shared_and_failures_are_told_apart(compiled):
     assert broken["built"][0]["status"] == "compile_error"
     assert "power of 2" in broken["built"][0]["reason"]
     assert needs_data == {"names": [], "built": []}
+
+
+def test_the_interpreter_broadcasts_a_comparison_of_scalars_as_booleans():
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    from tuner.backends.interpreter import keep_masks_boolean
+
+    keep_masks_boolean()
+    builder, (one, two) = InterpreterBuilder(), (TensorHandle(np.array([n], np.int32), tl.int32) for n in (1, 2))
+    mask = builder.create_splat(tl.block_type(tl.int1, [4]), builder.create_icmpSLT(one, two)).data
+    assert mask.dtype == np.bool_ and mask.tolist() == [True] * 4

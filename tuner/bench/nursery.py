@@ -32,7 +32,9 @@ def _preload() -> None:
 
     sys.setswitchinterval(1e-4)  # the hashing thread needs the interpreter lock after each megabyte
     hashing = threading.Thread(target=triton_jit.hash_installation)
-    if not os.environ.get("TRITON_INTERPRET"):
+    if os.environ.get("TRITON_INTERPRET"):
+        import_module("tuner.backends.interpreter").keep_masks_boolean()
+    else:
         hashing.start()
     import_module("tuner.bench.compiler")
     import_module("tuner.bench.measurer")
