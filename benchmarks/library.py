@@ -27,6 +27,7 @@ Row = dict[str, Any]
 RIVALS = {"baseline": "Baseline", "cudnn": "cuDNN", "compiled": "`torch.compile`", "copy": "Copy"}
 LARGE_BYTES = 2**26  # a smaller call mostly measures the launch, so it is not set against a copy
 ROUNDS = 30
+SHIPPED = Path(find_spec("tuner.kernels").origin).with_name("configs")
 
 
 def rows_in(folder: Path, kernels: list[str], card: Card) -> list[Row]:
@@ -128,11 +129,10 @@ def print_table(rows: list[Row]) -> None:
 
 
 def main() -> None:
-    shipped = Path(find_spec("tuner.kernels").origin).with_name("configs")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", metavar="KERNEL", help="default: all")
     parser.add_argument("--gpu", default="h100")
-    parser.add_argument("--configs", type=Path, default=shipped, metavar="DIR", help="default: the shipped ones")
+    parser.add_argument("--configs", type=Path, default=SHIPPED, metavar="DIR", help="default: the shipped ones")
     parser.add_argument("--json", type=Path, metavar="FILE", help="keep every time and speed")
     options = parser.parse_args()
     for name in set(options.kernels) - set(builtin_kernels()):

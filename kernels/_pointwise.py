@@ -10,12 +10,14 @@ from torch import Tensor
 
 from ._exponentials import exp
 from ._rows import as_rows, eviction
+from ._sizes import cdiv
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
     "silu": torch.nn.functional.silu,
 }
+_GRID_SIDE = 65535  # the most programs along a grid's second or third axis
 
 
 @triton.jit
@@ -52,11 +54,13 @@ def _tile(x, up, out, rows, columns, live, x_pitch, up_pitch, out_pitch, KIND: t
 @triton.jit(do_not_specialize=["M"])
 def _activation(
     x, up, out, M, N, x_pitch, up_pitch, out_pitch,
-    KIND: tl.constexpr, EVICT: tl.constexpr, RAGGED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    KIND: tl.constexpr, EVICT: tl.constexpr, RAGGED: tl.constexpr, HUGE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    across = tl.cast((N - 1) // BLOCK + 1, tl.int32)
-    rows = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    start = (tl.program_id(0) % across).to(tl.int64) * BLOCK
+    # A small call feels every instruction before its first load, so there is no division and no needless 64-bit sum.
+    INDEX: tl.constexpr = tl.int64 if HUGE else tl.int32
+    band = tl.program_id(2).to(INDEX) * tl.num_programs(1) + tl.program_id(1)
+    rows, start = band * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(0).to(INDEX) * BLOCK
     columns = start + tl.arange(0, BLOCK)[None, :]
     if RAGGED and start + BLOCK <= N:  # without a ragged mask, loads are wide
         _tile(x, up, out, rows, columns, rows < M, x_pitch, up_pitch, out_pitch, KIND, EVICT)
@@ -82,8 +86,10 @@ def activate(
         N = x.shape[-1]
         M, (x, x_gap), (up, up_gap) = x.numel() // N, as_rows(x), (None, 0) if up is None else as_rows(up)
         pitches = (N + x_gap, N + up_gap, N)
+    bands, huge = cdiv(M, ROWS), M * max(N, *pitches) >= 2**30
+    layers = cdiv(bands, _GRID_SIDE)
     with torch.cuda.device(x.get_device()):
-        _activation[(-(-M // ROWS) * -(-N // BLOCK),)](
-            x, up, out, M, N, *pitches, kind, eviction(STREAM), N % 16 != 0, ROWS, BLOCK, num_warps=num_warps
+        _activation[cdiv(N, BLOCK), cdiv(bands, layers), layers](
+            x, up, out, M, N, *pitches, kind, eviction(STREAM), N % 16 != 0, huge, ROWS, BLOCK, num_warps=num_warps
         )
     return out

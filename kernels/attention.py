@@ -11,11 +11,13 @@ import tuner
 
 from ._attention import attend, merge
 from ._checks import check_tensors
+from ._follow import can_follow
 from ._sizes import cdiv, power_of_2
 from ._tiles import addressable, describe
 
 _MAX_D = 256
 _MAX_SPLITS = 64
+_LEAST_SCALE = 2.0**-126  # a masked score is minus infinity, which a scale of 0 would turn to NaN
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -137,11 +139,13 @@ def attention(
         cache, strides = [describe(x, block_n, block_d) for x in (key, value)], [None, None]
     else:
         cache, strides = [key, value], [key.stride(), value.stride()]  # type: ignore[list-item]
+    early = splits > 1 and can_follow(query)
     with torch.cuda.device(query.get_device()):
         attend[tiles, splits](
             query, *cache, parts, logs, query.stride(), *strides, B, HKV, HQ // HKV, SQ, SKV, int(bool(causal)),
-            scale * math.log2(math.e), D=D, BLOCK_D=block_d, **config,
+            max(scale * math.log2(math.e), _LEAST_SCALE), D=D, BLOCK_D=block_d, LEADS=early, **config,
         )  # fmt: skip
         if splits > 1:
-            merge[(B * HQ * SQ,)](parts, logs, out, splits, D, block_d, 16 if splits <= 16 else _MAX_SPLITS)
+            block_s = 16 if splits <= 16 else _MAX_SPLITS
+            merge[(B * HQ * SQ,)](parts, logs, out, splits, D, block_d, block_s, early, launch_pdl=early)
     return out

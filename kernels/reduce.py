@@ -13,7 +13,7 @@ import tuner
 
 from ._checks import check_tensors
 from ._follow import can_follow, follow, lead
-from ._rows import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
+from ._rows import VECTOR, as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
 from ._sizes import cdiv, power_of_2
 
 _OPS: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "argmax": torch.argmax}
@@ -48,15 +48,27 @@ def _settle(held, where, OP: tl.constexpr):
     return result, tl.min(where, 1, keep_dims=True)
 
 
+@triton.jit
+def _peaks(values):
+    """The largest of each vector of 8, or its NaN, which `tl.max` would drop."""
+    for _ in tl.static_range(3):
+        even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
+        values = tl.maximum(even, odd, propagate_nan=tl.PropagateNan.ALL)
+    return values
+
+
 @triton.jit(do_not_specialize=["M", "N"])
 def _reduce(
     x, origins, out, indices, M, N, K, gap, OP: tl.constexpr, INNER: tl.constexpr, RAGGED: tl.constexpr,
     EVICT: tl.constexpr, LEADS: tl.constexpr, FOLLOWS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    UNROLL: tl.constexpr,
 ):  # fmt: skip
     """From [M, N, K] to [M, K, splits]. If `x` holds partial maxima, `origins` says where each came from."""
     lead(LEADS)
     follow(FOLLOWS)
     PAD: tl.constexpr = 0.0 if OP == "sum" else float("-inf")
+    # Following a 16-bit element's place costs more than loading it, so argmax finds the best vector and rereads it.
+    SPAN: tl.constexpr = VECTOR if OP == "argmax" and not INNER and x.dtype.element_ty != tl.float32 else 1
     split, splits, lanes = tl.program_id(1), tl.num_programs(1), tl.arange(0, BLOCK)[None, :]
     if INNER:  # a tile's rows are neighbours in memory
         across = tl.cdiv(K, ROWS)
@@ -68,15 +80,19 @@ def _reduce(
         body = bodies(rows, M, N, RAGGED)
         live, head = rows < M, body[1]
     first, last = share_of(N, split, splits, BLOCK)
-    held, where = tl.full((ROWS, BLOCK), PAD, tl.float32), tl.zeros((ROWS, BLOCK), tl.int32)
-    for step in range(first, last):
+    held, where = tl.full((ROWS, BLOCK // SPAN), PAD, tl.float32), tl.zeros((ROWS, BLOCK // SPAN), tl.int32)
+    for step in tl.range(first, last, loop_unroll_factor=UNROLL):
         if INNER:
             along = step * BLOCK + lanes
             values = tl.load(x + (outer * N + along) * K + kept, live & (along < N), PAD, eviction_policy=EVICT)
         else:
             values = load_tile(x, gap, body_tile(body, step * BLOCK, BLOCK)[0], PAD, EVICT)
-        held, where = _meet(held, where, values.to(tl.float32), tl.cast(step - first, tl.int32), OP)
-    result, offset = _settle(held, where * BLOCK + lanes, OP)
+        terms = _peaks(values.to(tl.float32)) if SPAN > 1 else values.to(tl.float32)
+        held, where = _meet(held, where, terms, tl.cast(step - first, tl.int32), OP)
+    result, offset = _settle(held, where * BLOCK + tl.arange(0, BLOCK // SPAN)[None, :] * SPAN, OP)
+    if SPAN > 1:
+        vector = load_tile(x, gap, body_tile(body, first * BLOCK + offset, SPAN)[0], PAD, "")
+        result, offset = _settle(vector.to(tl.float32), offset + tl.arange(0, SPAN)[None, :], OP)
     index = offset.to(tl.int64) + head + first * BLOCK
     if RAGGED:  # the head goes to the first split and the tail to the last, so that the splits stay in order
         edge = edge_tile(body, M, N, split == 0, split == splits - 1)
@@ -115,23 +131,28 @@ def _inputs(M: int, N: int, dtype: torch.dtype, device: torch.device, K: int = 1
 
 def _default(M: int, N: int, K: int, gpu: Any) -> dict[str, Any]:
     if K <= 1:
-        return split_tile(M, N, gpu.sms, 1024) | ({"SPLITS": 1024} if N >= 2**30 else {})
-    rows = min(power_of_2(K), 64)
-    block = max(min(power_of_2(N), 4096 // rows), 32)
-    splits = min(power_of_2(4 * gpu.sms // max(M * K // rows, 1)), power_of_2(N // (4 * block)), 1024)
-    warps = max(rows * block // 512, 1)
-    return {"ROWS": rows, "BLOCK": block, "SPLITS": 1024 if N >= 2**30 else splits, "STREAM": False, "num_warps": warps}
+        config = split_tile(M, N, gpu.sms, 1024)
+    else:
+        rows = min(power_of_2(K), 64)
+        splits = min(power_of_2(4 * gpu.sms // max(M * K // rows, 1)), power_of_2(N // 256), 1024)
+        block = max(min(power_of_2(N), 1024 // rows), 16)
+        warps = max(rows * block // 256, 1)
+        config = {"ROWS": rows, "BLOCK": block, "SPLITS": splits, "STREAM": False, "num_warps": warps}
+    if N >= 2**30:
+        config["SPLITS"] = 1024
+    return {**config, "UNROLL": 4 if 4 * config["BLOCK"] * config["SPLITS"] <= N else 1}
 
 
 def _launch(
     x: Tensor, origins: Tensor | None, out: Tensor | None, indices: Tensor | None, M: int, N: int, K: int, op: str,
-    ROWS: int, BLOCK: int, SPLITS: int = 1, STREAM: bool = False, num_warps: int = 4, follows: bool = False,
+    ROWS: int, BLOCK: int, num_warps: int, SPLITS: int = 1, UNROLL: int = 1, STREAM: bool = False,
+    follows: bool = False,
 ) -> None:  # fmt: skip
     inner = K > 1
     x, gap = (x, 0) if x.is_contiguous() else (x.contiguous(), 0) if inner else as_rows(x.reshape(M, N))
     _reduce[M * cdiv(K, ROWS) if inner else cdiv(M, ROWS), SPLITS](
         x, origins, out, indices, M, N, K, gap, op, inner, not inner and is_ragged(N), eviction(STREAM),
-        SPLITS > 1 and can_follow(x), follows, ROWS, BLOCK, num_warps=num_warps, launch_pdl=follows,
+        SPLITS > 1 and can_follow(x), follows, ROWS, BLOCK, UNROLL, num_warps=num_warps, launch_pdl=follows,
     )  # fmt: skip
 
 
@@ -161,8 +182,6 @@ def reduce(x: Tensor, op: str = "sum", dim: int | None = -1, *, config: dict[str
             partials = x.new_empty((M * K, splits), dtype=torch.float32)
             origins = torch.empty_like(partials, dtype=torch.int64) if op == "argmax" else None
             _launch(x, None, partials, origins, M, N, K, op, **config)
-            width = 32 if splits <= 32 else 1024
-            _launch(
-                partials, origins, values, indices, M * K, splits, 1, op, 1024 // width, width, follows=can_follow(x)
-            )
+            tile = (4, 32, 1) if splits <= 32 else (1, 128, 1) if splits <= 128 else (1, 1024, 4)  # rows, block, warps
+            _launch(partials, origins, values, indices, M * K, splits, 1, op, *tile, follows=can_follow(x))
     return out

@@ -114,8 +114,9 @@ def test_a_study_of_two_kernels_under_a_time_budget(cli, tmp_path):
 def test_a_mistake_in_one_of_two_kernels_is_told_at_once(cli, tmp_path):
     (tmp_path / "bad.py").write_text(PLAIN.read_text().replace("x: x.mul_(2)", "x: x.nope()"))
     (tmp_path / "s.toml").write_text(f'[[kernels]]\ntarget = "bad.py:plain"\n[[kernels]]\ntarget = "{PLAIN}:plain"')
-    said = cli("search", "s.toml", "--gpu", "cpu", "--trials", 2, code=2).stderr
-    assert "warning: giving up plain" in said and said.count("no attribute 'nope'") == 2
+    done = cli("search", "s.toml", "--gpu", "cpu", "--trials", 2, code=2)
+    assert "warning: giving up plain" in done.stderr and done.stderr.count("no attribute 'nope'") == 2
+    assert "BLOCK" in done.stdout  # the other's winner
 
 
 def test_check(cli, tmp_path):

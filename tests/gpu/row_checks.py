@@ -41,6 +41,7 @@ def large():
         (layernorm, weight, weight),
         (activation,),
         (swiglu, x),
+        (swiglu, x[:1].expand_as(x)),  # by rows, and more than a side of the grid holds
         (reduce, "argmax"),
         (quantize_fp8,),
         (quantize_fp8, (1, 128)),

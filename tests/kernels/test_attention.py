@@ -33,6 +33,7 @@ def test_grouped_heads_with_ragged_lengths(tma, waves):
         ((1, 2, 2, 70, 3, 5), True, 0.5),  # most queries see no key
         ((1, 2, 1, 9, 67, 8), False, -30.0),
         ((1, 1, 1, 3, 70, 1), False, 0.0),
+        ((1, 2, 1, 9, 300, 8), True, 0.0),
         ((1, 1, 1, 1, 1, 1), True, 1.0),
         ((0, 2, 1, 3, 3, 8), False, 1.0),
         ((1, 2, 1, 0, 3, 8), True, 1.0),

@@ -31,6 +31,7 @@ PLAIN = {"STREAM": False, "num_warps": 1}
 # For rows of 65 to 96: read once, read twice, and split.
 SWEEPS = [{"ROWS": r, "BLOCK": b, "SPLIT": s, **PLAIN} for r, b, s in [(2, 128, False), (2, 32, False), (1, 32, True)]]
 SPLITS = [{"ROWS": 2, "BLOCK": block, "SPLITS": splits, **PLAIN} for block, splits in [(128, 1), (32, 1), (32, 3)]]
+REDUCTIONS = [config | {"UNROLL": 1} for config in SPLITS]
 
 
 def check(kernel, *args, config=None, **kwargs):
@@ -68,7 +69,7 @@ def spoilt(N):
 @pytest.mark.parametrize("N", [80, 83])
 def test_every_algorithm_passes_the_quick_gate(kernel, flags, N):
     case = Case(kernel.template, {"M": 3, "N": N, **flags}, torch.float16, CPU, seed=0)
-    for config in SPLITS if kernel in (cross_entropy, reduce) else SWEEPS:
+    for config in {cross_entropy: SPLITS, reduce: REDUCTIONS}.get(kernel, SWEEPS):
         verdict = case.check(lambda *args, config=config: kernel(*args, config=config))
         assert verdict.ok, (config, verdict.reason)
 
@@ -86,13 +87,14 @@ def test_layernorm_far_from_zero(config):
     torch.testing.assert_close(out, F.layer_norm(x.double(), [83]).float(), rtol=0, atol=1e-2)
 
 
-@pytest.mark.parametrize("config", SPLITS)
+@pytest.mark.parametrize("config", REDUCTIONS)
 def test_maxima_keep_nan_and_the_first_of_equals_wins(config):
     ties = torch.randint(-3, 0, (5, 83), generator=torch.Generator().manual_seed(0)).float()
     ties[0, :4], ties[1, :-1], ties[2, 50], ties[2, 60], ties[3, 30], ties[3, -1] = -9, -9, -0.0, 0.0, NAN, NAN
     x = torch.cat([spoilt(83), ties])
     check(reduce, x, "max", config=config)
     check(reduce, x, "argmax", config=config)
+    check(reduce, x.half(), "argmax", config=config)
     check(reduce, x.T, "argmax", 0, config=config)
 
 
@@ -130,6 +132,11 @@ def test_views_and_sizes_0_and_1(x):
     check(quantize_fp8, x, (2, 8))
     if x.shape[1]:
         check(cross_entropy, x, torch.zeros(2 * len(x), dtype=torch.int64)[::2])
+
+
+def test_more_strided_rows_than_a_side_of_the_grid_holds(monkeypatch):
+    monkeypatch.setattr("tuner.kernels._pointwise._GRID_SIDE", 3)
+    check(swiglu, *torch.randn(7, 80).chunk(2, 1), config={"ROWS": 1, "BLOCK": 32, **PLAIN})
 
 
 def test_any_dimension_of_any_rank():

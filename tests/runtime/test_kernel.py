@@ -138,6 +138,29 @@ def test_calls_that_differ_in_anything_that_shape_may_read_are_told_apart():
     assert "'a': 3" in kernel(x, growing)
 
 
+@pytest.mark.parametrize(
+    ("read", "runs"),
+    [(len, 2), (lambda x: x.stride(0), 5), (lambda x: x.data_ptr() % 16, 5), (lambda x: int(x[0]), 8)],
+)
+def test_shape_is_skipped_only_where_what_it_reads_is_known_to_be_the_same(read, runs):
+    shapes = []
+
+    @tuner.template(
+        space={"seen": [0]},
+        default=lambda N: {"seen": N},
+        shape=lambda x: shapes.append(x) or {"N": read(x)},
+        inputs=lambda: (),
+        reference=lambda x: x,
+    )
+    def kernel(x, *, config):
+        return config["seen"]
+
+    x = torch.arange(8.0)
+    tensors = [x[:4], x[:3], x[1:5], x[::2]] * 2
+    assert [kernel(tensor) for tensor in tensors] == [read(tensor) for tensor in tensors]
+    assert len(shapes) == runs
+
+
 def test_a_call_follows_a_change_of_the_config_dir(softmax, tmp_path, monkeypatch):
     monkeypatch.setattr(softmax, "_function", lambda x, config: config["BLOCK"])
     export(softmax, tmp_path / "mine", {250: (4096, 8)})

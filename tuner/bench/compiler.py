@@ -10,7 +10,7 @@ from tuner.backends import cuda, meta_kernels
 from tuner.backends.binary import Binary
 from tuner.backends.triton_jit import OfflineCompiler
 from tuner.bench.cards import Card
-from tuner.bench.deadline import COMPILE_LIMIT_S, IDLE_LIMIT_S, deadline
+from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.loading import load
 from tuner.bench.meta_inputs import shaped_inputs, to_meta
 from tuner.core.errors import TunerError
@@ -23,7 +23,6 @@ class Compiler:
     def __init__(self, card: Card, niceness: int) -> None:
         os.nice(niceness)
         self._gpu = card.gpu
-        cuda.compile_within(lambda: deadline(IDLE_LIMIT_S))  # nvcc has a limit of its own
         self._triton = OfflineCompiler(card.gpu)
         set_meta_gpu(card.gpu)
         # So many host functions assert this that it is worth answering as the card would.

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from tuner.backends import cuda, meta_kernels, triton_jit
+from tuner.backends import meta_kernels, triton_jit
 from tuner.bench.cards import Card
-from tuner.bench.deadline import COMPILE_LIMIT_S, IDLE_LIMIT_S, deadline
+from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.interface import Race, Unmeasurable
 from tuner.bench.loading import load, users_code
 from tuner.bench.stopwatch import Stopwatch
@@ -55,16 +55,15 @@ class Measurer:
         self._best_us: dict[tuple[str, Task], float] = {}
         self._last_run_us = 0.0
         self._kernels = triton_jit.LoadedKernels(lambda: deadline(COMPILE_LIMIT_S))
-        cuda.compile_within(lambda: deadline(IDLE_LIMIT_S))  # nvcc has a limit of its own
         torch.set_grad_enabled(False)
         with ThreadPoolExecutor() as beside:
-            beside.submit(meta_kernels.bring_back)  # a reference may use torch.compile, which needs them
+            jobs = [beside.submit(meta_kernels.bring_back)]  # a reference may use torch.compile, which needs them
             if self._on_card:
-                loading = beside.submit(triton_jit.load_driver)
+                jobs.append(beside.submit(triton_jit.load_driver))
                 torch.cuda.set_device(self._device)
             self._stopwatch = Stopwatch(card, timeout_s)
-        if self._on_card:
-            loading.result()
+        for job in jobs:
+            job.result()
 
     def start(self) -> str | None:
         """Returns once the card is set up, with what is wrong with it."""

@@ -28,7 +28,6 @@ class Ledger:
         self._id = uuid.uuid4().hex[:12]
         self._recorder = Recorder(settings.store_dir())
         self._lock = threading.Lock()
-        self._tallies: dict[tuple[Gpu, str], Sequence[Tally]] = {}
         self._stopped = False
         self.first_trial_at: float | None = None
         self.new_trials = 0
@@ -73,9 +72,7 @@ class Ledger:
         if self._stopped:
             raise KeyboardInterrupt
         with self._lock:
-            self._tallies[search] = tallies
-            shown = self._tallies.values() if progress.shared else [tallies]
-            progress.tick([tally for own in shown for tally in own])
+            progress.show(search, tallies)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Self
 
@@ -22,8 +22,9 @@ _OTHER_LINES = 5  # of the display, besides its shapes
 
 
 class Progress(Listener):
-    def __init__(self, kernel: str, started: float, shared: bool = False) -> None:
-        self._kernel, self._started, self.shared = kernel, started, shared
+    def __init__(self, kernel: str, started: float) -> None:
+        self._kernel, self._started = kernel, started
+        self._searches: dict[Hashable, Sequence[Tally]] = {}
         self._shown_at = time.monotonic()
         self._stack = ExitStack()
         self._redraw: Callable[[RenderableType], None] | None = None
@@ -35,6 +36,11 @@ class Progress(Listener):
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def show(self, search: Hashable, tallies: Sequence[Tally]) -> None:
+        """For searches that share this display."""
+        self._searches[search] = tallies
+        self.tick([tally for own in self._searches.values() for tally in own])
 
     def tick(self, tallies: Sequence[Tally]) -> None:
         now = time.monotonic()

@@ -34,6 +34,7 @@ class Tuning:
         check_sampler(sampler)
         self._sampler, self._seed, self._started = sampler, seed, started
         self._ledger = Ledger()
+        self._results: dict[int, list[Result]] = {}  # by the id of a workload
         import_module("tuner.search.sampler.rationed")  # now, while the workers are still importing torch
 
     def run(self, jobs: Mapping[Crew, Sequence[Job]], budget: Budget, as_json: bool) -> bool:
@@ -45,7 +46,13 @@ class Tuning:
             workloads = {crew: [crew.load(job) for job in own] for crew, own in jobs.items()}
             if interpreted:
                 note("Running on Triton's interpreter: results are checked, but these are not GPU timings.", "yellow")
-            results = self._search_all(workloads, budget)
+            try:
+                self._search_all(workloads, budget)
+            except TunerError:
+                if not as_json and (finished := self._results_of(workloads)):
+                    print_results(finished, as_json)
+                raise
+        results = self._results_of(workloads)
         print_results(results, as_json)
         first = self._ledger.first_trial_at
         after = f", the first after {first - self._started:.1f} s" if first else ""
@@ -61,15 +68,17 @@ class Tuning:
             note(f"Next: tuner export {shlex.quote(shown)}", "bold")
         return all(result.status == "ok" for result in results)
 
-    def _search_all(self, workloads: Mapping[Crew, list[Workload]], budget: Budget) -> list[Result]:
+    def _results_of(self, workloads: Mapping[Crew, list[Workload]]) -> list[Result]:
+        return [result for own in workloads.values() for each in own for result in self._results.get(id(each), [])]
+
+    def _search_all(self, workloads: Mapping[Crew, list[Workload]], budget: Budget) -> None:
         """Each queue of kernels is worked through in turn, and no queue waits for another."""
         queues = [(crew, queue) for crew, own in workloads.items() for queue in _queues(own, crew.at_once)]
-        results: dict[int, list[Result]] = {}
 
         def search(crew: Crew, queue: list[Workload], shared: Progress | None = None) -> None:
             for number, workload in enumerate(queue):
                 try:
-                    results[id(workload)] = self._search(crew, workload, _share(budget, queue[number:]), shared)
+                    self._results[id(workload)] = self._search(crew, workload, _share(budget, queue[number:]), shared)
                 except TunerError as error:
                     if shared:  # the command fails only when the other queues end, which may take long
                         names = ", ".join(dict.fromkeys(left.description.name for left in queue[number:]))
@@ -81,7 +90,7 @@ class Tuning:
         else:
             kernels = sum(map(len, workloads.values()))
             title = f"{len(workloads)} kinds of card" if len(workloads) > 1 else f"{kernels} kernels"
-            with Progress(title, self._started, shared=True) as shared, ThreadPoolExecutor(len(queues)) as threads:
+            with Progress(title, self._started) as shared, ThreadPoolExecutor(len(queues)) as threads:
                 searches = [threads.submit(search, crew, queue, shared) for crew, queue in queues]
                 try:
                     wait(searches)  # one queue's failure does not end the others' work
@@ -89,7 +98,6 @@ class Tuning:
                     self._ledger.stop()
             for finished in searches:
                 finished.result()
-        return [result for own in workloads.values() for workload in own for result in results[id(workload)]]
 
     def _search(self, crew: Crew, workload: Workload, budget: Budget, shared: Progress | None) -> list[Result]:
         description, count = workload.description, len(workload.tasks)

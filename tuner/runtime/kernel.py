@@ -5,6 +5,7 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -24,12 +25,17 @@ from tuner.core.template import Function, Template, check_shape
 from tuner.runtime.device import gpu_at
 from tuner.runtime.exported import load_entries
 from tuner.runtime.lookup import nearest_first
+from tuner.runtime.reads import Reads, Watch
 
 # A service that sees a new length with each request must not grow for ever.
 _MAX_REMEMBERED = 16384
 _NO_TENSOR = torch.empty(0, dtype=torch.float32, device="cpu")
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.Size})
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_UNSEEN = nullcontext()
+
+_Key = tuple[Any, ...]
+_Given = Mapping[str, Any] | None
 
 
 class Kernel:
@@ -44,8 +50,9 @@ class Kernel:
         parameters = template.signature.parameters.values()
         self._arity = len(parameters) if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) else -1
         self._entries: dict[tuple[Gpu, str | None], list[Entry]] = {}
-        self._by_shape: dict[tuple[Any, ...], Config] = {}
-        self._by_call: dict[tuple[Any, ...], Config] = {}
+        self._by_shape: dict[_Key, Config] = {}
+        self._by_call: dict[_Key, Config] = {}
+        self._laid_out = self._opaque = False  # whether `shape` has ever read a layout, and whether even more
         # What names it in a compiled graph: the same in each run of a program, so that the graph stays cached.
         self._made[template.name] += 1
         self.handle = f"{template.name}#{self._made[template.name]}"
@@ -62,7 +69,8 @@ class Kernel:
         for value in (*kwargs, *args, *kwargs.values()) if kwargs else args:
             if type(value) in _TENSORS:
                 try:
-                    facts += *value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % 256
+                    layout = self._laid_out and (value.stride(), value.data_ptr() % 256)
+                    facts += value.shape, value.dtype, value.get_device(), layout
                 except RuntimeError:  # it is sparse or nested
                     break
             elif type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
@@ -70,9 +78,10 @@ class Kernel:
             else:
                 break
         else:
-            if (chosen := self._by_call.get(key := tuple(facts))) is None:
-                chosen = _remember(self._by_call, key, self._config(args, kwargs, config))
-            return self._function(*args, **kwargs, config=chosen.copy())  # host functions often pop from it
+            chosen = self._by_call.get(key := tuple(facts)) or self._learn(key, args, kwargs, config)
+            if kwargs:
+                return self._function(*args, **kwargs, config=chosen.copy())
+            return self._function(*args, config=chosen.copy())  # host functions often pop from it
         return self._function(*args, **kwargs, config=self._config(args, kwargs, config).copy())
 
     def __reduce__(self) -> str:
@@ -82,10 +91,23 @@ class Kernel:
         """The config that this call would use."""
         return self._config(args, kwargs, None).copy()
 
-    def _config(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Mapping[str, Any] | None) -> Config:
+    def _learn(self, key: _Key, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given) -> Config:
+        """A new call's config, which is remembered if the key holds all that `shape` read."""
+        if self._opaque:
+            return self._config(args, kwargs, given)
+        config = self._config(args, kwargs, given, watch := Watch())
+        if watch.reads > (Reads.LAYOUTS if self._laid_out else Reads.SIZES):
+            self._laid_out, self._opaque = True, watch.reads is Reads.MORE
+            return config
+        return _remember(self._by_call, key, config)
+
+    def _config(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given, watch: AbstractContextManager[Any] = _UNSEEN
+    ) -> Config:
         if kwargs or len(args) != self._arity:
             args, kwargs = self.template.bind(args, kwargs)
-        shape = self.template.shape(*args, **kwargs)
+        with watch:
+            shape = self.template.shape(*args, **kwargs)
         tensor = leading_tensor((*args, *kwargs.values()))
         key = (tensor.dtype, tensor.device, config_dir_mark(), repr(given), *shape.items())
         if (config := self._by_shape.get(key)) is None:
@@ -114,7 +136,7 @@ class Kernel:
         return self._entries[key]
 
 
-def _remember(configs: dict[tuple[Any, ...], Config], key: tuple[Any, ...], config: Config) -> Config:
+def _remember(configs: dict[_Key, Config], key: _Key, config: Config) -> Config:
     if len(configs) >= _MAX_REMEMBERED:
         configs.clear()
     configs[key] = config
