@@ -7,14 +7,13 @@ import torch
 import tuner
 
 from ._checks import check_placement
+from ._matrices import product_sizes, random_matrix
+from ._sizes import cdiv
+from ._tiles import addressable
 
 _gemm = tuner.CudaSource("cutlass_matmul.cu", cutlass=True)
 _ALIGNMENT = 8  # TMA addresses rows that start on 16 bytes
-
-
-def _has_tma_rows(x: torch.Tensor) -> bool:
-    pitch, step = x.stride()
-    return step == 1 and pitch >= x.shape[1] and pitch % _ALIGNMENT == 0 and x.data_ptr() % 16 == 0
+_AT_RUN_TIME = "SPLIT_K", "RASTER", "SWIZZLE", "PREFETCH"  # these need no compile
 
 
 def _layout(x: torch.Tensor, usual: str) -> str:
@@ -23,27 +22,16 @@ def _layout(x: torch.Tensor, usual: str) -> str:
 
 
 def _shape(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
-    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
-        raise ValueError(f"cutlass_matmul needs an M x K and a K x N matrix, not {tuple(a.shape)} and {tuple(b.shape)}")
+    sizes = product_sizes("cutlass_matmul", a, b)
     if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"cutlass_matmul takes two float16 or two bfloat16 matrices, not {a.dtype} and {b.dtype}")
-    (M, K), N = a.shape, b.shape[1]
-    return {"M": M, "N": N, "K": K, "a_layout": _layout(a, "row"), "b_layout": _layout(b, "col")}
+    return {**sizes, "a_layout": _layout(a, "row"), "b_layout": _layout(b, "col")}
 
 
 def _inputs(
     M: int, N: int, K: int, dtype: torch.dtype, device: torch.device, a_layout: str = "row", b_layout: str = "col"
 ) -> tuple[torch.Tensor, ...]:
-    def matrix(rows: int, cols: int, layout: str) -> torch.Tensor:
-        if layout == "col":
-            return matrix(cols, rows, "row").T
-        if layout == "strided":
-            return matrix(rows, 2 * cols, "row")[:, ::2]
-        if layout != "row":
-            raise ValueError(f"a layout is row, col or strided, not {layout!r}")
-        return torch.randn(rows, cols, dtype=dtype, device=device)
-
-    return matrix(M, K, a_layout), matrix(K, N, b_layout)
+    return random_matrix(M, K, a_layout, dtype, device), random_matrix(K, N, b_layout, dtype, device)
 
 
 def _default(gpu: Any) -> dict[str, Any]:
@@ -53,6 +41,7 @@ def _default(gpu: Any) -> dict[str, Any]:
     return {
         "SCHEDULE": "pingpong",
         "SCHEDULER": "persistent",
+        "TRANSPOSE": False,
         "TILE_M": 128,
         "TILE_N": 128,
         "TILE_K": 64,
@@ -62,6 +51,7 @@ def _default(gpu: Any) -> dict[str, Any]:
         "SPLIT_K": 1,
         "RASTER": "along_m",
         "SWIZZLE": 1,
+        "PREFETCH": 0,
     }
 
 
@@ -72,7 +62,7 @@ def _for_tma(x: torch.Tensor, depth: int) -> tuple[torch.Tensor, int, bool]:
     """
     along_k = _layout(x, "row") != "col"
     stored = x if along_k else x.T
-    if x.shape[1] != depth or not _has_tma_rows(stored):
+    if x.shape[1] != depth or not addressable(stored) or stored.stride(0) < stored.shape[1]:
         rows, cols = (x.shape[0], depth) if along_k else (depth, _round_up(x.shape[0], _ALIGNMENT))
         padded = x.new_zeros((rows, cols))
         padded[: stored.shape[0], : stored.shape[1]] = stored
@@ -81,7 +71,7 @@ def _for_tma(x: torch.Tensor, depth: int) -> tuple[torch.Tensor, int, bool]:
 
 
 def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return cdiv(size, multiple) * multiple
 
 
 def _workspace_floats(config: dict[str, Any], outputs: int, sms: int) -> int:
@@ -105,14 +95,15 @@ def cutlass_matmul(a: torch.Tensor, b: torch.Tensor, *, config: dict[str, Any]) 
     (M, K), N = a.shape, b.shape[1]
     if not (M and N and K):
         return a.new_zeros((M, N))
-    splits, raster, swizzle = (config.pop(name) for name in ("SPLIT_K", "RASTER", "SWIZZLE"))  # these need no compile
+    splits, raster, swizzle, prefetch = map(config.pop, _AT_RUN_TIME)
     depth, width, sms = _round_up(K, _ALIGNMENT * splits), _round_up(N, _ALIGNMENT), tuner.gpu_of(a).sms
-    (a, a_pitch, a_along_k), (w, w_pitch, w_along_k) = _for_tma(a, depth), _for_tma(b.T, depth)
     out, floats = a.new_empty((M, width)), _workspace_floats(config, splits * M * width, sms)
     workspace = a.new_empty(floats, dtype=torch.float32) if floats else None
+    left, right = (b.T, a) if config["TRANSPOSE"] else (a, b.T)
+    (a, a_pitch, a_along_k), (w, w_pitch, w_along_k) = _for_tma(left, depth), _for_tma(right, depth)
     _gemm(
-        a, a_pitch, w, w_pitch, out, width, M, N, depth, splits, raster == "along_m", swizzle, sms,
-        workspace, 4 * floats,
+        a, a_pitch, w, w_pitch, out, width, left.shape[0], right.shape[0], depth,
+        splits, raster == "along_m", swizzle, prefetch, sms, workspace, 4 * floats,
         BFLOAT16=a.dtype == torch.bfloat16, A_ALONG_K=a_along_k, W_ALONG_K=w_along_k, **config,
     )  # fmt: skip
     return out if width == N else out[:, :N].contiguous()

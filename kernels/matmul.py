@@ -10,6 +10,7 @@ import tuner
 from ._checks import FLOATS, check_placement
 from ._epilogue import FP8, Optional, activated, epilogue_of, finishing, random_extras, result_dtype
 from ._launches import is_row_major, launch
+from ._matrices import product_sizes, random_matrix
 
 
 def _layout(x: torch.Tensor) -> str:
@@ -19,15 +20,12 @@ def _layout(x: torch.Tensor) -> str:
 def _shape(
     a: torch.Tensor, b: torch.Tensor, bias: Optional, *, activation: str | None, tf32: bool, **others: Any
 ) -> dict[str, Any]:
-    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
-        raise ValueError(f"matmul needs an M x K and a K x N matrix, not {tuple(a.shape)} and {tuple(b.shape)}")
+    sizes = product_sizes("matmul", a, b)
     if a.dtype != b.dtype or a.dtype not in (*FLOATS, FP8, torch.int8):
         kinds = "float16, bfloat16, float32, float8_e4m3fn or int8"
         raise TypeError(f"matmul takes two matrices of one dtype, {kinds}; not {a.dtype} and {b.dtype}")
     return {
-        "M": a.shape[0],
-        "N": b.shape[1],
-        "K": a.shape[1],
+        **sizes,
         "a_layout": _layout(a),
         "b_layout": "col" if is_row_major(b, 1) else _layout(b),  # a single element is both
         "epilogue": epilogue_of(a, b.shape[1], bias, activation, (others["scale_a"], others["scale_b"])),
@@ -35,22 +33,11 @@ def _shape(
     }
 
 
-def _operand(rows: int, cols: int, layout: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if layout not in ("row", "col", "strided"):
-        raise ValueError(f"a layout is row, col or strided, not {layout!r}")
-    sizes = {"row": (rows, cols), "col": (cols, rows), "strided": (rows, 2 * cols)}[layout]
-    if dtype == torch.int8:
-        whole = torch.randint(-128, 128, sizes, dtype=dtype, device=device)
-    else:
-        whole = torch.randn(sizes, dtype=torch.float16 if dtype == FP8 else dtype, device=device).to(dtype)
-    return whole if layout == "row" else whole.T if layout == "col" else whole[:, ::2]
-
-
 def _inputs(
     M: int, N: int, K: int, dtype: torch.dtype, device: torch.device,
     a_layout: str = "row", b_layout: str = "col", epilogue: str = "none", tf32: bool = False,
 ) -> dict[str, Any]:  # fmt: skip
-    a, b = _operand(M, K, a_layout, dtype, device), _operand(K, N, b_layout, dtype, device)
+    a, b = random_matrix(M, K, a_layout, dtype, device), random_matrix(K, N, b_layout, dtype, device)
     return {"a": a, "b": b, "tf32": tf32, **random_extras(epilogue, M, N, dtype, device)}
 
 

@@ -32,7 +32,7 @@ def test_a_config_compiles_for_sm_90a_and_run_time_options_share_it(monkeypatch)
         return met
 
     names = binaries((256, 512, 512), {})
-    assert binaries((255, 509, 507), {"RASTER": "along_n", "SWIZZLE": 2}) == names
+    assert binaries((255, 509, 507), {"RASTER": "along_n", "SWIZZLE": 2, "PREFETCH": 512}) == names
     (binary,) = binaries((256, 512, 512), {}, names).values()
     assert (binary.reason, binary.spills) == (None, 0) and 200_000 < binary.shared_bytes <= H100.shared_bytes
 
@@ -41,10 +41,10 @@ def test_the_study_needs_few_binaries_and_the_default_serves_any_shape():
     builds = set()
     for request in study_jobs(TEMPLATE.shapes, "sm_90")[0].requests:
         domain = RuleDomain(TEMPLATE.space, facts_of(request.shape, "bfloat16", H100))
-        own = {tuple(row[:8]) for row in domain.candidates(10_000, np.random.default_rng(0))[0].tolist()}
+        own = {tuple(row[:9]) for row in domain.candidates(10_000, np.random.default_rng(0))[0].tolist()}
         assert len(own) >= 3
         builds |= own
-    assert len(builds) <= 42  # three rounds of 14 compilers
+    assert len(builds) <= 28  # two rounds of 14 compilers
     for sizes in np.random.default_rng(0).choice([0, 1, 7, 64, 129, 256, 640, 5000, 100_000], (200, 3)).tolist():
         assert serves(TEMPLATE.space, DEFAULT, "float16", H100, dict(zip("MNK", sizes, strict=True)))
 

@@ -66,7 +66,7 @@ def simulate(make, problems, compile_s, latency=latency, binary_of=binary_of):
 def test_a_few_binaries_meet_every_task_and_option_and_the_search_ends_by_itself():
     trials, seconds = simulate(lambda clock: Rationed(PROBLEMS, 0, clock), PROBLEMS, 55)
     binaries = {trial.measurement.binary for trial in trials}
-    assert seconds < 240 and 28 <= len(binaries) <= 56  # of 192
+    assert seconds < 300 and 42 <= len(binaries) <= 72  # of 192
     assert len({(trial.task, key_of(trial.config)) for trial in trials}) == len(trials) == len(binaries) * 3 * 4
     for problem in PROBLEMS:
         assert min(trial.measurement.latency_us for trial in trials if trial.task == problem.task) < 1.1

@@ -17,7 +17,7 @@ from tuner.search.sampler.surrogate import Surrogate
 
 _SLOW_S = 15.0  # of the median compile; up to this, trying few configs and stopping early ends sooner
 # With no budget, no compile starts that would end later than this, once there are enough binaries to choose from.
-_HORIZON_S, _MIN_BINARIES = 220.0, 14
+_HORIZON_S, _MIN_BINARIES = 280.0, 14
 _OVERDUE = 1.25  # times the median compile; the finals do not wait for a slower one
 _OPTIONS = 64  # of one binary on one task; more are sampled
 _SAMPLE = 500  # of a task's untried configs, among which the next binaries are chosen
