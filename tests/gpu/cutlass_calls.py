@@ -22,7 +22,7 @@ few_split = few_rows | {"SCHEDULER": "split_k", "SPLIT_K": 2}
 for rows, config in [
     (512, default),
     (768, wide | {"SCHEDULER": "stream_k"}),
-    (256, wide | {"SCHEDULER": "split_k", "SPLIT_K": 2, "TILE_N": 128, "PREFETCH": 1024}),
+    (256, wide | {"SCHEDULER": "split_k", "SPLIT_K": 2, "TILE_N": 128, "PREFETCH": 512}),
     (90, few_rows),
 ]:
     x = random(rows, 4096)
