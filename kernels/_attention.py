@@ -71,7 +71,8 @@ def attend(
         values = _load(v, v_strides, batch, head, start, SKV, D, BLOCK_D, BLOCK_N)
         total = tl.dot(shares.to(values.dtype), values, total * shrink[:, None], input_precision="ieee")
 
-    weight = tl.where(weight == 0, 1.0, weight)
+    # A row that sees no key has met some values with a share of 0, which makes NaN of an infinite one.
+    total, weight = tl.where((weight == 0)[:, None], 0.0, total), tl.where(weight == 0, 1.0, weight)
     base = (tl.program_id(1).to(tl.int64) * B * HKV + pair) * SHARED * SQ
     mean = (total * (1 / weight)[:, None]).to(out.dtype.element_ty)
     tl.store(out + (base + lines)[:, None] * D + cols, mean, (lines >= 0)[:, None] & (cols < D))

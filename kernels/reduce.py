@@ -134,8 +134,8 @@ def _default(M: int, N: int, K: int, gpu: Any) -> dict[str, Any]:
         config = split_tile(M, N, gpu.sms, 1024)
     else:
         rows = min(power_of_2(K), 64)
-        splits = min(power_of_2(4 * gpu.sms // max(M * K // rows, 1)), power_of_2(N // 256), 1024)
         block = max(min(power_of_2(N), 1024 // rows), 16)
+        splits = min(power_of_2(4 * gpu.sms // max(M * K // rows, 1)), power_of_2(N // max(256, 2 * block)), 1024)
         warps = max(rows * block // 256, 1)
         config = {"ROWS": rows, "BLOCK": block, "SPLITS": splits, "STREAM": False, "num_warps": warps}
     if N >= 2**30:

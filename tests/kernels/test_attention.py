@@ -46,6 +46,13 @@ def test_the_kernel_and_its_reference_follow_the_definition(sizes, causal, scale
     close(attention.template.reference(*arguments), by_the_book(*arguments))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinity
+def test_a_query_that_sees_no_key_gives_zeros_whatever_the_values():
+    q, k, v = tensors(1, 1, 1, 128, 8, 16)
+    v[0, 0, 7] = torch.inf
+    assert torch.equal(attention(q, k, v, True)[0, 0, :120], torch.zeros(120, 16))
+
+
 def test_views_need_no_copy_or_other_config():
     q, k, v = tensors(2, 2, 1, 5, 40, 8)
     for view in (misaligned, strided, lambda x: x.transpose(1, 2).contiguous().transpose(1, 2)):

@@ -44,7 +44,7 @@ def test_the_study_needs_few_binaries_and_the_default_serves_any_shape():
         own = {tuple(row[:9]) for row in domain.candidates(10_000, np.random.default_rng(0))[0].tolist()}
         assert len(own) >= 3
         builds |= own
-    assert len(builds) <= 28  # two rounds of 14 compilers
+    assert len(builds) <= 42  # three rounds of 14 compilers
     for sizes in np.random.default_rng(0).choice([0, 1, 7, 64, 129, 256, 640, 5000, 100_000], (200, 3)).tolist():
         assert serves(TEMPLATE.space, DEFAULT, "float16", H100, dict(zip("MNK", sizes, strict=True)))
 

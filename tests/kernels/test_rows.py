@@ -1,5 +1,7 @@
 """The memory-bound kernels on the interpreter: every algorithm against torch, on input that random data never holds."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -262,3 +264,12 @@ def test_the_default_obeys_the_rules_on_every_card(kernel, data):
         for dtype in ("bfloat16", "float32"):
             config = template.default_for(shape, getattr(torch, dtype), gpu)
             assert serves(template.space, config, dtype, gpu, shape), (gpu.name, shape, config)
+
+
+@pytest.mark.parametrize("K", [1, 2, 3, 5, 33, 4096])
+def test_reduce_keeps_the_card_busy_on_tall_shapes(K):
+    card = Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448)  # which has shipped configs, tuned for squarer shapes
+    for M, N in product([1, 7, 300], [3**power for power in range(18)]):
+        config = reduce.choose({"M": M, "N": N, "K": K, "op": "max"}, torch.bfloat16, card)
+        threads = M * K / config["ROWS"] * config["SPLITS"] * config["num_warps"] * 32
+        assert N < 10**6 or threads >= 32 * card.sms

@@ -140,7 +140,13 @@ def test_calls_that_differ_in_anything_that_shape_may_read_are_told_apart():
 
 @pytest.mark.parametrize(
     ("read", "runs"),
-    [(len, 2), (lambda x: x.stride(0), 5), (lambda x: x.data_ptr() % 16, 5), (lambda x: int(x[0]), 8)],
+    [
+        (len, 2),
+        (lambda x: x.stride(0), 5),
+        (lambda x: x.data_ptr() % 16, 5),
+        (lambda x: int(x[0]), 8),
+        (lambda x: hasattr(x, "__cuda_array_interface__"), 8),
+    ],
 )
 def test_shape_is_skipped_only_where_what_it_reads_is_known_to_be_the_same(read, runs):
     shapes = []
@@ -157,6 +163,9 @@ def test_shape_is_skipped_only_where_what_it_reads_is_known_to_be_the_same(read,
 
     x = torch.arange(8.0)
     tensors = [x[:4], x[:3], x[1:5], x[::2]] * 2
+    with torch._C.DisableTorchFunction():
+        assert [kernel(tensor) for tensor in tensors] == [read(tensor) for tensor in tensors]
+    shapes.clear()
     assert [kernel(tensor) for tensor in tensors] == [read(tensor) for tensor in tensors]
     assert len(shapes) == runs
 

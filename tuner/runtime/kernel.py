@@ -64,12 +64,12 @@ class Kernel:
 
             return call(self.handle, args, kwargs, config)
         # Each line here costs every call, so one that is like an earlier one skips even `shape`.
-        facts = [config_dir_mark() if config is None else repr(config)]
+        facts: list[Any] = [laid_out := self._laid_out, config_dir_mark() if config is None else repr(config)]
         value: Any
         for value in (*kwargs, *args, *kwargs.values()) if kwargs else args:
             if type(value) in _TENSORS:
                 try:
-                    layout = self._laid_out and (value.stride(), value.data_ptr() % 256)
+                    layout = laid_out and (value.stride(), value.data_ptr() % 256)
                     facts += value.shape, value.dtype, value.get_device(), layout
                 except RuntimeError:  # it is sparse or nested
                     break
@@ -92,11 +92,14 @@ class Kernel:
         return self._config(args, kwargs, None).copy()
 
     def _learn(self, key: _Key, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given) -> Config:
-        """A new call's config, which is remembered if the key holds all that `shape` read."""
-        if self._opaque:
+        """A new call's config, which is remembered if the key holds all that `shape` read.
+
+        A key starts with whether it holds layouts.
+        """
+        if self._opaque or not torch._C._is_torch_function_enabled():  # then nothing can be watched
             return self._config(args, kwargs, given)
         config = self._config(args, kwargs, given, watch := Watch())
-        if watch.reads > (Reads.LAYOUTS if self._laid_out else Reads.SIZES):
+        if watch.reads > (Reads.LAYOUTS if key[0] else Reads.SIZES):
             self._laid_out, self._opaque = True, watch.reads is Reads.MORE
             return config
         return _remember(self._by_call, key, config)

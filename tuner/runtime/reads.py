@@ -23,6 +23,6 @@ class Watch(TorchFunctionMode):
     reads = Reads.SIZES
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        self.reads = max(self.reads, _KNOWN.get(func.__self__.__name__ if name == "__get__" else name, Reads.MORE))
+        read = func.__self__ if getattr(func, "__name__", "") == "__get__" else func  # a property, or a function
+        self.reads = max(self.reads, _KNOWN.get(getattr(read, "__name__", ""), Reads.MORE))
         return func(*args, **(kwargs or {}))
