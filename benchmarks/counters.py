@@ -1,6 +1,7 @@
 """Reads the card's counters, by Nsight Compute, for built-in kernels and their rivals. It shows what bounds each.
 
 A case is a kernel and some of the dimensions of its tuned shapes, such as `reduce:M=64` or `matmul:M=3000,K=8960`.
+A plain copy is not a kernel, so it has no row.
 """
 
 import argparse

@@ -62,10 +62,6 @@ def inductor() -> Linear:
 
 
 def helion() -> Linear:
-    from torch._inductor.runtime import triton_compat
-
-    # Helion imports this name, which torch 2.11 lacks.
-    vars(triton_compat).setdefault("IntelGPUError", type("IntelGPUError", (Exception,), {}))
     from helion_matmul import product
 
     return lambda a, w: product(a, w.T)
@@ -91,6 +87,12 @@ def main(name: str, shapes: list[list[int]]) -> None:
         speeds.append(median(cublas) / median(theirs))
     print(json.dumps({"tuned_at": tuned_at, "speeds": speeds, "gpu": torch.cuda.get_device_name()}))
 
+
+# Helion imports this name, which torch 2.11 lacks. So do the processes that it spawns, which import this file first.
+if sys.argv[1:2] == ["helion"]:
+    from torch._inductor.runtime import triton_compat
+
+    vars(triton_compat).setdefault("IntelGPUError", type("IntelGPUError", (Exception,), {}))
 
 if __name__ == "__main__":
     main(sys.argv[1], json.loads(sys.argv[2]))
