@@ -14,7 +14,7 @@ def test_a_note_goes_above_the_live_display_and_is_not_erased_with_it(monkeypatc
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     monkeypatch.setattr(progress, "_REDRAW_S", 0)
-    with progress.Progress("kernels", 0, shared=True) as shown:
+    with progress.Progress("kernels", 0) as shown:
         shown.tick([])
         note("3 rejected")
     before, after = terminal.getvalue().split("3 rejected")

@@ -116,7 +116,7 @@ def test_a_mistake_in_one_of_two_kernels_is_told_at_once(cli, tmp_path):
     (tmp_path / "s.toml").write_text(f'[[kernels]]\ntarget = "bad.py:plain"\n[[kernels]]\ntarget = "{PLAIN}:plain"')
     done = cli("search", "s.toml", "--gpu", "cpu", "--trials", 2, code=2)
     assert "warning: giving up plain" in done.stderr and done.stderr.count("no attribute 'nope'") == 2
-    assert "BLOCK" in done.stdout  # the other's winner
+    assert done.stdout.count("plain on cpu-interpreter") == 1 and "A=0 B=0" in done.stdout  # the other's winner
 
 
 def test_check(cli, tmp_path):
