@@ -1,6 +1,5 @@
 """One run of the program that libraries.py or inductor.py measures, a stage at a time."""
 
-import fcntl
 import json
 import multiprocessing
 import os
@@ -28,7 +27,7 @@ def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool,
     every = steps(on_card)
     going, report, results = {name: every[name] for name in list(every)[part[0] :: part[1]]}, {}, {}
     timings: dict[tuple[str, str], list[float]] = {}
-    waits = _take_turns(out.with_name("card.lock")) if on_card and graphs else []
+    waits = _take_turns(out.with_name("card")) if on_card and graphs else []
 
     def stage(work: Callable[[str], None]) -> None:
         before = len(going)
@@ -93,16 +92,17 @@ def _on_the_card(step: Callable) -> float:
     return 1e3 * median(start.elapsed_time(end) for start, end in pairs)
 
 
-def _take_turns(lock: Path) -> list[float]:
+def _take_turns(folder: Path) -> list[float]:
     """Inductor picks bad configs if it times them beside another process. Returns the list of seconds waited."""
     from torch._inductor.runtime.benchmarking import benchmarker
+
+    from tuner.core.files import locked
 
     benchmark, waits = benchmarker.benchmark, []
 
     def alone(*args, **kwargs):
-        with lock.open("a") as file:
-            start = time.perf_counter()
-            fcntl.flock(file, fcntl.LOCK_EX)
+        start = time.perf_counter()
+        with locked(folder):
             waits.append(time.perf_counter() - start)
             return benchmark(*args, **kwargs)
 

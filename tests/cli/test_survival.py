@@ -14,7 +14,7 @@ from tuner.search.journal import Journal
 
 PLAIN = f"{Path(__file__).parents[1]}/templates/plain.py:plain"
 SEARCH = ["search", PLAIN, "--gpu", "cpu", "--sampler", "random", "--json"]
-KILLS = int(os.environ.get("KILLS", 2))  # each costs an import of torch
+KILLS = int(os.environ.get("KILLS", 3))  # each costs an import of torch
 
 
 def start(store, trials=100_000, **options):

@@ -15,7 +15,6 @@ from tuner.bench.loading import load
 from tuner.bench.meta_inputs import shaped_inputs
 from tuner.core.domain import RuleDomain
 from tuner.core.gpu import Gpu
-from tuner.core.source_hash import cuda_files_of
 from tuner.core.space import facts_of
 from tuner.core.task import Task, text_of
 from tuner.workload.kernel_target import builtin_kernels
@@ -73,7 +72,7 @@ def compile_for(gpu):
 
 
 targets = {name: builtin_kernels()[name] for name in sys.argv[1:] or builtin_kernels()}
-targets = {name: target for name, target in targets.items() if not cuda_files_of(load(target).template.function)}
+targets = {name: target for name, target in targets.items() if not load(target).template.reach.cuda_files}
 PICKS = {
     gpu: {name: picks(load(target).template, list(tasks_of(target, gpu)), gpu) for name, target in targets.items()}
     for gpu in CARDS

@@ -18,7 +18,7 @@ from tuner.core.domain import RuleDomain
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError, choices
 from tuner.core.result import Origin
-from tuner.core.source_hash import cuda_files_of, source_hash
+from tuner.core.source_hash import source_hash
 from tuner.core.space import facts_of
 from tuner.core.task import Config, Shape, Task, text_of
 from tuner.core.template import Template, call_with
@@ -36,7 +36,7 @@ class Describer:
     def describe(self, target: str, to_run: bool = True) -> Description:
         """Only a template that is `to_run` needs its compiler, whose version then counts in its `harness`."""
         template, on_card = load(target).template, bool(self._gpu.capability)
-        toolchain = toolchain_of(cuda_files_of(template.function), self._gpu) if to_run else ()
+        toolchain = toolchain_of(template.reach.cuda_files, self._gpu) if to_run else ()
         origin = Origin(
             template=template.identity,
             file=str(template.file),

@@ -16,7 +16,7 @@ from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from importlib.util import resolve_name
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.core.cuda_files import CudaFiles
 
@@ -25,18 +25,21 @@ _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 _UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
 
 
+class Reach(NamedTuple):
+    hash: str
+    cuda_files: list[CudaFiles]
+
+
 def source_hash(*roots: object) -> str:
+    return reach_of(*roots).hash
+
+
+def reach_of(*roots: object) -> Reach:
+    """The hash of the code that these reach, and the CUDA C++ among it."""
     walk = _Walk()
     for root in roots:
         walk.value(root, root=True)
-    return hashlib.sha256("\n".join(walk.parts).encode()).hexdigest()[:16]
-
-
-def cuda_files_of(function: object) -> list[CudaFiles]:
-    """The CUDA C++ that a function reaches."""
-    walk = _Walk()
-    walk.value(function, root=True)
-    return walk.cuda_files
+    return Reach(hashlib.sha256("\n".join(walk.parts).encode()).hexdigest()[:16], walk.cuda_files)
 
 
 class _Walk:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tuner.core.errors import TunerError, choices
 from tuner.core.gpu import Gpu
-from tuner.core.source_hash import source_hash
+from tuner.core.source_hash import Reach, reach_of, source_hash
 from tuner.core.space import Space, check_value
 from tuner.core.task import Config, Shape
 
@@ -53,8 +53,12 @@ class Template:
         return f"{module_name(self.file)[1] if module == '__main__' else module}:{self.name}"
 
     @cached_property
+    def reach(self) -> Reach:
+        return reach_of(self.function)
+
+    @cached_property
     def source(self) -> str:
-        return source_hash(self.function)
+        return self.reach.hash
 
     @cached_property
     def harness(self) -> str:

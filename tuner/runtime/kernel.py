@@ -52,7 +52,7 @@ class Kernel:
         self._entries: dict[tuple[Gpu, str | None], list[Entry]] = {}
         self._by_shape: dict[_Key, Config] = {}
         self._by_call: dict[_Key, Config] = {}
-        self._laid_out = self._opaque = False  # whether `shape` has ever read a layout, and whether even more
+        self._reads = Reads.SIZES  # the most that `shape` has ever read
         # What names it in a compiled graph: the same in each run of a program, so that the graph stays cached.
         self._made[template.name] += 1
         self.handle = f"{template.name}#{self._made[template.name]}"
@@ -64,12 +64,12 @@ class Kernel:
 
             return call(self.handle, args, kwargs, config)
         # Each line here costs every call, so one that is like an earlier one skips even `shape`.
-        facts: list[Any] = [laid_out := self._laid_out, config_dir_mark() if config is None else repr(config)]
+        facts: list[Any] = [beyond_sizes := self._reads, config_dir_mark() if config is None else repr(config)]
         value: Any
         for value in (*kwargs, *args, *kwargs.values()) if kwargs else args:
             if type(value) in _TENSORS:
                 try:
-                    layout = laid_out and (value.stride(), value.data_ptr() % 256)
+                    layout = beyond_sizes and (value.stride(), value.data_ptr() % 256)
                     facts += value.shape, value.dtype, value.get_device(), layout
                 except RuntimeError:  # it is sparse or nested
                     break
@@ -94,13 +94,13 @@ class Kernel:
     def _learn(self, key: _Key, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given) -> Config:
         """A new call's config, which is remembered if the key holds all that `shape` read.
 
-        A key starts with whether it holds layouts.
+        A key starts with the `Reads` that it was made for.
         """
-        if self._opaque or not torch._C._is_torch_function_enabled():  # then nothing can be watched
+        if key[0] is Reads.MORE or not torch._C._is_torch_function_enabled():  # without it, `Watch` sees nothing
             return self._config(args, kwargs, given)
         config = self._config(args, kwargs, given, watch := Watch())
-        if watch.reads > (Reads.LAYOUTS if key[0] else Reads.SIZES):
-            self._laid_out, self._opaque = True, watch.reads is Reads.MORE
+        if watch.reads > key[0]:
+            self._reads = watch.reads
             return config
         return _remember(self._by_call, key, config)
 

@@ -29,7 +29,7 @@ def binary_of(config):
     return "{a}-{b}-{c}".format(**config)
 
 
-def simulate(make, problems, compile_s, latency=latency, binary_of=binary_of):
+def simulate(make, problems, compile_s):
     """As the loop and a local bench would. Returns the trials, and when the last task settled."""
     now, rng, numbers = 0.0, np.random.default_rng(0), count()
     strategy, quota = make(lambda: now), dict.fromkeys(problem.task for problem in problems)
@@ -43,9 +43,6 @@ def simulate(make, problems, compile_s, latency=latency, binary_of=binary_of):
         found = Measurement("ok", latency_us=latency(task, config), binary=binary, compile_s=built[binary][1])
         heapq.heappush(waiting, (max(now, built[binary][0]), next(numbers), Trial(task, config, found)))
 
-    for problem in filter(lambda problem: problem.default, problems):
-        strategy.expect(problem.task, problem.default)
-        submit(problem.task, problem.default)
     while quota:
         compiling = sum(ready > now for ready, _ in built.values())
         batch = strategy.ask(quota, Room(48, max(0, WORKERS + SPARE - compiling)))
