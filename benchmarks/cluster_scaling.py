@@ -21,11 +21,11 @@ from cold_start import empty_caches
 from loopback_cluster import LoopbackCluster
 from simulated_node import VARIABLE, Machine, SimulatedNode, replay_of
 
-from tuner.cli.tuning import Tuning
+from tuner.api.tune import Tuning
 from tuner.cluster.dask_hosts import DaskHosts
-from tuner.cluster.fleet import Fleet
-from tuner.core.landscape import read_landscape, write_landscape
+from tuner.cluster.manager import ClusterManager
 from tuner.core.task import Task
+from tuner.formats.landscape import read_landscape, write_landscape
 from tuner.search.loop import Budget
 from tuner.workload.plan import Job
 
@@ -43,16 +43,16 @@ def search(options: argparse.Namespace, landscape: str, workers: int) -> tuple[f
             machine = Machine(landscape, [(first.gpu, factor)], options.cores, run_time=options.run_time)
             cluster.add_worker("--no-nanny", **{VARIABLE: json.dumps(asdict(machine))})
         cluster.wait_for(workers)
-        with Fleet(
+        with ClusterManager(
             DaskHosts(cluster.address, SimulatedNode), "auto", lambda text: print(text, file=sys.stderr)
         ) as fleet:
             (card,), job = fleet.kinds(), Job(f"replay:{first.kernel}")
             started, cpu_s = time.monotonic(), time.process_time()
-            (crew,) = fleet.crews({card: 10.0}, options.seed, [job.target])
+            (group,) = fleet.groups({card: 10.0}, options.seed, [job.target])
             tuning = Tuning("exhaustive" if options.exhaustive else "surrogate", options.seed, started)
             with redirect_stdout(io.StringIO()) as printed:
-                tuning.run({crew: [job]}, Budget(options.trials, None, options.exhaustive), as_json=True)
-            seconds, cpu_s, usage = time.monotonic() - started, time.process_time() - cpu_s, crew.usage()
+                tuning.run({group: [job]}, Budget(options.trials, None, options.exhaustive), as_json=True)
+            seconds, cpu_s, usage = time.monotonic() - started, time.process_time() - cpu_s, group.usage()
     results, shares = json.loads(printed.getvalue())["results"], []
     for result in results:
         task = Task(result["kernel"], result["gpu"], result["dtype"], result["shape"])

@@ -25,7 +25,7 @@ def race(results: list[dict[str, Any]], card: Card) -> None:
     """Adds the three times to each result. The CUTLASS call must also give the same bits from a CUDA graph."""
     import torch
 
-    from tuner.bench.stopwatch import Stopwatch
+    from tuner.bench.timing.stopwatch import Stopwatch
     from tuner.kernels import cutlass_matmul, matmul
 
     torch.cuda.set_device(card.index)

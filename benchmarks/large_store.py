@@ -21,7 +21,7 @@ from tuner.core.result import Origin, Rejection, Result
 from tuner.core.task import Task
 from tuner.search.journal import Journal
 from tuner.tracking.address import Address
-from tuner.tracking.courier import OFFLINE
+from tuner.tracking.mlflow_proxy import OFFLINE
 from tuner.tracking.run import Run
 
 KERNELS, GPUS = 5, ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB")

@@ -17,9 +17,9 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from tuner.bench.cards import Card, choose_card
-from tuner.core.config_file import read_config_file
 from tuner.core.errors import TunerError, summary
 from tuner.core.task import text_of
+from tuner.formats.config_file import read_config_file
 from tuner.workload.kernel_target import builtin_kernels
 
 Row = dict[str, Any]
@@ -55,7 +55,7 @@ def entrants(row: Row, card: Card) -> dict[str, Any]:
     """Our call and each rival's, all run once. A rival that cannot run this shape is left out."""
     import torch
 
-    from tuner.bench.loading import load
+    from tuner.bench.workers.loading import load
     from tuner.gate.tree import tensors_in
 
     template, on_card = load(builtin_kernels()[row["kernel"]]).template, card.index is not None
@@ -97,7 +97,7 @@ def race_all(rows: list[Row], card: Card) -> None:
         import torch
         import torch._inductor.compile_fx  # while they work
 
-        from tuner.bench.stopwatch import Stopwatch
+        from tuner.bench.timing.stopwatch import Stopwatch
     if card.index is not None:
         torch.cuda.set_device(card.index)
     stopwatch = Stopwatch(card, timeout_s=60)

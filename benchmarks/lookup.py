@@ -10,7 +10,7 @@ import torch
 
 os.environ["TRITON_INTERPRET"] = "1"
 
-from tuner.bench.loading import load
+from tuner.bench.workers.loading import load
 from tuner.runtime.kernel import Kernel
 from tuner.workload.study import study_jobs
 from tuner.workload.targets import builtin_kernels

@@ -13,7 +13,7 @@ from cold_start import empty_caches, tuner
 
 from tuner.bench.cards import choose_card
 from tuner.bench.local import LocalBench
-from tuner.bench.workshop import Workshop
+from tuner.bench.pool import WorkerPool
 from tuner.core.task import Task, key_of, text_of
 
 TARGET = "tuner.kernels.matmul:matmul"
@@ -36,8 +36,8 @@ def race(gpu: str, runs: list[dict[str, Any]]) -> None:
     by_task: dict[Task, list[dict[str, Any]]] = {}
     for result in (result for run in runs for result in run["results"]):
         by_task.setdefault(task_of(result), []).append(result)
-    with Workshop(choose_card(gpu)) as shop:
-        bench = LocalBench(shop, shop.ask("describe", TARGET))
+    with WorkerPool(choose_card(gpu)) as pool:
+        bench = LocalBench(pool, pool.ask("describe", TARGET))
         fields = {task: {key_of(r["config"]): r["config"] for r in results} for task, results in by_task.items()}
         races = {task: bench.race(task, list(field.values()), ROUNDS, True) for task, field in fields.items()}
         for task, results in by_task.items():

@@ -75,7 +75,7 @@ def main(name: str, shapes: list[list[int]]) -> None:
     tuned_at = time.time()
 
     from tuner.bench.cards import choose_card
-    from tuner.bench.stopwatch import Stopwatch
+    from tuner.bench.timing.stopwatch import Stopwatch
 
     stopwatch, speeds = Stopwatch(choose_card("auto"), timeout_s=60), []
     for (a, w), out in zip(operands, outputs, strict=True):

@@ -15,12 +15,12 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
 import tuner
-from tuner.capture.pins import save_pin
+from tuner.capture.pin.files import save_pin
 from tuner.capture.triton_sites import AutotunedSite, PlainSite
-from tuner.core.capture_file import CAPTURED
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import Origin, Result
 from tuner.core.task import Task
+from tuner.formats.capture import CAPTURED
 
 _CALLS = 2000
 

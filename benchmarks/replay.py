@@ -13,7 +13,7 @@ from simulated_card import simulate
 
 from tuner.bench.interface import Problem
 from tuner.bench.replay import ReplayBench
-from tuner.core.landscape import read_landscape
+from tuner.formats.landscape import read_landscape
 from tuner.search.loop import Budget, Listener, Search
 from tuner.search.sampler.registry import SAMPLERS, make_strategy
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.bench.replay import ReplayBench
-from tuner.core.landscape import read_landscape
 from tuner.core.measurement import Trial
+from tuner.formats.landscape import read_landscape
 from tuner.search.loop import Budget, Listener, Search
 from tuner.search.sampler.registry import make_strategy
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tuner.bench.interface import Problem, Room
+from tuner.bench.interface import Capacity, Problem
 from tuner.bench.replay import ReplayBench
 from tuner.core.measurement import Trial
 from tuner.core.task import Key, Task, key_of
@@ -44,7 +44,7 @@ def simulate(bench: ReplayBench, problems: Sequence[Problem], strategy: Strategy
     while quota:
         clock = time.process_time()
         compiling = sum(ready > now for ready in compiled_at.values())
-        batch = strategy.ask(quota, Room(QUEUE - len(waiting), max(0, WORKERS - compiling)))
+        batch = strategy.ask(quota, Capacity(QUEUE - len(waiting), max(0, WORKERS - compiling)))
         longest = max(longest, spent := time.process_time() - clock)
         now += spent
         if not batch and not waiting:

@@ -19,17 +19,17 @@ from tuner.backends.binary import Binary
 from tuner.bench.cards import Card
 from tuner.bench.description import Description
 from tuner.bench.interface import Race
+from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import Workload
 from tuner.bench.replay import ReplayBench
-from tuner.bench.workshop import Workshop
 from tuner.cluster.node import Node
-from tuner.cluster.orders import Setup
+from tuner.cluster.protocol import Setup
 from tuner.core.gpu import Gpu
-from tuner.core.landscape import read_landscape
 from tuner.core.measurement import Measurement
 from tuner.core.result import Origin
 from tuner.core.space import Space
 from tuner.core.task import Config, Task, text_of
+from tuner.formats.landscape import read_landscape
 from tuner.workload.plan import Job
 
 VARIABLE = "SIMULATED_MACHINE"  # a `Machine` as JSON
@@ -114,7 +114,7 @@ class Player:
         return [latency_us * factor * random.lognormvariate(0, self.machine.noise) for _ in range(count) if latency_us]
 
 
-class SimulatedWorkshop(Workshop):
+class SimulatedWorkshop(WorkerPool):
     def __init__(self, node: "type[SimulatedNode]", card: Card, *args: Any, **_: Any) -> None:
         self._node = node
         no_process = SimpleNamespace(take=lambda interpret: SimpleNamespace(close=lambda: None))
@@ -141,10 +141,10 @@ class SimulatedNode(Node):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.workshop = partial(SimulatedWorkshop, type(self))
+        self.pool = partial(SimulatedWorkshop, type(self))
 
     def load(self, job: Job) -> Workload:
-        description, gpu = self._shops[0].ask("describe", job.target), self._shops[0].card.gpu
+        description, gpu = self._pools[0].ask("describe", job.target), self._pools[0].card.gpu
         wanted, problems = (description.name, gpu.name), replay_of(self.machine().landscape).problems
         problems = [problem for problem in problems if (problem.task.kernel, problem.task.gpu) == wanted]
         return Workload(description, [problem.task for problem in problems], problems)

@@ -8,8 +8,8 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.core.landscape import read_landscape
-from tuner.export.sections import Section, landscape_sections
+from tuner.analysis.report import Section, landscape_sections
+from tuner.formats.landscape import read_landscape
 from tuner.tracking.run import result_from_json
 
 

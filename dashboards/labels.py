@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tuner.core.task import Task, text_of
-from tuner.export.wording import common_values
+from tuner.core.text import common_values
 
 
 class Labels:

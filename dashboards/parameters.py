@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tuner.analysis.report import Section
 from tuner.core.task import Value
-from tuner.export.sections import Section
-from tuner.export.wording import value_text
+from tuner.core.text import value_text
 
 from .labels import Labels
 

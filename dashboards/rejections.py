@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from tuner.analysis.report import Section, spread
 from tuner.core.result import Rejection
 from tuner.core.task import text_of
-from tuner.export.sections import Section, spread
 from tuner.search.culprits import shared_values
 
 from .labels import Labels

@@ -7,8 +7,8 @@ from jinja2 import Environment, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 import tuner
-from tuner.export.sections import Section
-from tuner.export.wording import ratio_text, time_text, value_text
+from tuner.analysis.report import Section
+from tuner.core.text import ratio_text, time_text, value_text
 
 from .labels import Labels
 from .parameters import parameter_data

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
+from tuner.analysis.report import Section
 from tuner.core.measurement import Trial
 from tuner.core.result import Result
 from tuner.core.task import text_of
-from tuner.export.sections import Section
 
 from .labels import Labels
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from tuner.export.sections import Section
-from tuner.export.wording import ratio_text
+from tuner.analysis.report import Section
+from tuner.core.text import ratio_text
 
 from .shapes import ceilings
 

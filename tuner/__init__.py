@@ -8,7 +8,7 @@ from tuner.core.errors import NoValidConfig, TunerError
 
 if TYPE_CHECKING:
     from tuner.backends.cuda import CudaSource
-    from tuner.capture.pinning import pin
+    from tuner.capture.pin.pinning import pin
     from tuner.runtime.device import gpu_of
     from tuner.runtime.kernel import template
 
@@ -19,7 +19,7 @@ __all__ = ["CudaSource", "NoValidConfig", "TunerError", "gpu_of", "pin", "templa
 _LAZY = {
     "CudaSource": "tuner.backends.cuda",
     "gpu_of": "tuner.runtime.device",
-    "pin": "tuner.capture.pinning",
+    "pin": "tuner.capture.pin.pinning",
     "template": "tuner.runtime.kernel",
 }
 

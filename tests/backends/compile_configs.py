@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 
 from tuner.bench.cards import Card
-from tuner.bench.compiler import Compiler
+from tuner.bench.workers.compiler import Compiler
 from tuner.core.gpu import Gpu
 from tuner.core.task import Task
 

@@ -20,8 +20,8 @@ from tuner.backends.binary import CudaError
 from tuner.backends.constants import definitions
 from tuner.backends.nvcc import LIBRARY
 from tuner.backends.toolchain import Tool
-from tuner.bench.loading import load
-from tuner.cluster.shipping import pack
+from tuner.bench.workers.loading import load
+from tuner.cluster.upload import pack
 from tuner.core.gpu import Gpu
 from tuner.core.source_hash import source_hash
 

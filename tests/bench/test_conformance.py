@@ -7,11 +7,11 @@ from contextlib import ExitStack
 import pytest
 
 from tuner.bench.cards import choose_card
-from tuner.bench.crew import LocalCrew
+from tuner.bench.device_group import LocalDeviceGroup
+from tuner.bench.pool import WorkerPool
 from tuner.bench.replay import ReplayBench
-from tuner.bench.workshop import Workshop
 from tuner.cluster.dask_hosts import DaskHosts
-from tuner.cluster.fleet import Fleet
+from tuner.cluster.manager import ClusterManager
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Task
 from tuner.search.loop import Budget, Listener, Search
@@ -39,16 +39,16 @@ def subject(request, tmp_path_factory):
         return
     with ExitStack() as stack:
         if request.param == "local":
-            crew = LocalCrew(stack.enter_context(Workshop(choose_card("cpu"))))
+            group = LocalDeviceGroup(stack.enter_context(WorkerPool(choose_card("cpu"))))
         else:
             stack.enter_context(fenced(tmp_path_factory.mktemp("fence")))
             cluster = stack.enter_context(launcher.LoopbackCluster(os.environ))
             cluster.add_worker("--no-nanny")
             cluster.wait_for(1)
-            fleet = stack.enter_context(Fleet(DaskHosts(cluster.address), "cpu", print))
-            (crew,) = fleet.crews(dict.fromkeys(fleet.kinds(), 60.0), 0, [TARGET])
-        workload = crew.load(Job(TARGET))
-        yield crew.bench(workload.description), workload.problems
+            fleet = stack.enter_context(ClusterManager(DaskHosts(cluster.address), "cpu", print))
+            (group,) = fleet.groups(dict.fromkeys(fleet.kinds(), 60.0), 0, [TARGET])
+        workload = group.load(Job(TARGET))
+        yield group.bench(workload.description), workload.problems
 
 
 @pytest.fixture
@@ -57,8 +57,8 @@ def bench(subject):
 
 
 def test_an_idle_bench_has_room_and_names_its_regime(bench):
-    wait_until(lambda: bench.room().trials)
-    assert 0 < bench.room().new_configs <= bench.room().trials
+    wait_until(lambda: bench.capacity().trials)
+    assert 0 < bench.capacity().new_configs <= bench.capacity().trials
     assert bench.timing in ("cold", "interpreter", "replay")
 
 
@@ -92,7 +92,7 @@ def test_cancelled_trials_give_their_room_back(bench):
         future.cancel()
     wait(futures[:1])
     assert bench.trial(TASK, FAST).result().ok
-    wait_until(lambda: bench.room().trials)
+    wait_until(lambda: bench.capacity().trials)
 
 
 def test_a_doubtful_trial_is_not_trusted(bench):

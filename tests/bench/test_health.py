@@ -1,5 +1,5 @@
 from tuner.bench.cards import Card
-from tuner.bench.health import Health
+from tuner.bench.timing.health import Health
 from tuner.core.gpu import Gpu
 
 H100 = Card(Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448), 2**36, 0, "GPU-none", clock_hz=1_980_000_000)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tuner.bench import stopwatch, timer
 from tuner.bench.cards import Card
+from tuner.bench.timing import stopwatch, timer
 from tuner.core.gpu import Gpu
 
 CARD = Card(Gpu("Simulated", 90, 132, 232448), 2**30, 0, "GPU-none", l2_bytes=1024, clock_hz=10**6)

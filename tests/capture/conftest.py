@@ -12,15 +12,15 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from tuner.capture import hooks
-from tuner.capture.assembly import assembled
 from tuner.capture.boot import INDUCTOR
-from tuner.capture.ledger import read_notes
-from tuner.capture.pins import pin_folders, save_pin
-from tuner.capture.template import Captured
-from tuner.core.capture_file import DATA, read_capture, write_capture
+from tuner.capture.event_log import read_notes
+from tuner.capture.pin.files import pin_folders, save_pin
+from tuner.capture.record.assembly import assembled
+from tuner.capture.replay.template import Captured
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import Origin, Result
 from tuner.core.task import Task
+from tuner.formats.capture import DATA, read_capture, write_capture
 from tuner.gate import full
 from tuner.gate.case import Case
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tuner.capture.pinning import run_pinned
+from tuner.capture.pin.pinning import run_pinned
 from tuner.cli.main import app
 from tuner.core.errors import TunerError
 from tuner.workload.targets import read_plan

@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 
 from tuner.capture.arguments import filled
-from tuner.capture.replay import Replay
-from tuner.capture.template import Captured
-from tuner.core.capture_file import read_capture
+from tuner.capture.replay.launch import Replay
+from tuner.capture.replay.template import Captured
 from tuner.core.domain import RuleDomain
+from tuner.formats.capture import read_capture
 from tuner.gate.case import Case
 
 PROGRAMS = Path(__file__).parent / "programs"

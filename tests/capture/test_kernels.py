@@ -14,14 +14,14 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tuner.bench.cards import choose_card
-from tuner.bench.describer import Describer
 from tuner.bench.problems import load_workload
-from tuner.capture.pins import store_folder
+from tuner.bench.workers.describer import Describer
+from tuner.capture.pin.files import store_folder
 from tuner.capture.spaces import Traits, triton_space
-from tuner.cli.launches import note_disagreements
-from tuner.core.capture_file import DATA, INDEX, read_capture
+from tuner.cli.render.launches import note_disagreements
 from tuner.core.errors import TunerError
 from tuner.core.result import Rejection, Result
+from tuner.formats.capture import DATA, INDEX, read_capture
 from tuner.workload.targets import read_plan
 
 FACTOR = tl.constexpr(3)
@@ -81,8 +81,8 @@ def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench, capsys):
     kernel = triton.autotune(configs(16, 32, 64), ["n"], prune_configs_by={"early_config_prune": dividing})(scale)
     bench.capture(lambda: launch(kernel))
     describer = Describer(card := choose_card("cpu"))
-    shop = SimpleNamespace(card=card, on_card=False, ask=lambda name, *args: getattr(describer, name)(*args))
-    workload = load_workload(shop, *read_plan(str(bench.folder), "cpu", [], None, []).jobs)
+    pool = SimpleNamespace(card=card, on_card=False, ask=lambda name, *args: getattr(describer, name)(*args))
+    workload = load_workload(pool, *read_plan(str(bench.folder), "cpu", [], None, []).jobs)
     (problem,) = workload.problems
     assert problem.domain.values["BLOCK"] == (8, 16, 32)
     assert [config["BLOCK"] for config in problem.first] == [16, 32]

@@ -2,9 +2,9 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.core.config_file import read_config_file
-from tuner.core.landscape import read_landscape
 from tuner.core.measurement import Measurement, Trial
+from tuner.formats.config_file import read_config_file
+from tuner.formats.landscape import read_landscape
 from tuner.search.journal import Journal
 
 from ..tracking.samples import H100, ORIGIN, Store, failure, result, run, template_file

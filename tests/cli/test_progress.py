@@ -1,8 +1,8 @@
 import io
 import sys
 
-from tuner.cli import progress
-from tuner.cli.console import note
+from tuner.cli.render import progress
+from tuner.cli.render.console import note
 
 
 class Terminal(io.StringIO):

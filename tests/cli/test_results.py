@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
+from tuner.analysis.report import store_sections
 from tuner.cli.main import app
 from tuner.core.errors import TunerError
-from tuner.export.sections import store_sections
 from tuner.tracking.selection import standings
 
 from ..tracking.samples import H100, result, run, template_file
@@ -20,7 +20,7 @@ A100 = "NVIDIA A100"
 def stored(monkeypatch, tmp_path):
     runs = []
     monkeypatch.chdir(tmp_path)
-    for module in ("tuner.cli.publishing", "tuner.tracking.reader"):
+    for module in ("tuner.api.export", "tuner.tracking.reader"):
         monkeypatch.setattr(f"{module}.read_runs", lambda *_: runs)
     return runs
 
@@ -82,7 +82,7 @@ def test_a_report_makes_its_folder_and_gives_a_winning_default_no_whiskers(store
 
 def test_small_sections_leave_their_share_of_the_journal_to_large_ones(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr("tuner.export.sections.read_trials", lambda _, tasks: asked.extend(tasks) or [])
+    monkeypatch.setattr("tuner.analysis.report.read_trials", lambda _, tasks: asked.extend(tasks) or [])
     (tmp_path / "journal.log").touch()
     runs = [run(result(n, kernel)) for kernel, count in {"a": 2, "b": 4, "c": 200}.items() for n in range(count)]
     store_sections(standings(runs, None, None), tmp_path, print)

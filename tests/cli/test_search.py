@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tuner.bench.cards import choose_card
+from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import load_workload
-from tuner.bench.workshop import Workshop
 from tuner.core.errors import TunerError
 from tuner.workload.targets import read_plan
 
@@ -171,10 +171,10 @@ def test_mistakes_that_only_the_template_shows_get_one_line_too():
         (f"{FAULTY}:empty", [], [], "the space is empty"),
         (f"{FAULTY}:doubling", [], [], "is not a template"),
     ]
-    with Workshop(choose_card("cpu")) as shop:
+    with WorkerPool(choose_card("cpu")) as pool:
         for target, shapes, dtypes, message in mistakes:
             with pytest.raises(TunerError, match=message) as raised:
-                load_workload(shop, *read_plan(target, "cpu", shapes, None, dtypes).jobs)
+                load_workload(pool, *read_plan(target, "cpu", shapes, None, dtypes).jobs)
             assert "\n" not in str(raised.value)
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tuner.cli.table import print_results
+from tuner.cli.render.table import print_results
 from tuner.core.result import Rejection
 from tuner.core.task import Task
 

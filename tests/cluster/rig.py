@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tuner.core.landscape import write_landscape
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Task
+from tuner.formats.landscape import write_landscape
 
 ROOT = Path(__file__).parents[2]
 PATHS = [str(ROOT / "tests/cluster/site"), str(ROOT / "benchmarks")]
@@ -56,7 +56,7 @@ def wait_until(condition):
 
 
 def run_search(fleet, each_trial=lambda count: None, stored=(), log=None):
-    """Every config of the hill. Returns the results, each trial as it was recorded, and the crew."""
+    """Every config of the hill. Returns the results, each trial as it was recorded, and the group."""
     from tuner.search.loop import Budget, Listener, Search
     from tuner.search.sampler.exhaustive import Exhaustive
     from tuner.workload.plan import Job
@@ -68,12 +68,12 @@ def run_search(fleet, each_trial=lambda count: None, stored=(), log=None):
             log.append(trial)
             each_trial(len(log))
 
-    (crew,) = fleet.crews(dict.fromkeys(fleet.kinds(), 10.0), 0, [])
-    workload = crew.load(Job("replay:hill"))
-    bench, problems = crew.bench(workload.description), workload.problems
+    (group,) = fleet.groups(dict.fromkeys(fleet.kinds(), 10.0), 0, [])
+    workload = group.load(Job("replay:hill"))
+    bench, problems = group.bench(workload.description), workload.problems
     search = Search(bench, problems, Exhaustive(problems, 0), Budget(exhaustive=True), Log())
     search.recall(stored, [])
-    return search.run(), log, crew
+    return search.run(), log, group
 
 
 def assert_each_once(log, count):

@@ -116,5 +116,5 @@ def test_a_mistake_is_named(args, message, monkeypatch):
 
 
 def test_a_local_search_needs_no_dask(python):
-    imports = "import sys, tuner.cli.main, tuner.cli.tuning, tuner.cluster.fleet"
+    imports = "import sys, tuner.cli.main, tuner.api.tune, tuner.cluster.manager"
     python("-c", f"{imports}; sys.exit('distributed' in sys.modules or 'dask' in sys.modules)")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tuner.cluster.dask_hosts import DaskHosts
-from tuner.cluster.fleet import Fleet
+from tuner.cluster.manager import ClusterManager
 from tuner.core.errors import TunerError
 
 from .rig import H100, ROOT, assert_each_once, launcher, run_search, simulated, wait_until, write_hill
@@ -32,7 +32,7 @@ def start(cluster, count):
 
 
 def fleet_of(cluster, told, node=simulated.SimulatedNode):
-    return Fleet(DaskHosts(cluster.address, node), "h100", told.append)
+    return ClusterManager(DaskHosts(cluster.address, node), "h100", told.append)
 
 
 def test_workers_die_and_join_and_then_the_scheduler_is_lost(cluster):
@@ -44,11 +44,11 @@ def test_workers_die_and_join_and_then_the_scheduler_is_lost(cluster):
             late.append(cluster.add_worker("--no-nanny"))
 
     with fleet_of(cluster, told) as fleet:
-        results, log, crew = run_search(fleet, replace_the_worker)
+        results, log, group = run_search(fleet, replace_the_worker)
     assert_each_once(log, TRIALS)
     assert all(trial.measurement.ok for trial in log)
     assert [result.config for result in results] == [{"A": n, "B": 2} for n in range(4)]
-    assert crew.usage().cards == 2
+    assert group.usage().cards == 2
     assert ["has left" in line for line in told] == [True]
 
     ends = [c for p in (cluster.scheduler, *late) for c in psutil.Process(p.pid).net_connections()]
@@ -77,9 +77,9 @@ def test_a_config_that_kills_workers_is_blamed_after_two(cluster):
     # A search that is killed leaves nothing behind on the worker.
     holding = (
         "import os, sys; from simulated_node import SimulatedNode as N; from tuner.workload.plan import Job\n"
-        "from tuner.cluster.dask_hosts import DaskHosts; from tuner.cluster.fleet import Fleet\n"
-        "fleet = Fleet(DaskHosts(sys.argv[1], N), 'h100', print)\n"
-        "fleet.crews(dict.fromkeys(fleet.kinds(), 1), 0, [])[0].load(Job('replay:hill')); print(flush=True); input()"
+        "from tuner.cluster.dask_hosts import DaskHosts; from tuner.cluster.manager import ClusterManager\n"
+        "fleet = ClusterManager(DaskHosts(sys.argv[1], N), 'h100', print)\n"
+        "fleet.groups(dict.fromkeys(fleet.kinds(), 1), 0, [])[0].load(Job('replay:hill')); print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", holding, cluster.address], stdin=-1, stdout=-1) as search:
         search.stdout.readline()

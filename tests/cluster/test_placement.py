@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from tuner.bench.interface import Room
+from tuner.bench.interface import Capacity
 from tuner.cluster.placement import Placement, Seat
 from tuner.core.task import Task
 
@@ -12,8 +12,8 @@ class Link:
         self.free_builds, self.free_trials, self.cards, self.dead = builds, list(trials), trials, False
         self.lost = SimpleNamespace(done=lambda: self.dead)
 
-    def room(self):
-        return Room(sum(self.free_trials), min(sum(self.free_trials), self.free_builds))
+    def capacity(self):
+        return Capacity(sum(self.free_trials), min(sum(self.free_trials), self.free_builds))
 
 
 def test_a_binary_is_compiled_again_only_for_a_full_card_and_on_an_idle_core():

@@ -4,10 +4,10 @@ from itertools import product
 import numpy as np
 import pytest
 
-from tuner.core.landscape import write_landscape
 from tuner.core.measurement import Measurement, Trial
 from tuner.dashboards.parameters import explained
-from tuner.export.excerpt import read_trials
+from tuner.formats.landscape import write_landscape
+from tuner.search.excerpt import read_trials
 from tuner.search.journal import Journal
 
 from ..tracking.samples import ORIGIN, Store, failure, result, run

@@ -3,10 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tuner.core.config_file import config_path
 from tuner.core.errors import TunerError
-from tuner.export.configs import export_configs
-from tuner.export.destination import folders_read
+from tuner.export.configs import export_configs, folders_read
+from tuner.formats.config_file import config_path
 from tuner.tracking.selection import namesake_sources, standings
 
 from ..tracking.samples import H100, failure, result, run, template_file

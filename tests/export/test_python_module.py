@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.core.config_file import ConfigFile, Entry
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.space import Space, serves
 from tuner.export.python_module import Tuned, module_path, module_text, read_module
+from tuner.formats.config_file import ConfigFile, Entry
 from tuner.runtime.lookup import nearest_first
 
 GPU = Gpu('odd """ \\\n\' card é', 90, sms=12, shared_bytes=512)

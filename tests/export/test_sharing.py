@@ -7,9 +7,7 @@ import pytest
 from tuner.bench.replay import ReplayBench, _done
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement, Trial
-from tuner.export.cover import best_cover
-from tuner.export.sharing import Sharing
-from tuner.export.shortlist import shortlist
+from tuner.export.max_configs import Sharing, best_cover, shortlist
 
 from ..tracking.samples import result
 

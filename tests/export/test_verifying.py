@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from tuner.analysis.verify import judge
+from tuner.bench.race import loses
 from tuner.bench.replay import ReplayBench, _done
 from tuner.core.measurement import Measurement, Trial
-from tuner.export.races import loses
-from tuner.export.verifying import judge
 
 from ..tracking.samples import result
 

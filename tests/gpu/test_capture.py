@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tuner.bench.cards import find_cards
-from tuner.core.capture_file import read_capture
+from tuner.formats.capture import read_capture
 
 pytestmark = pytest.mark.skipif(not find_cards(), reason="needs a GPU")
 PROGRAMS = Path(__file__).parents[1] / "capture/programs"

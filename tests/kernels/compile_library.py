@@ -10,9 +10,9 @@ import torch
 
 from tuner.backends.triton_jit import hash_installation
 from tuner.bench.cards import Card
-from tuner.bench.compiler import Compiler
-from tuner.bench.loading import load
-from tuner.bench.meta_inputs import shaped_inputs
+from tuner.bench.workers.compiler import Compiler
+from tuner.bench.workers.loading import load
+from tuner.bench.workers.meta_inputs import shaped_inputs
 from tuner.core.domain import RuleDomain
 from tuner.core.gpu import Gpu
 from tuner.core.space import facts_of

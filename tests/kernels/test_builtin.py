@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tuner import kernels
-from tuner.bench.loading import load
-from tuner.core.config_file import read_config_file
+from tuner.bench.workers.loading import load
 from tuner.core.space import serves
+from tuner.formats.config_file import read_config_file
 from tuner.kernels import _launches, matmul
 from tuner.workload.targets import builtin_kernels
 

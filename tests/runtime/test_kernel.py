@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tuner
-from tuner.core.config_file import ConfigFile, Entry, config_path, write_config_file
 from tuner.core.gpu import Gpu
+from tuner.formats.config_file import ConfigFile, Entry, config_path, write_config_file
 from tuner.kernels import matmul
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

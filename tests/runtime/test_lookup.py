@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tuner.core.config_file import Entry
+from tuner.formats.config_file import Entry
 from tuner.runtime.lookup import nearest_first
 
 sizes = st.sampled_from([0, 1, 2, 3, 4, 8, 16, 100, 4096])

@@ -9,9 +9,9 @@ import pytest
 from tuner.bench.interface import Race, Unmeasurable
 from tuner.bench.replay import ReplayBench
 from tuner.core.measurement import Measurement, Trial
+from tuner.core.stats import interval
 from tuner.core.task import Task
 from tuner.search.culprits import shared_values
-from tuner.search.finals import interval
 from tuner.search.loop import Budget, Listener, Search
 from tuner.search.sampler.exhaustive import Exhaustive
 from tuner.search.sampler.registry import make_strategy

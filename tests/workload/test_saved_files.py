@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tuner.core.config_file import Entry, read_config_file, write_config_file
 from tuner.core.errors import TunerError
-from tuner.core.space_file import read_space
+from tuner.formats.config_file import Entry, read_config_file, write_config_file
+from tuner.formats.space import read_space
 
 
 @pytest.mark.parametrize("table", ["", '[features]\nhalf = "BLOCK / 2"\n'])

@@ -6,8 +6,8 @@ import numpy as np
 
 from tuner.bench.interface import Problem, Unmeasurable, raise_if_all_mistaken
 from tuner.bench.local import LocalBench
+from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import Workload
-from tuner.bench.workshop import Workshop
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Trial
 from tuner.core.result import Rejection, Result
@@ -17,14 +17,14 @@ _MAX_CONFIGS = 20_000  # of one shape; a full gate takes a tenth of a second or 
 
 
 def check_workload(
-    shop: Workshop, workload: Workload, exhaustive: bool, warn: Callable[[str], None]
+    pool: WorkerPool, workload: Workload, exhaustive: bool, warn: Callable[[str], None]
 ) -> tuple[list[Result], list[Trial]]:
     """Gates the config that a call would use, or a config file's own, and with `exhaustive` all the others."""
-    bench = LocalBench(shop, workload.description)
+    bench = LocalBench(pool, workload.description)
     results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
     started, trials = [], []
     for problem in workload.problems:
-        chosen, warnings = shop.ask("chosen", workload.description.target, problem.task)
+        chosen, warnings = pool.ask("chosen", workload.description.target, problem.task)
         for text in warnings:
             warn(text)
         chosen = problem.first[0] if problem.first and not workload.description.captured else chosen

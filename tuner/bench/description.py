@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.core.capture_file import CAPTURED
 from tuner.core.result import Origin
 from tuner.core.space import Space
 from tuner.core.task import Config, Shape, Task
+from tuner.formats.capture import CAPTURED
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     """How many more trials would keep a bench busy without queueing for long."""
 
     trials: int
@@ -68,7 +68,7 @@ class Bench(ABC):
         return not trial.measurement.doubtful
 
     @abstractmethod
-    def room(self) -> Room:
+    def capacity(self) -> Capacity:
         """What to submit now, given what is in flight."""
 
     @abstractmethod

@@ -9,9 +9,9 @@ from typing import Any
 
 from tuner.backends.binary import Binary
 from tuner.bench.description import Description
-from tuner.bench.interface import Bench, Race, Room, Unmeasurable
-from tuner.bench.workers import WorkerDied
-from tuner.bench.workshop import Workshop
+from tuner.bench.interface import Bench, Capacity, Race, Unmeasurable
+from tuner.bench.pool import WorkerPool
+from tuner.bench.workers.client import WorkerDied
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Measurement, Trial
@@ -33,47 +33,47 @@ def still_holds(trial: Trial, description: Description, gpu: Gpu, timeout_s: flo
 
 
 class LocalBench(Bench):
-    def __init__(self, workshop: Workshop, description: Description) -> None:
-        self._shop, self._description, self._target = workshop, description, description.target
-        self._builds = workshop.builds
+    def __init__(self, pool: WorkerPool, description: Description) -> None:
+        self._pool, self._description, self._target = pool, description, description.target
+        self._builds = pool.builds
         self.timing = description.origin.timing
-        self.rounds = 8 if workshop.on_card else 1
+        self.rounds = 8 if pool.on_card else 1
         self._trials: set[Future[Measurement]] = set()
         self._unplanned = self._builds.unplanned
         self._compiling = 0  # trials that wait for a binary
         self._prepared: dict[Task, asyncio.Task[None]] = {}
 
-    def room(self) -> Room:
-        if not self._shop.on_card:
-            return Room(max(0, 2 - len(self._trials)), 2)
+    def capacity(self) -> Capacity:
+        if not self._pool.on_card:
+            return Capacity(max(0, 2 - len(self._trials)), 2)
         # A trial that is not planned yet may need a compile.
         builds = max(0, self._builds.workers + _SPARE_BUILDS - self._builds.running - len(self._unplanned))
         queued = len(self._trials) - self._compiling
         # Compiles take long enough that they should start even while the card has a queue.
-        return Room(max(_CARD_QUEUE - queued, builds if queued < 4 * _CARD_QUEUE else 0), builds)
+        return Capacity(max(_CARD_QUEUE - queued, builds if queued < 4 * _CARD_QUEUE else 0), builds)
 
     def trusts(self, trial: Trial) -> bool:
         return super().trusts(trial) and still_holds(
-            trial, self._description, self._shop.card.gpu, self._shop.timeout_s
+            trial, self._description, self._pool.card.gpu, self._pool.timeout_s
         )
 
     def _allowed(self, task: Task, config: Config, shape: Shape) -> bool:
-        return serves(self._description.space, config, task.dtype, self._shop.card.gpu, shape)
+        return serves(self._description.space, config, task.dtype, self._pool.card.gpu, shape)
 
     def trial(self, task: Task, config: Config) -> Future[Measurement]:
         ticket = object()
         self._unplanned.add(ticket)
-        future = self._shop.submit(self._trial(task, config, ticket))
+        future = self._pool.submit(self._trial(task, config, ticket))
         self._trials.add(future)
         future.add_done_callback(self._trials.discard)
         future.add_done_callback(lambda _: self._unplanned.discard(ticket))
         return future
 
     def race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Future[Race]:
-        return self._shop.submit(self._race(task, configs, rounds, baseline))
+        return self._pool.submit(self._race(task, configs, rounds, baseline))
 
     def check(self, task: Task, config: Config) -> Future[Measurement]:
-        return self._shop.submit(self._check(task, config))
+        return self._pool.submit(self._check(task, config))
 
     def prepare(self, task: Task) -> Future[None]:
         """Builds the task's inputs and reference, as its first trial would."""
@@ -81,10 +81,10 @@ class LocalBench(Bench):
         async def wait() -> None:
             await self._prepare(task)
 
-        return self._shop.submit(wait())
+        return self._pool.submit(wait())
 
     def anticipate(self, task: Task, config: Config) -> None:
-        self._shop.submit(self._build_for_check(task, config))
+        self._pool.submit(self._build_for_check(task, config))
 
     async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
         prepared = self._prepare(task)
@@ -138,16 +138,16 @@ class LocalBench(Bench):
         return binaries, near
 
     async def _plan(self, task: Task, config: Config) -> tuple[str, ...]:
-        return await self._builds.plan(self._target, task, config) if self._shop.on_card else ()
+        return await self._builds.plan(self._target, task, config) if self._pool.on_card else ()
 
     async def _build(self, task: Task, config: Config) -> list[Binary]:
         return await self._builds.build(self._target, task, config, await self._plan(task, config))
 
     def _prepare(self, task: Task) -> asyncio.Future[None]:
         async def prepare() -> None:
-            await asyncio.shield(asyncio.wrap_future(self._shop.started))
+            await asyncio.shield(asyncio.wrap_future(self._pool.started))
             try:
-                await self._shop.measurer.call("prepare", self._target, task)
+                await self._pool.measurer.call("prepare", self._target, task)
             except WorkerDied as death:
                 raise Unmeasurable(f"while its inputs and reference were built, {death}") from None
             except TunerError as error:
@@ -160,10 +160,10 @@ class LocalBench(Bench):
 
     async def _measure(self, method: str, task: Task, *args: Any) -> Any:
         try:
-            return await self._shop.measurer.call(method, self._target, task, *args)
+            return await self._pool.measurer.call(method, self._target, task, *args)
         except WorkerDied as death:
             if death.timed_out:
-                limit = self._shop.timeout_s
+                limit = self._pool.timeout_s
                 return Measurement("timeout", f"it ran for more than {limit:g} s (--timeout)", limit_s=limit)
             return Measurement("crashed", str(death), doubtful=death.killed)
 

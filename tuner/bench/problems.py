@@ -7,8 +7,8 @@ import numpy as np
 
 from tuner.bench.description import Description, Resolved
 from tuner.bench.interface import Problem
+from tuner.bench.pool import WorkerPool
 from tuner.bench.replay import TableDomain
-from tuner.bench.workshop import Workshop
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
 from tuner.core.space import facts_of
@@ -30,16 +30,16 @@ class Workload:
     notes: list[str] = field(default_factory=list)
 
 
-def load_workload(shop: Workshop, job: Job) -> Workload:
-    description: Description = shop.ask("describe", job.target)
-    workload, gpu, empty = Workload(description), shop.card.gpu, []
+def load_workload(pool: WorkerPool, job: Job) -> Workload:
+    description: Description = pool.ask("describe", job.target)
+    workload, gpu, empty = Workload(description), pool.card.gpu, []
     problems: dict[Task, Problem] = {}
     for request, dtype, stated in _requests(description, job, gpu.arch):
-        resolved: Resolved = shop.ask("resolve", job.target, request.shape, dtype)
+        resolved: Resolved = pool.ask("resolve", job.target, request.shape, dtype)
         task = resolved.task
         if stated and task.dtype != dtype:
             raise TunerError(f"{task.kernel} was asked for {dtype}, but its `inputs` makes {task.dtype} tensors")
-        if not shop.on_card and task.dtype in _NOT_INTERPRETED:
+        if not pool.on_card and task.dtype in _NOT_INTERPRETED:
             raise TunerError(f"Triton's interpreter computes {task.dtype} wrongly; try --dtype float16 or float32")
         if task in problems or task in workload.refused:
             continue
@@ -52,8 +52,8 @@ def load_workload(shop: Workshop, job: Job) -> Workload:
         if broken and not len(some):
             empty.append(f"the space is empty: no config obeys the rules, and the default breaks {broken!r}")
             workload.refused[task] = empty[-1]
-        elif resolved.input_bytes * _COPIES_OF_INPUTS > shop.card.memory_bytes:
-            sizes = f"{resolved.input_bytes / 2**30:,.0f} GiB, and {gpu.name} has {shop.card.memory_bytes / 2**30:.0f}"
+        elif resolved.input_bytes * _COPIES_OF_INPUTS > pool.card.memory_bytes:
+            sizes = f"{resolved.input_bytes / 2**30:,.0f} GiB, and {gpu.name} has {pool.card.memory_bytes / 2**30:.0f}"
             workload.refused[task] = f"too large: the gate needs two copies of inputs that take {sizes}"
         else:
             if broken:

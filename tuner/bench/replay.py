@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.bench.interface import Bench, Problem, Race, Room
+from tuner.bench.interface import Bench, Capacity, Problem, Race
 from tuner.core.domain import Domain, Rows
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Config, Task, Value, text_of
@@ -59,8 +59,8 @@ class ReplayBench(Bench):
         """The task's least latency, or None if every config fails."""
         return min((m.latency_us for m in self._table[task].values() if m.latency_us is not None), default=None)
 
-    def room(self) -> Room:
-        return Room(self._batch, self._batch)
+    def capacity(self) -> Capacity:
+        return Capacity(self._batch, self._batch)
 
     def trial(self, task: Task, config: Config) -> Future[Measurement]:
         found = self._table[task].get(self._key(task, config))

@@ -13,7 +13,7 @@ from importlib.util import find_spec, module_from_spec
 
 SETTINGS = "session.json"
 TRITON, INDUCTOR = "triton", "torch._inductor.runtime.triton_heuristics"
-_WORKER = "tuner.bench.nursery"  # a search that the program starts must measure the configs that it is given
+_WORKER = "tuner.bench.workers.forkserver"  # a search that the program starts must measure the configs that it is given
 
 
 class Watcher:

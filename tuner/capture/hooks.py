@@ -56,9 +56,11 @@ _handlers: list[Any] = []
 def _handler(folder: str, settings: dict[str, Any]) -> Any:
     if not _handlers:
         if "capture" in settings:
-            _handlers.append(import_module("tuner.capture.recorder").Recorder(Path(folder), **settings["capture"]))
+            _handlers.append(
+                import_module("tuner.capture.record.recorder").Recorder(Path(folder), **settings["capture"])
+            )
         else:
-            _handlers.append(import_module("tuner.capture.pinner").Pinner(Path(folder), **settings["pins"]))
+            _handlers.append(import_module("tuner.capture.pin.pinner").Pinner(Path(folder), **settings["pins"]))
     return _handlers[0]
 
 

@@ -19,8 +19,8 @@ from tuner.capture.kernel_text import ExpressionGrid, KernelText
 from tuner.capture.launcher import Launcher, Recipe
 from tuner.capture.site import ID, MAX_SHOWN, Args, Kwargs, Seen, Site, Untunable, digest
 from tuner.capture.spaces import inductor_space
-from tuner.core.capture_file import INDUCTOR
 from tuner.core.task import Config, Shape
+from tuner.formats.capture import INDUCTOR
 
 _TUNED = ("POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION")
 _OTHERS = {

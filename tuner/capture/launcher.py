@@ -7,7 +7,7 @@ from typing import Any
 
 import triton
 
-from tuner.capture.facts import stable_text
+from tuner.capture.launch_key import stable_text
 from tuner.core.task import Config, Value
 
 # With the values that Triton takes when it is given none.

@@ -24,12 +24,14 @@ _CACHED = type(functools.cache(int))
 def frozen(recipe: Recipe) -> tuple[bytes, list[str]]:
     """The bytes, and the text of each Triton function in them."""
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _RecipePickler(file)
     pickler.dump((recipe, pickler.texts))
     return file.getvalue(), pickler.texts
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a user's functions by value, and their Triton kernels as text."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.texts: list[str] = []
@@ -44,11 +46,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return value.__reduce__()
         if id(value) in _DTYPES:  # kernels compare them with `is`
             return _attribute, (tl.__name__, _DTYPES[id(value)])
-        if isinstance(value, torch.Tensor):
-            if value.numel() <= _SMALL:
-                return functools.partial(torch.tensor, dtype=value.dtype), (value.tolist(),)
-            make = functools.partial(torch.empty_strided, dtype=value.dtype, device="meta")
-            return make, (value.shape, value.stride())
         if type(value) is _CACHED and not is_shared(value.__module__):
             return functools.cache, (value.__wrapped__,)
         if isinstance(value, FunctionType) and not is_shared(value.__module__):
@@ -64,6 +61,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(function)
         finally:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+class _RecipePickler(CodePickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if value.numel() <= _SMALL:
+                return functools.partial(torch.tensor, dtype=value.dtype), (value.tolist(),)
+            make = functools.partial(torch.empty_strided, dtype=value.dtype, device="meta")
+            return make, (value.shape, value.stride())
+        return super().reducer_override(value)
 
 
 def _attribute(module: str, name: str) -> Any:

@@ -12,8 +12,8 @@ from torch import Tensor
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 
-from tuner.capture.facts import Role, facts, key_function, stable_text
 from tuner.capture.hooks import Route, Run
+from tuner.capture.launch_key import Role, facts, key_function, stable_text
 from tuner.capture.launcher import LAUNCH_OPTIONS, Launcher, Recipe, as_value, pruned
 from tuner.capture.site import ID, MAX_SHOWN, Args, Kwargs, Seen, Site, Untunable, digest
 from tuner.capture.spaces import triton_space

@@ -8,19 +8,19 @@ from typing import Annotated
 import typer
 
 import tuner
-from tuner.cli.capture import PASS_THROUGH, capture, run
-from tuner.cli.check import check
-from tuner.cli.compare import compare
-from tuner.cli.console import error
-from tuner.cli.doctor import doctor
-from tuner.cli.export import export
-from tuner.cli.kernels import kernels
-from tuner.cli.replay import replay
-from tuner.cli.report import report
-from tuner.cli.search import search
-from tuner.cli.show import show
-from tuner.cli.ui import ui
-from tuner.cli.verify import verify
+from tuner.cli.commands.capture import PASS_THROUGH, capture, run
+from tuner.cli.commands.check import check
+from tuner.cli.commands.compare import compare
+from tuner.cli.commands.doctor import doctor
+from tuner.cli.commands.export import export
+from tuner.cli.commands.kernels import kernels
+from tuner.cli.commands.replay import replay
+from tuner.cli.commands.report import report
+from tuner.cli.commands.search import search
+from tuner.cli.commands.show import show
+from tuner.cli.commands.ui import ui
+from tuner.cli.commands.verify import verify
+from tuner.cli.render.console import error
 from tuner.core.errors import TunerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -8,24 +8,24 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from tuner.bench.crew import Crew, Usage
 from tuner.bench.description import Description
-from tuner.bench.interface import Bench, Race, Room, Unmeasurable
+from tuner.bench.device_group import DeviceGroup, Usage
+from tuner.bench.interface import Bench, Capacity, Race, Unmeasurable
 from tuner.bench.local import still_holds
 from tuner.bench.problems import Workload
+from tuner.cluster.calibration import Calibration
 from tuner.cluster.link import Link
-from tuner.cluster.orders import NodeLost
+from tuner.cluster.node_group import GLANCE_S, NodeGroup
 from tuner.cluster.placement import Placement, Seat
+from tuner.cluster.protocol import NodeLost
 from tuner.cluster.quarantine import Killed, Quarantine
-from tuner.cluster.team import GLANCE_S, Team
-from tuner.cluster.yardstick import Yardstick
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Config, Task
 from tuner.workload.plan import Job
 
 
-class ClusterCrew(Crew):
-    def __init__(self, team: Team) -> None:
+class ClusterDeviceGroup(DeviceGroup):
+    def __init__(self, team: NodeGroup) -> None:
         self._team, self.gpu = team, team.gpu
 
     def load(self, job: Job) -> Workload:
@@ -40,19 +40,19 @@ class ClusterCrew(Crew):
 
 
 class ClusterBench(Bench):
-    def __init__(self, team: Team, description: Description) -> None:
+    def __init__(self, team: NodeGroup, description: Description) -> None:
         self._team, self._description = team, description
         self.timing, self.rounds = description.origin.timing, team.rounds
         self._placement, self._quarantine = Placement(), Quarantine(team)
-        self._yardstick = Yardstick(self._time_on)
+        self._yardstick = Calibration(self._time_on)
         self._unplaced: set[object] = set()
         self._scouts: dict[Task, tuple[Link, asyncio.Task[Any]]] = {}
 
-    def room(self) -> Room:
+    def capacity(self) -> Capacity:
         self._team.check()  # with nothing in flight, no future would tell the search
-        unplaced, rooms = len(self._unplaced), [link.room() for link in self._usable()]
+        unplaced, rooms = len(self._unplaced), [link.capacity() for link in self._usable()]
         trials, builds = sum(room.trials for room in rooms), sum(room.new_configs for room in rooms)
-        return Room(max(0, trials - unplaced), max(0, builds - unplaced))
+        return Capacity(max(0, trials - unplaced), max(0, builds - unplaced))
 
     def trusts(self, trial: Trial) -> bool:
         return super().trusts(trial) and still_holds(trial, self._description, self._team.gpu, self._team.timeout_s)

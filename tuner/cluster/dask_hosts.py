@@ -16,8 +16,8 @@ from distributed.versions import VersionMismatchWarning
 from tuner.bench.cards import Card
 from tuner.cluster.hosts import Hosts
 from tuner.cluster.node import Node
-from tuner.cluster.orders import Setup
-from tuner.cluster.shipping import Parcel, pack
+from tuner.cluster.protocol import Setup
+from tuner.cluster.upload import Parcel, pack
 from tuner.core.errors import TunerError, summary
 
 _PACKAGES = {"triton-tuner": "tuner", "torch": "torch", "triton": "Triton", "distributed": "Dask"}

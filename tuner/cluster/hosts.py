@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tuner.bench.cards import Card, interpreter_card
 from tuner.cluster.node import Node
-from tuner.cluster.orders import Setup
-from tuner.cluster.shipping import Parcel
+from tuner.cluster.protocol import Setup
+from tuner.cluster.upload import Parcel
 from tuner.core.errors import TunerError
 
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from tuner.bench.cards import Card
-from tuner.bench.crew import Usage
-from tuner.bench.interface import Room
+from tuner.bench.device_group import Usage
+from tuner.bench.interface import Capacity
 from tuner.cluster.node import Node
-from tuner.cluster.orders import Delivery, NodeLost, Order, Report
+from tuner.cluster.protocol import Delivery, NodeLost, Order, Report
 from tuner.core.errors import summary
 
 _SILENCE_S = 60.0  # a node reports every second
@@ -34,9 +34,9 @@ class Link:
         self._posted = asyncio.Event()
         self._pumps = [asyncio.create_task(self._pump(step)) for step in (self._deliver, self._collect)]
 
-    def room(self) -> Room:
+    def capacity(self) -> Capacity:
         trials = sum(max(0, free) for free in self.free_trials)
-        return Room(trials, max(0, min(trials, self.free_builds)))
+        return Capacity(trials, max(0, min(trials, self.free_builds)))
 
     @property
     def orders(self) -> int:

@@ -1,4 +1,4 @@
-"""Runs where the cards are: one search's workshops on one machine, for one kind of card."""
+"""Runs where the cards are: one search's pools on one machine, for one kind of card."""
 
 import asyncio
 import errno
@@ -16,14 +16,14 @@ from functools import partial
 from typing import Any
 
 from tuner.bench.cards import Card, find_cards, interpreter_card
-from tuner.bench.crew import Usage
 from tuner.bench.description import Description
-from tuner.bench.interface import Race, Room, Unmeasurable
+from tuner.bench.device_group import Usage
+from tuner.bench.interface import Capacity, Race, Unmeasurable
 from tuner.bench.local import LocalBench
+from tuner.bench.pool import WorkerPool, spare_cores
 from tuner.bench.problems import Workload, load_workload
-from tuner.bench.workshop import Workshop, spare_cores
-from tuner.cluster.orders import Delivery, NodeLost, Order, Report, Setup
-from tuner.cluster.shipping import Unpacked
+from tuner.cluster.protocol import Delivery, NodeLost, Order, Report, Setup
+from tuner.cluster.upload import Unpacked
 from tuner.core.errors import TunerError, summary
 from tuner.core.measurement import Measurement
 from tuner.core.task import Config, Task
@@ -35,7 +35,7 @@ _LONGEST_WAIT_S = 1.0  # for news; an empty report shows that the node is alive
 class Node:
     """A Dask actor, or a plain object where the cards are this machine's. Its coroutines never block."""
 
-    workshop: Callable[..., Workshop] = Workshop
+    pool: Callable[..., WorkerPool] = WorkerPool
 
     @classmethod
     async def survey(cls, interpret: bool) -> list[Card]:
@@ -43,12 +43,12 @@ class Node:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._shops: list[Workshop] = []
+        self._pools: list[WorkerPool] = []
         self._benches: list[LocalBench] = []
         self._running: dict[int, Future[Any]] = {}
         self._answers: deque[tuple[int, Any]] = deque()
         self._accepted = 0
-        self._reported: tuple[int, list[Room]] = (0, [])
+        self._reported: tuple[int, list[Capacity]] = (0, [])
         self._clerk = ThreadPoolExecutor(1)  # for the node's own methods, which block
         self._stack = ExitStack()
         # Dask drops an actor when its client has gone, even if that was killed. Any thread may be the last to hold it.
@@ -72,11 +72,11 @@ class Node:
         while True:
             await asyncio.sleep(linger_s)
             count = len(self._answers)  # first, so that the rooms are no older than the answers
-            state = self._accepted, [bench.room() for bench in self._benches]
+            state = self._accepted, [bench.capacity() for bench in self._benches]
             if count or state != self._reported or time.monotonic() > give_up:
                 break
         self._reported, answers = state, [self._answers.popleft() for _ in range(count)]
-        return Report(answers, *state, Usage.of(self._shops) if self._shops else None)
+        return Report(answers, *state, Usage.of(self._pools) if self._pools else None)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._stack.close)
@@ -96,14 +96,14 @@ class Node:
         self._files = Unpacked(setup.parcel)
         self._stack.callback(self._files.close)
         cores = max(1, spare_cores(setup.cards_on_host) * len(setup.cards) // setup.cards_on_host)
-        first = self.workshop(cards[0], setup.timeout_s, setup.seed, cores=cores, folder=self._files.folder)
+        first = self.pool(cards[0], setup.timeout_s, setup.seed, cores=cores, folder=self._files.folder)
         self._stack.enter_context(first)
-        for shop in [first, *map(first.beside, cards[1:])]:
-            if error := shop.started.exception():
-                faults.append(f"card {shop.card.index or 0}: {error}")
+        for pool in [first, *map(first.beside, cards[1:])]:
+            if error := pool.started.exception():
+                faults.append(f"card {pool.card.index or 0}: {error}")
             else:
-                self._shops.append(shop)
-        return [shop.card for shop in self._shops], faults
+                self._pools.append(pool)
+        return [pool.card for pool in self._pools], faults
 
     def _claim(self, card: Card) -> bool:
         """One measuring process to a card. An abstract socket's name is a lock that all users share, and none leak."""
@@ -116,13 +116,13 @@ class Node:
         return True
 
     def load(self, job: Job) -> Workload:
-        workload = load_workload(self._shops[0], replace(job, target=self._files.here(job.target)))
+        workload = load_workload(self._pools[0], replace(job, target=self._files.here(job.target)))
         return replace(workload, description=self._at_home(workload.description))
 
     def begin(self, target: str) -> tuple[Description, int]:
         """Turns the benches to this template. Returns how it reads here, and the benches' `rounds`."""
-        description = self._shops[0].ask("describe", self._files.here(target))
-        self._benches = [LocalBench(shop, description) for shop in self._shops]
+        description = self._pools[0].ask("describe", self._files.here(target))
+        self._benches = [LocalBench(pool, description) for pool in self._pools]
         return self._at_home(description), self._benches[0].rounds
 
     def anticipate(self, task: Task, config: Config) -> None:
@@ -150,8 +150,8 @@ class Node:
             self._answers.append((order.number, NodeLost(str(fault)) if fault else answer))
 
         # A card that has fallen off its bus would otherwise fail every config that it is given.
-        shop = self._shops[order.card]
-        shop.submit(shop.examine()).add_done_callback(examined)
+        pool = self._pools[order.card]
+        pool.submit(pool.examine()).add_done_callback(examined)
 
 
 def _may_be_the_cards_fault(answer: object) -> bool:

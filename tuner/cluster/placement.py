@@ -32,11 +32,11 @@ class Placement:
     def for_trial(self, task: Task, config: Config, links: Sequence[Link]) -> tuple[Seat, bool]:
         """The card, and whether its node will have to compile."""
         holders = self._holders.setdefault(self._shaping(config), set())
-        warm = max((link for link in links if link in holders), key=lambda link: link.room().trials, default=None)
+        warm = max((link for link in links if link in holders), key=lambda link: link.capacity().trials, default=None)
         link = warm
-        if link is None or not link.room().trials:
-            link = max(links, key=lambda link: (link.room().new_configs, link.free_builds, link.room().trials))
-            if warm and not link.room().new_configs:  # a second compile pays only on a core that would idle
+        if link is None or not link.capacity().trials:
+            link = max(links, key=lambda link: (link.capacity().new_configs, link.free_builds, link.capacity().trials))
+            if warm and not link.capacity().new_configs:  # a second compile pays only on a core that would idle
                 link = warm
         if compiles := link not in holders:
             holders.add(link)

@@ -7,9 +7,9 @@ from typing import Any
 
 from tuner.bench.interface import Unmeasurable
 from tuner.cluster.link import Link
-from tuner.cluster.orders import NodeLost
+from tuner.cluster.node_group import GLANCE_S, NodeGroup
 from tuner.cluster.placement import Seat
-from tuner.cluster.team import GLANCE_S, Team
+from tuner.cluster.protocol import NodeLost
 from tuner.core.task import Config, Task, key_of
 
 
@@ -20,7 +20,7 @@ class Killed(Exception):
 class Quarantine:
     """Work that was on a lost node runs again one piece at a time, on a node that is given nothing else meanwhile."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: NodeGroup) -> None:
         self._team = team
         self._turn = asyncio.Lock()
         self._prepared: set[tuple[Seat, Task]] = set()

@@ -1,17 +1,117 @@
 """Writing one template's winners on one GPU to its config file."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from tuner.core.config_file import ConfigFile, config_path, read_config_file, write_config_file
+from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import locked, write_atomically
-from tuner.core.task import key_of
-from tuner.export.merge import merged
-from tuner.export.winners import winners_of
+from tuner.core.task import Key, Task, key_of, text_of
+from tuner.formats.config_file import ConfigFile, Entry, config_path, read_config_file, write_config_file
+from tuner.tracking.owner import Owner
+from tuner.tracking.run import Run
 from tuner.tracking.selection import Standing
+from tuner.workload.kernel_target import user_path
+
+FALLBACK = Path("configs")
+
+
+def output_path(typed: Path) -> Path:
+    """Absolute. Refuses what cannot even be looked at, such as a loop of links or another user's folder."""
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            typed.stat()
+        return typed.resolve()
+    except OSError as error:
+        raise TunerError(f"cannot write {typed}: {error.strerror}") from None
+
+
+def folders_read(owner: Owner, target: str) -> list[Path]:
+    """Where the runtime looks for this template's configs and an export may write, best first."""
+    folders = [user_path(chosen, Path()).resolve()] if (chosen := settings.config_dir()) else []
+    place = target.rpartition(":")[0]
+    file = owner.file
+    if file is None and place.endswith(".py") and not owner.is_builtin:
+        file = user_path(place, Path()).resolve()  # searched on another machine, or before a move
+    # An upgrade would wipe what is written into an installed package.
+    if file and file.is_file() and not {"site-packages", "dist-packages"} & set(file.parts):
+        folders.append(file.parent / "configs")
+    return folders
+
+
+_MAX_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Winners:
+    head: ConfigFile  # with no entries
+    runs: list[Run]
+    failed: list[Task]
+    warnings: list[str]  # of what is left out
+
+
+def winners_of(standing: Standing, allow_unwell: bool) -> Winners:
+    failed = [run.result.task for run in standing.runs if run.result.status != "ok"]
+    runs = [run for run in standing.runs if run.result.status == "ok"]
+    unwell = [run.result.task for run in runs if run.result.warning]
+    runs = [run for run in runs if allow_unwell or not run.result.warning]
+    origin = (runs or standing.runs)[-1].origin
+    head = ConfigFile(
+        standing.owner.kernel, standing.gpu, [], origin.source, origin.triton, origin.arch, origin.template
+    )
+    return Winners(head, runs, failed, _omissions(standing, failed, unwell, allow_unwell))
+
+
+def _omissions(standing: Standing, failed: Sequence[Task], unwell: Sequence[Task], allow_unwell: bool) -> list[str]:
+    warnings = []
+    if failed:
+        warnings.append(f"no winner for {_listed(failed)}")
+    if unwell and allow_unwell:
+        warnings.append(f"exported with a warning, as the card was unwell: {_listed(unwell)}")
+    elif unwell:
+        warnings.append(f"left out, as the card was unwell: {_listed(unwell)}. Search again, or pass --allow-unwell")
+    if standing.outdated:
+        warnings.append(f"left out {standing.outdated} of the shapes, which were searched only for earlier source code")
+    return [f"{standing.owner.kernel} on {standing.gpu}: {warning}" for warning in warnings]
+
+
+def _listed(tasks: Sequence[Task]) -> str:
+    named = "; ".join(f"{text_of(task.shape)} {task.dtype}" for task in tasks[:_MAX_LISTED])
+    return named + (f" and {len(tasks) - _MAX_LISTED} more" if len(tasks) > _MAX_LISTED else "")
+
+
+def merged(head: ConfigFile, old: ConfigFile | None, winners: Iterable[Run], failed: Iterable[Task]) -> ConfigFile:
+    """`head` with the winners, and those old entries that are of its source and have not failed since."""
+    entries: dict[tuple[str, Key], Entry] = {}
+    if old and old.source == head.source:
+        entries = {(entry.dtype, key_of(entry.shape)): _labelled(entry, old.triton, head) for entry in old.entries}
+    for task in failed:
+        entries.pop(task.key[2:], None)
+    for run in winners:
+        result, earlier = run.result, entries.get(run.result.task.key[2:])
+        ours = {
+            "latency_us": result.latency_us,
+            "interval_us": list(result.intervals.get("latency_us", ())) or None,
+            "winner_us": None,  # only an entry that shares another shape's config has one
+            "run_id": run.mlflow_id,
+            "warning": result.warning,
+        }
+        notes = (earlier.notes if earlier else {}) | ours | {"triton": run.origin.triton}
+        notes = {key: value for key, value in notes.items() if value is not None or key not in ours}
+        entry = Entry(result.task.dtype, result.task.shape, result.config or {}, notes)
+        entries[result.task.key[2:]] = _labelled(entry, None, head)
+    return replace(head, entries=list(entries.values()), notes=old.notes if old else {})
+
+
+def _labelled(entry: Entry, inherited: str | None, head: ConfigFile) -> Entry:
+    """With its own `triton` key exactly if its version is not the file's."""
+    notes = {**entry.notes, "triton": entry.notes.get("triton", inherited)}
+    if notes["triton"] == head.triton:
+        del notes["triton"]
+    return replace(entry, notes=notes)
 
 
 @dataclass

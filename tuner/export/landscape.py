@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuner.core.config_file import config_path
 from tuner.core.measurement import Trial
 from tuner.core.result import Origin
+from tuner.formats.config_file import config_path
 from tuner.search.journal import comparable
 from tuner.tracking.owner import Owner, Stamp, find_owner, owners
 from tuner.tracking.selection import matching_gpus

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tuner.core.config_file import MAX_BYTES
 from tuner.core.errors import TunerError
 from tuner.core.files import locked, read_text, write_atomically
 from tuner.core.task import Shape, text_of
-from tuner.export.configs import back_up
-from tuner.export.winners import winners_of
+from tuner.export.configs import back_up, winners_of
+from tuner.formats.config_file import MAX_BYTES
 from tuner.tracking.run import Run
 from tuner.tracking.selection import Standing
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tuner.bench.cards import Card, choose_card, find_cards
 from tuner.bench.description import Description
-from tuner.core.capture_file import CAPTURED
-from tuner.core.config_file import ConfigFile
 from tuner.core.errors import TunerError
 from tuner.core.gpu import INTERPRETER
+from tuner.formats.capture import CAPTURED
+from tuner.formats.config_file import ConfigFile
 from tuner.tracking.owner import Owner
 from tuner.workload.kernel_target import builtin_kernels, resolve_kernel
 

@@ -3,11 +3,11 @@
 import warnings
 from pathlib import Path
 
-from tuner.core.config_file import ConfigFile, Entry, config_path, read_config_file
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.space import Space, facts_of
 from tuner.core.template import Template
+from tuner.formats.config_file import ConfigFile, Entry, config_path, read_config_file
 
 
 def load_entries(template: Template, gpu: Gpu, config_dir: str | None) -> list[Entry]:

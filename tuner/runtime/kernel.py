@@ -13,15 +13,15 @@ from weakref import WeakValueDictionary
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tuner.core.config_file import Entry
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.settings import config_dir, config_dir_mark
 from tuner.core.space import Space, facts_of
-from tuner.core.space_file import read_space
 from tuner.core.task import Config, Shape, text_of
 from tuner.core.template import Function, Template, check_shape
+from tuner.formats.config_file import Entry
+from tuner.formats.space import read_space
 from tuner.runtime.device import gpu_at
 from tuner.runtime.exported import load_entries
 from tuner.runtime.lookup import nearest_first

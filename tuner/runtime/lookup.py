@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from fractions import Fraction
 
-from tuner.core.config_file import Entry
 from tuner.core.task import Shape
+from tuner.formats.config_file import Entry
 
 
 def may_serve(tuned: Shape, shape: Shape, exact: Collection[str]) -> bool:

@@ -1,7 +1,6 @@
 """Choosing a task's winner: its fastest configs race each other, and the first home takes the full gate."""
 
-import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from statistics import median
@@ -10,8 +9,9 @@ from typing import Any
 from tuner.bench.interface import Bench, Race
 from tuner.core.measurement import Measurement
 from tuner.core.result import Result
+from tuner.core.stats import interval
 from tuner.core.task import Config, key_of
-from tuner.search.tally import Tally
+from tuner.search.task_state import TaskState
 
 _FIELDS = (8, 4, 2)  # the most entrants in each heat, besides the default
 _REACH = 1.10  # a trial's timing is usually within 7%, so a config further behind than this will not win
@@ -36,48 +36,41 @@ class _Standings:
     warning: str | None = None
 
 
-def interval(samples: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the median, from order statistics. With under eight samples it is their range."""
-    ordered = sorted(samples)
-    skip = max(0, math.floor(len(ordered) / 2 - 0.98 * math.sqrt(len(ordered)) - 0.5))
-    return ordered[skip], ordered[-1 - skip]
-
-
-def finals(bench: Bench, tally: Tally, reject: Reject) -> Generator[Future[Any], Any, Result]:
+def finals(bench: Bench, state: TaskState, reject: Reject) -> Generator[Future[Any], Any, Result]:
     """Yields each future that it waits for, and is sent its result, so that many tasks' finals overlap."""
-    task, refusals = tally.problem.task, 0
-    while ranked := tally.ranked():
+    task, refusals = state.problem.task, 0
+    while ranked := state.ranked():
         reach = _REACH * (ranked[0].measurement.latency_us or 0.0)
         close = [t for t in ranked[: _FIELDS[0]] if (t.measurement.latency_us or 0.0) <= reach]
-        default = [t for t in ranked if t.config == tally.problem.default]
+        default = [t for t in ranked if t.config == state.problem.default]
         field = default if refusals >= _MAX_REFUSALS else [*close, *(t for t in default if t not in close)]
         if not field:
             break
         entrants = [_Entrant(t.config, [] if bench.rounds else [t.measurement.latency_us or 0.0]) for t in field]
-        standings = yield from _heats(bench, tally, entrants, reject)
+        standings = yield from _heats(bench, state, entrants, reject)
         for entrant in standings.order:
             if (
                 entrant is standings.default
-                and tally.ranked()[0].config != entrant.config
+                and state.ranked()[0].config != entrant.config
                 and entrant is not standings.order[0]
             ):
                 break  # configs that have not raced may lie between the refused ones and the default
-            if key_of(entrant.config) not in tally.certified:
+            if key_of(entrant.config) not in state.certified:
                 verdict: Measurement = yield bench.check(task, entrant.config)
                 if not verdict.ok:
                     reject(entrant.config, verdict)
                     refusals += 1
                     continue
-                tally.certified.add(key_of(entrant.config))
-            return _result(tally, entrant, standings)
+                state.certified.add(key_of(entrant.config))
+            return _result(state, entrant, standings)
     reason = f"the {refusals} fastest configs all failed the full gate" if ranked else "no config passed the gate"
     return Result(task, "failed", reason=reason)
 
 
 def _heats(
-    bench: Bench, tally: Tally, entrants: list[_Entrant], reject: Reject
+    bench: Bench, state: TaskState, entrants: list[_Entrant], reject: Reject
 ) -> Generator[Future[Any], Any, _Standings]:
-    default = next((entrant for entrant in entrants if entrant.config == tally.problem.default), None)
+    default = next((entrant for entrant in entrants if entrant.config == state.problem.default), None)
     standings, running, beaten = _Standings([], default), entrants, list[_Entrant]()
     for heat, limit in enumerate(_FIELDS if bench.rounds else ()):
         if heat:
@@ -87,9 +80,9 @@ def _heats(
             running = [e for e in running if e in kept or e is default]
         if heat > 1 and len(kept) == 1:
             break
-        race: Race = yield bench.race(tally.problem.task, [e.config for e in running], bench.rounds * (heat + 1), True)
+        race: Race = yield bench.race(state.problem.task, [e.config for e in running], bench.rounds * (heat + 1), True)
         if heat and race.card != standings.last.card:  # that card was lost, and two cards' samples do not mix
-            return (yield from _heats(bench, tally, [_Entrant(e.config) for e in entrants if e.samples], reject))
+            return (yield from _heats(bench, state, [_Entrant(e.config) for e in entrants if e.samples], reject))
         for position, failure in race.failures.items():
             reject(running[position].config, failure)
         for entrant, samples in zip(running, race.samples, strict=True):
@@ -114,9 +107,9 @@ def _beats(entrant: _Entrant, default: _Entrant) -> bool:
     return median(entrant.samples) * _TIE < median(rival) or interval(entrant.samples)[1] < interval(rival)[0]
 
 
-def _result(tally: Tally, winner: _Entrant, standings: _Standings) -> Result:
+def _result(state: TaskState, winner: _Entrant, standings: _Standings) -> Result:
     default = standings.default
-    passed = default is not None and tally.trials[key_of(default.config)].measurement.ok
+    passed = default is not None and state.trials[key_of(default.config)].measurement.ok
     series = {
         "latency_us": winner.samples,
         "default_us": default.samples if default and passed else [],
@@ -127,7 +120,7 @@ def _result(tally: Tally, winner: _Entrant, standings: _Standings) -> Result:
     medians: dict[str, Any] = {name: round(median(samples), 3) for name, samples in series.items()}
     intervals = {name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if len(samples) > 1}
     return Result(
-        tally.problem.task,
+        state.problem.task,
         "ok",
         winner.config,
         intervals=intervals,

@@ -16,7 +16,7 @@ from tuner.core.result import Result
 from tuner.core.task import Config, Task, key_of
 from tuner.search.finals import finals
 from tuner.search.strategy import Strategy
-from tuner.search.tally import Tally
+from tuner.search.task_state import TaskState
 
 _TICK_S = 0.02  # a compiler may fall idle with no trial finishing
 _FIRST_LEG = 0.45  # of a time budget; the first finals then show how long the last will take
@@ -48,7 +48,7 @@ class Listener:
     def result(self, result: Result) -> None:
         """A task's finals are over. One that could not be measured says nothing of earlier winners, and is left out."""
 
-    def tick(self, tallies: Sequence[Tally]) -> None:
+    def tick(self, states: Sequence[TaskState]) -> None:
         """Called often."""
 
 
@@ -57,8 +57,8 @@ class Search:
         self, bench: Bench, problems: Sequence[Problem], strategy: Strategy, budget: Budget, listener: Listener
     ) -> None:
         self._bench, self._strategy, self._budget, self._listener = bench, strategy, budget, listener
-        self._tallies = {problem.task: Tally(problem) for problem in problems}
-        self._open = dict(self._tallies)  # still trying configs
+        self._states = {problem.task: TaskState(problem) for problem in problems}
+        self._open = dict(self._states)  # still trying configs
         self._spent: set[Task] = set()  # with no config or quota left
         self._anticipated: set[Task] = set()
         self._unmeasurable: dict[Task, Unmeasurable] = {}
@@ -70,14 +70,14 @@ class Search:
 
     def recall(self, same: Iterable[Trial], other: Sequence[Trial]) -> None:
         """Stored trials: `same` ones were taken under these conditions, and `other` ones only teach the sampler."""
-        history = [trial for trial in other if trial.task not in self._tallies]
+        history = [trial for trial in other if trial.task not in self._states]
         for trial in same:
-            tally = self._tallies.get(trial.task)
-            if tally is None:
+            state = self._states.get(trial.task)
+            if state is None:
                 history.append(trial)
-            elif self._bench.trusts(trial) and tally.may_try(trial.config):
-                tally.add(trial.config, trial.measurement)
-                tally.reused += 1
+            elif self._bench.trusts(trial) and state.may_try(trial.config):
+                state.add(trial.config, trial.measurement)
+                state.reused += 1
                 self._strategy.tell(trial)
         for trial in history[-_MAX_HISTORY:]:
             self._strategy.tell(trial)
@@ -94,38 +94,38 @@ class Search:
         finally:
             for future in [*self._trials, *self._finals]:
                 future.cancel()
-        raise_if_all_mistaken(self._unmeasurable, len(self._tallies))
-        return [tally.result(self._bench.timing) for tally in self._tallies.values()]
+        raise_if_all_mistaken(self._unmeasurable, len(self._states))
+        return [state.result(self._bench.timing) for state in self._states.values()]
 
     def trials(self) -> list[Trial]:
-        return [trial for tally in self._tallies.values() for trial in tally.trials.values()]
+        return [trial for state in self._states.values() for trial in state.trials.values()]
 
     def _start_given_configs(self) -> None:
-        for task, tally in self._tallies.items():
-            given = {key_of(c): c for c in (tally.problem.default, *tally.problem.first) if c and tally.may_try(c)}
+        for task, state in self._states.items():
+            given = {key_of(c): c for c in (state.problem.default, *state.problem.first) if c and state.may_try(c)}
             for key, config in given.items():
-                if key not in tally.trials and (config == tally.problem.default or self._quota(task) != 0):
+                if key not in state.trials and (config == state.problem.default or self._quota(task) != 0):
                     self._strategy.expect(task, config)
                     self._submit(task, config)
 
     def _second_look(self) -> None:
         """A task that closed early has not met the winners that others found later."""
-        won = {task: tally for task, tally in self._tallies.items() if tally.outcome and tally.outcome.config}
-        winners = {key_of(c): c for tally in won.values() if tally.outcome and (c := tally.outcome.config)}
+        won = {task: state for task, state in self._states.items() if state.outcome and state.outcome.config}
+        winners = {key_of(c): c for state in won.values() if state.outcome and (c := state.outcome.config)}
         borrowed = list(winners.items())[-_MAX_BORROWED:]
-        outcomes = {task: tally.outcome for task, tally in won.items()}
-        best_us = {task: tally.best_us for task, tally in won.items()}
-        for task, tally in won.items():
+        outcomes = {task: state.outcome for task, state in won.items()}
+        best_us = {task: state.best_us for task, state in won.items()}
+        for task, state in won.items():
             for key, config in borrowed:
-                if key not in tally.trials and tally.may_try(config):
+                if key not in state.trials and state.may_try(config):
                     self._submit(task, config)
         while self._trials:
             self._collect()
-            self._listener.tick(list(self._tallies.values()))
+            self._listener.tick(list(self._states.values()))
         for task in won.keys() & self._unmeasurable.keys():  # its winner was measured, and stands
             del self._unmeasurable[task]
             won.pop(task).outcome = outcomes[task]
-        self._open = {task: tally for task, tally in won.items() if tally.best_us * _WORTH_FINALS < best_us[task]}
+        self._open = {task: state for task, state in won.items() if state.best_us * _WORTH_FINALS < best_us[task]}
         self._spent.update(self._open)
         self._leg(math.inf, math.inf)
 
@@ -135,21 +135,21 @@ class Search:
         stop = time.monotonic() + _FIRST_LEG * total
         self._leg(stop, math.inf)
         closing = time.monotonic() - stop
-        while (left := deadline - time.monotonic()) > _CLOSE_ENOUGH * total and len(self._spent) < len(self._tallies):
-            self._open = {task: tally for task, tally in self._tallies.items() if task not in self._spent}
+        while (left := deadline - time.monotonic()) > _CLOSE_ENOUGH * total and len(self._spent) < len(self._states):
+            self._open = {task: state for task, state in self._states.items() if task not in self._spent}
             dropped, self._dropped = self._dropped, []
             for task, config in dropped:  # the strategy still waits for them
                 if task in self._open:
                     self._submit(task, config)
             self._leg(deadline - min(closing, left * 0.7), deadline)
-        for task, tally in self._tallies.items():
+        for task, state in self._states.items():
             if task not in self._unmeasurable:
-                self._listener.result(tally.result(self._bench.timing))
+                self._listener.result(state.result(self._bench.timing))
 
     def _leg(self, stop: float, give_up: float) -> None:
         """Tries configs until `stop`, and runs finals until they end or `give_up`."""
         while self._open or self._finals:
-            if time.monotonic() >= give_up and all(tally.outcome for tally in self._tallies.values()):
+            if time.monotonic() >= give_up and all(state.outcome for state in self._states.values()):
                 return
             late = time.monotonic() >= stop
             for task in [task for task in self._open if self._should_close(task, late)]:
@@ -157,39 +157,39 @@ class Search:
             self._anticipate()
             self._propose(late)
             self._collect()
-            self._listener.tick(list(self._tallies.values()))
+            self._listener.tick(list(self._states.values()))
 
     def _quota(self, task: Task) -> int | None:
         limit = self._budget.trials
-        return None if limit is None else max(0, limit - len(self._tallies[task].trials) - self._flying[task])
+        return None if limit is None else max(0, limit - len(self._states[task].trials) - self._flying[task])
 
     def _should_close(self, task: Task, late: bool) -> bool:
-        tally, flying = self._tallies[task], self._flying[task]
+        state, flying = self._states[task], self._flying[task]
         if self._quota(task) == 0 and not flying:
             self._spent.add(task)
-        default = tally.problem.default
+        default = state.problem.default
         if task in self._spent:
             return True
-        if default is not None and key_of(default) not in tally.trials:
+        if default is not None and key_of(default) not in state.trials:
             return False
         if late:
-            return bool(tally.curve) or (bool(tally.trials) and not flying)
+            return bool(state.curve) or (bool(state.trials) and not flying)
         if self._budget != Budget():
             return False
-        return self._strategy.settled(task) if tally.curve else len(tally.trials) >= _HOPELESS
+        return self._strategy.settled(task) if state.curve else len(state.trials) >= _HOPELESS
 
     def _anticipate(self) -> None:
         """The full gate needs new binaries, and at the end of a search nothing else would fill the wait for them."""
         for task in self._open.keys() - self._anticipated:
             if self._strategy.settling(task):
                 self._anticipated.add(task)
-                for trial in self._tallies[task].ranked()[:_FAVOURITES]:
+                for trial in self._states[task].ranked()[:_FAVOURITES]:
                     self._bench.anticipate(task, trial.config)
 
     def _propose(self, late: bool) -> None:
-        wanting = [task for task, tally in self._open.items() if not (late and tally.trials)]
+        wanting = [task for task, state in self._open.items() if not (late and state.trials)]
         quota = {task: left for task in wanting if (left := self._quota(task)) != 0}
-        idle, room = not self._trials, self._bench.room()
+        idle, room = not self._trials, self._bench.capacity()
         if not quota or not room.trials:
             return
         proposals = self._strategy.ask(quota, room)
@@ -228,21 +228,21 @@ class Search:
             self._strategy.tell(trial)
 
     def _record(self, task: Task, config: Config, measurement: Measurement) -> Trial:
-        self._tallies[task].add(config, measurement)
+        self._states[task].add(config, measurement)
         trial = Trial(task, config, measurement)
         self._listener.trial(trial)
         return trial
 
     def _close(self, task: Task) -> None:
-        tally = self._open.pop(task)
+        state = self._open.pop(task)
         self._drop_trials(task)  # a slow compile or a hang must not hold up the finals
 
         def reject(config: Config, measurement: Measurement) -> None:
             self._record(task, config, measurement)
-            if tally.outcome and tally.outcome.config == config:  # an earlier leg's winner
-                tally.outcome = None
+            if state.outcome and state.outcome.config == config:  # an earlier leg's winner
+                state.outcome = None
 
-        self._advance(task, finals(self._bench, tally, reject), None)
+        self._advance(task, finals(self._bench, state, reject), None)
 
     def _drop_trials(self, task: Task) -> None:
         for future in [future for future, (owner, _) in self._trials.items() if owner == task]:
@@ -268,9 +268,9 @@ class Search:
         self._spent.add(task)
         self._drop_trials(task)
         self._unmeasurable[task] = error
-        self._tallies[task].outcome = Result(task, "failed", reason=str(error))
+        self._states[task].outcome = Result(task, "failed", reason=str(error))
 
     def _finish(self, task: Task, outcome: Result) -> None:
-        self._tallies[task].outcome = outcome
+        self._states[task].outcome = outcome
         if self._budget.deadline is None:
-            self._listener.result(self._tallies[task].result(self._bench.timing))
+            self._listener.result(self._states[task].result(self._bench.timing))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from tuner.bench.interface import Room
+from tuner.bench.interface import Capacity
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Task
 
@@ -20,7 +20,7 @@ class Strategy(ABC):
         """A finished trial: proposed, expected or read from the store. Its task may be none of this search's."""
 
     @abstractmethod
-    def ask(self, quota: Mapping[Task, int | None], room: Room) -> list[tuple[Task, Config]]:
+    def ask(self, quota: Mapping[Task, int | None], room: Capacity) -> list[tuple[Task, Config]]:
         """The next trials, most wanted first. `quota` has the open tasks, and how many more each may try.
 
         It may return nothing while it waits for trials in flight. With none in flight, nothing means that these

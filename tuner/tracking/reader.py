@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tuner.core.errors import TunerError
 from tuner.tracking.address import Address
-from tuner.tracking.courier import Courier
 from tuner.tracking.layout import EXPERIMENT, RECORD_TAG, run_from_tags
+from tuner.tracking.mlflow_proxy import MlflowProxy
 from tuner.tracking.outbox import Outbox
 from tuner.tracking.run import DAMAGE, Run
 
@@ -29,7 +29,7 @@ def read_runs(store: Path, warn: Callable[[str], None], superseded: bool = False
             deliver_waiting(store, warn)
             records = _read_database(address.database, superseded)
         else:
-            with closing(Courier(store)) as courier:
+            with closing(MlflowProxy(store)) as courier:
                 if warning := courier.flush(_PATIENCE_S):
                     warn(warning)
                 records = courier.fetch(_PATIENCE_S, superseded)
@@ -46,7 +46,7 @@ def read_runs(store: Path, warn: Callable[[str], None], superseded: bool = False
 def share_view(store: Path) -> str:
     """Readies the store for MLflow's UI, and returns the experiment's id."""
     try:
-        with closing(Courier(store)) as courier:
+        with closing(MlflowProxy(store)) as courier:
             return courier.share_view(_PATIENCE_S)
     except TunerError as error:
         raise TunerError(f"cannot open MLflow at {Address.of(store)}: {error}") from None
@@ -54,7 +54,7 @@ def share_view(store: Path) -> str:
 
 def deliver_waiting(store: Path, warn: Callable[[str], None]) -> None:
     if Outbox(store).waiting():
-        with closing(Courier(store)) as courier:
+        with closing(MlflowProxy(store)) as courier:
             if warning := courier.flush(_PATIENCE_S):
                 warn(warning)
 

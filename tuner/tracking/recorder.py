@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tuner.core.result import Origin, Result
-from tuner.tracking.courier import Courier
+from tuner.tracking.mlflow_proxy import MlflowProxy
 from tuner.tracking.outbox import Outbox
 from tuner.tracking.run import Run
 
@@ -17,7 +17,7 @@ class Recorder:
     def __init__(self, store: Path) -> None:
         """Starts to open the MLflow store in the background, and to deliver what earlier commands left."""
         self._outbox = Outbox(store)
-        self._courier = Courier(store)
+        self._courier = MlflowProxy(store)
         self._courier.nudge()
         self._last_ns = 0
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.core.capture_file import read_capture, split_target
 from tuner.core.errors import TunerError
 from tuner.core.gpu import name_matches
+from tuner.formats.capture import read_capture, split_target
 from tuner.tracking.owner import Owner, Stamp, find_owner, owners
 from tuner.tracking.run import Run
 from tuner.workload.kernel_target import user_path

@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from tuner.core.errors import TunerError
 from tuner.tracking.address import Address
-from tuner.tracking.courier import OFFLINE
+from tuner.tracking.mlflow_proxy import OFFLINE
 
 HOST = "127.0.0.1"
 _USUAL_PORT = 5000

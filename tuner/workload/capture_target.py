@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuner.core.capture_file import Launch, read_capture
 from tuner.core.errors import TunerError, choices
 from tuner.core.task import text_of
+from tuner.formats.capture import Launch, read_capture
 from tuner.workload.plan import Job, Request
 
 # Triton's interpreter gives wrong results in these, and says nothing.

@@ -5,8 +5,8 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from tuner.core.capture_file import split_target
 from tuner.core.errors import TunerError, choices
+from tuner.formats.capture import split_target
 
 
 @cache

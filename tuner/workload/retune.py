@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tuner.core.config_file import ConfigFile, read_config_file
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError
+from tuner.formats.config_file import ConfigFile, read_config_file
 from tuner.workload.kernel_target import builtin_kernels
 from tuner.workload.plan import Job, Request
 from tuner.workload.shapes import distinct, located

@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.core.errors import TunerError
 from tuner.core.files import check_keys, read_toml
-from tuner.core.space_file import arch_tables
+from tuner.formats.space import arch_tables
 from tuner.workload.dimension import parse_dimension
 from tuner.workload.duration import parse_duration
 from tuner.workload.kernel_target import resolve_kernel, user_path

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.core.capture_file import split_target
 from tuner.core.task import key_of
+from tuner.formats.capture import split_target
 from tuner.workload.capture_target import capture_jobs
 from tuner.workload.kernel_target import builtin_kernels, resolve_kernel, user_path
 from tuner.workload.plan import Job, Plan, Request

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tuner.bench.interface import Problem, Room
+from tuner.bench.interface import Capacity, Problem
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement, Trial
@@ -16,7 +16,7 @@ from tuner.search.sampler.registry import SAMPLERS, check_sampler, make_strategy
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 GRID = {"a": SIZES, "b": SIZES, "c": SIZES, "mode": ["x", "y", "z"]}
 SMALL = {"a": [4, 1, 2], "mode": ["x", None, 0.5], "flag": [True, False]}
-ONE = Room(1, 1)
+ONE = Capacity(1, 1)
 
 
 def problem(values, rules=(), n=1, gpu="card", features=None):
@@ -69,7 +69,7 @@ class TestEveryStrategy:
     @pytest.mark.parametrize("measure", [flat, failing])
     def test_tries_each_allowed_config_once(self, name, measure):
         problems = [problem(SMALL, ["a <= N"], n=2), problem(SMALL | {"a": [8]}, n=8)]
-        done = search(problems, measure, name=name, room=Room(5, 2))
+        done = search(problems, measure, name=name, room=Capacity(5, 2))
         assert len({(trial.task, key_of(trial.config)) for trial in done}) == len(done) == 12 + 6
         assert all(trial.config["a"] <= trial.task.shape["N"] for trial in done)
 
@@ -85,11 +85,11 @@ class TestEveryStrategy:
             strategy.tell(Trial(task, config, flat(task, config)))
         for config in {"a": 2}, {"a": 7}:
             strategy.expect(only.task, config)
-        assert [trial.config for trial in drive(strategy, [only], flat, room=Room(4, 4))] == [{"a": 3}]
+        assert [trial.config for trial in drive(strategy, [only], flat, room=Capacity(4, 4))] == [{"a": 3}]
 
     def test_keeps_to_the_quota_and_repeats_itself_for_a_seed(self, name):
         problems = [problem(GRID, n=n) for n in (1, 2)]
-        first, second = (search(problems, valley, 7, name, seed=-3, room=Room(16, 16)) for _ in range(2))
+        first, second = (search(problems, valley, 7, name, seed=-3, room=Capacity(16, 16)) for _ in range(2))
         assert first == second
         assert list(Counter(trial.task for trial in first).values()) == [7, 7]
 
@@ -97,13 +97,13 @@ class TestEveryStrategy:
         dropped, kept = (problem({"a": [1, 2, 3]}, n=n) for n in (1, 2))
         strategy = make_strategy(name, [dropped, kept], 0)
         assert strategy.ask({dropped.task: None, kept.task: None}, ONE)[0][0] == dropped.task
-        assert len(drive(strategy, [kept], flat, room=Room(4, 2))) == 3
+        assert len(drive(strategy, [kept], flat, room=Capacity(4, 2))) == 3
 
     def test_starts_no_more_compiles_than_there_are_slots(self, name):
         problems = [problem(GRID, n=n) for n in (1, 2)]
         strategy, quota = make_strategy(name, problems, 0), {each.task: None for each in problems}
-        assert len(strategy.ask(quota, Room(48, 3))) == 3
-        assert strategy.ask(quota, Room(45, 0)) == []
+        assert len(strategy.ask(quota, Capacity(48, 3))) == 3
+        assert strategy.ask(quota, Capacity(45, 0)) == []
 
 
 def test_exhaustive_refuses_a_huge_space():
@@ -114,9 +114,9 @@ def test_exhaustive_refuses_a_huge_space():
 def test_exhaustive_runs_a_compiled_config_on_the_other_tasks():
     problems = [problem(GRID, n=n) for n in (1, 2, 3)]
     strategy, quota = make_strategy("exhaustive", problems, 0), {each.task: None for each in problems}
-    [(task, config)] = strategy.ask(quota, Room(48, 1))
+    [(task, config)] = strategy.ask(quota, Capacity(48, 1))
     strategy.tell(Trial(task, config, flat(task, config)))
-    assert [proposed for _, proposed in strategy.ask(quota, Room(48, 0))] == [config, config]
+    assert [proposed for _, proposed in strategy.ask(quota, Capacity(48, 0))] == [config, config]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -156,9 +156,9 @@ def test_without_a_compile_slot_it_varies_only_run_time_parameters():
 
     only = problem({"a": range(30), "split": range(30)})
     strategy = make_strategy("surrogate", [only], 0)
-    compiled = {trial.config["a"] for trial in drive(strategy, [only], measure, 15, Room(2, 1))}
+    compiled = {trial.config["a"] for trial in drive(strategy, [only], measure, 15, Capacity(2, 1))}
     strategy.expect(only.task, {"a": -1, "split": 0})
-    batch = strategy.ask({only.task: None}, Room(48, 0))
+    batch = strategy.ask({only.task: None}, Capacity(48, 0))
     assert batch
     assert {config["a"] for _, config in batch} <= compiled
 
@@ -167,7 +167,7 @@ def test_settles_long_before_the_space_runs_out():
     only = problem(GRID)
     strategy, done = make_strategy("surrogate", [only], 0), []
     while not strategy.settled(only.task):
-        done += drive(strategy, [only], valley, 1 if len(done) < 30 else 50, Room(50, 50))
+        done += drive(strategy, [only], valley, 1 if len(done) < 30 else 50, Capacity(50, 50))
     assert best(done) == 1
     assert len(done) < 300
 
@@ -177,7 +177,9 @@ def test_a_task_settles_only_after_the_other_leaders_and_its_own_neighbours():
     centres = {problems[0].task: (4, 32, 8), problems[1].task: (128, 1, 128)}
     strategy, done = make_strategy("surrogate", problems, 0), []
     while unsettled := [each for each in problems if not strategy.settled(each.task)]:
-        done += drive(strategy, unsettled, lambda task, config: valley(task, config, centres[task]), 20, Room(40, 40))
+        done += drive(
+            strategy, unsettled, lambda task, config: valley(task, config, centres[task]), 20, Capacity(40, 40)
+        )
     tried = [trial.config for trial in done if trial.task == problems[0].task]
     leader = {"a": 4, "b": 32, "c": 8, "mode": "y"}
     steps = [{"a": 2}, {"a": 8}, {"b": 16}, {"b": 64}, {"c": 4}, {"c": 16}, {"mode": "x"}, {"mode": "z"}]
@@ -194,6 +196,6 @@ def test_a_task_whose_best_configs_all_tie_settles_sooner():
 
     while unsettled := [each for each in problems if not strategy.settled(each.task)]:
         settling |= {each.task for each in unsettled if strategy.settling(each.task)}
-        done += drive(strategy, unsettled, latency, 4, Room(8, 8))
+        done += drive(strategy, unsettled, latency, 4, Capacity(8, 8))
     assert 1.5 * sum(trial.task == flat for trial in done) < sum(trial.task == steep for trial in done)
     assert flat in settling

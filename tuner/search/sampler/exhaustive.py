@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from tuner.bench.interface import Problem, Room
+from tuner.bench.interface import Capacity, Problem
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Key, Task, key_of
@@ -48,7 +48,7 @@ class Exhaustive(Strategy):
             del self._in_flight[trial.task, key]
             self._compiled.append(key)
 
-    def ask(self, quota: Mapping[Task, int | None], room: Room) -> list[tuple[Task, Config]]:
+    def ask(self, quota: Mapping[Task, int | None], room: Capacity) -> list[tuple[Task, Config]]:
         allowed = {task: room.trials if count is None else count for task, count in quota.items()}
         batch: list[tuple[Task, Config]] = []
         # A closed task may never report, and the others must not wait for it.

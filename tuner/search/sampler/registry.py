@@ -27,6 +27,6 @@ def make_strategy(name: str, problems: Sequence[Problem], seed: int) -> Strategy
         from tuner.search.sampler.studies import Studies
 
         return Studies(_OPTUNA[name], problems, seed)
-    from tuner.search.sampler.rationed import Rationed
+    from tuner.search.sampler.slow_compile import Rationed
 
     return Rationed(problems, seed)

@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from tuner.bench.interface import Problem, Room
+from tuner.bench.interface import Capacity, Problem
 from tuner.core.domain import Domain, Rows
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Key, Task, key_of
@@ -88,7 +88,7 @@ class Studies(Strategy):
         if trial.task in self._studies:
             self._studies[trial.task].tell(trial.config, trial.measurement.latency_us or math.inf)
 
-    def ask(self, quota: Mapping[Task, int | None], room: Room) -> list[tuple[Task, Config]]:
+    def ask(self, quota: Mapping[Task, int | None], room: Capacity) -> list[tuple[Task, Config]]:
         # These samplers know nothing of what is compiled, so any proposal may need a compile.
         idle = not any(study.running for study in self._studies.values())
         size = min(room.trials, max(room.new_configs, idle))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.bench.interface import Problem, Room
+from tuner.bench.interface import Capacity, Problem
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Task, key_of
 from tuner.search.sampler.compiles import Compiles
@@ -64,7 +64,7 @@ class Surrogate(Strategy):
             self._cost_due += self._cost_due // 4
             self._cost.fit(*map(np.array, zip(*self._compile_times, strict=True)))
 
-    def ask(self, quota: Mapping[Task, int | None], room: Room) -> list[tuple[Task, Config]]:
+    def ask(self, quota: Mapping[Task, int | None], room: Capacity) -> list[tuple[Task, Config]]:
         batch: list[tuple[Task, Config]] = []
         self._follow(quota)
         compiles, left = room.new_configs, dict(quota)

@@ -1,0 +1,1 @@
+"""Comparisons, verdicts and the report's data, made from recorded results."""

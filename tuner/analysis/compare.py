@@ -1,0 +1,191 @@
+"""What differs between two sets of results, shape by shape, and whether that is beyond noise."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from tuner.core.errors import TunerError
+from tuner.core.gpu import name_matches
+from tuner.core.result import Result
+from tuner.core.stats import beyond_noise
+from tuner.core.task import Key, Task, Value, key_of
+from tuner.core.text import reading_order
+from tuner.formats.config_file import read_config_file
+from tuner.tracking.run import Run
+from tuner.tracking.selection import runs_of, standings
+from tuner.workload.kernel_target import user_path
+
+_RECENT = {"latest": -1, "previous": -2}
+_LEAST_PREFIX = 4
+_MAX_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Side:
+    kind: Literal["file", "gpu", "search"]
+    name: str
+    results: list[tuple[str | None, Result]]  # each with its template, if that is known
+    triton: list[str]
+
+    @property
+    def gpus(self) -> list[str]:
+        """A search with `--gpu all` has several."""
+        return sorted({result.task.gpu for _, result in self.results})
+
+    @property
+    def gpu(self) -> str | None:
+        return self.gpus[0] if len(self.gpus) == 1 else None
+
+
+def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]) -> Side:
+    """`stored` gives the store's runs, oldest first, and if asked the superseded ones too."""
+    if text.lower().endswith(".json") or "/" in text:
+        return _file(user_path(text, Path()))
+    live = stored(False)
+    gpus = {run.result.task.gpu for run in live}
+    named = {text} & gpus or {name for name in gpus if name_matches(text, name)}
+    if len(named) > 1:
+        raise TunerError(f"{text} could be any of {', '.join(sorted(named))}; give the full name")
+    if named:
+        gpu = named.pop()
+        return _recorded("gpu", gpu, [run for s in standings(live, kernel, None) if s.gpu == gpu for run in s.runs])
+    searches: dict[str, list[Run]] = {}
+    for run in runs_of(stored(True), kernel):
+        searches.setdefault(run.search_id, []).append(run)
+    if text in _RECENT:
+        if len(searches) < -_RECENT[text]:
+            held = ("only one search" if searches else "no search") + (f" of {kernel}" if kernel else "")
+            raise TunerError(f"there is no {text} search: the store has {held}")
+        found = [list(searches)[_RECENT[text]]]
+    else:
+        found = [key for key in searches if key == text or (len(text) >= _LEAST_PREFIX and key.startswith(text))]
+    if len(found) != 1:
+        raise TunerError(f"{text} is no config file, and names no one GPU or search. {_offer(gpus, searches)}")
+    last = {(run.origin.template, run.result.task): run for run in searches[found[0]]}  # finals may have run twice
+    return _recorded("search", found[0], list(last.values()))
+
+
+def _recorded(kind: Literal["gpu", "search"], name: str, runs: Sequence[Run]) -> Side:
+    results: list[tuple[str | None, Result]] = [(run.origin.template, run.result) for run in runs]
+    return Side(kind, name, results, sorted({run.origin.triton for run in runs}))
+
+
+def _file(path: Path) -> Side:
+    file, results = read_config_file(path), []
+    for entry in file.entries:
+        latency, span = _time(entry.notes.get("latency_us")), entry.notes.get("interval_us")
+        low, high = map(_time, span) if isinstance(span, list) and len(span) == 2 else (None, None)
+        intervals = {"latency_us": (low, high)} if low and high and latency and low <= latency <= high else {}
+        task = Task(file.kernel, file.gpu, entry.dtype, entry.shape)
+        warning = str(noted) if (noted := entry.notes.get("warning")) else None
+        results.append((file.template, Result(task, "ok", entry.config, latency, warning=warning, intervals=intervals)))
+    versions = {str(version) for entry in file.entries if (version := entry.notes.get("triton", file.triton))}
+    return Side("file", str(path), results, sorted(versions))
+
+
+def _time(value: Any) -> float | None:
+    """A file may have been edited."""
+    return float(value) if type(value) in (int, float) and 1e-9 < value < 1e18 else None
+
+
+def _offer(gpus: set[str], searches: dict[str, list[Run]]) -> str:
+    newest = [
+        f"{key} ({runs[0].result.task.kernel}, {datetime.fromtimestamp(runs[0].recorded_ms / 1000):%Y-%m-%d %H:%M})"
+        for key, runs in list(searches.items())[::-1][:_MAX_LISTED]
+    ]
+    return f"GPUs: {', '.join(sorted(gpus)) or 'none'}. Newest searches: {', '.join(newest) or 'none'}"
+
+
+# Either way, for a time that came with no interval: one timing is usually within 7% of another.
+_ASSUMED_SPREAD = 0.035
+
+Verdict = Literal["faster", "slower", "same", "untimed", "fixed", "broken", "failed", "added", "removed"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """From A to B."""
+
+    kernel: str
+    gpu: str | None  # where a side holds several
+    a: Result | None
+    b: Result | None
+
+    @property
+    def either(self) -> Result:
+        result = self.b or self.a
+        assert result
+        return result
+
+    @property
+    def speedup(self) -> float | None:
+        before, after = (result and result.latency_us for result in (self.a, self.b))
+        return before / after if before and after else None
+
+    @property
+    def parameters(self) -> dict[str, tuple[Value, Value]]:
+        """Those that differ."""
+        if not (self.a and self.b and (old := self.a.config) and (new := self.b.config)):
+            return {}
+        return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
+
+    @property
+    def noise_is_assumed(self) -> bool:
+        return bool(self.speedup) and any(
+            result and "latency_us" not in result.intervals for result in (self.a, self.b)
+        )
+
+    @property
+    def verdict(self) -> Verdict:
+        a, b = self.a, self.b
+        if a is None or b is None:
+            return "added" if b else "removed"
+        if "failed" in (a.status, b.status):
+            return "fixed" if b.status == "ok" else "broken" if a.status == "ok" else "failed"
+        if not (a.latency_us and b.latency_us):
+            return "untimed"
+        old, new = (a.latency_us, _span(a, a.latency_us)), (b.latency_us, _span(b, b.latency_us))
+        return "faster" if beyond_noise(*old, *new) else "slower" if beyond_noise(*new, *old) else "same"
+
+    def to_json(self) -> dict[str, Any]:
+        task = self.either.task
+        sides = {
+            name: result
+            and {key: getattr(result, key) for key in ("status", "config", "latency_us", "warning")}
+            | {"gpu": result.task.gpu, "interval_us": result.intervals.get("latency_us")}
+            for name, result in (("a", self.a), ("b", self.b))
+        }
+        found = {"speedup": self.speedup, "verdict": self.verdict, "noise_assumed": self.noise_is_assumed}
+        return {
+            "kernel": self.kernel,
+            "dtype": task.dtype,
+            "shape": task.shape,
+            **sides,
+            "changed": self.parameters,
+        } | found
+
+
+def changes(a: Side, b: Side) -> list[Change]:
+    """Sorted by kernel, GPU, dtype and shape. Where a side holds several GPUs, each is compared with itself."""
+    # Templates that share a name go by `module:name`. One on each side is a template that has moved.
+    named = [Counter(kernel for kernel, _ in {(r.task.kernel, t) for t, r in side.results}) for side in (a, b)]
+    shared = {kernel for counts in named for kernel, count in counts.items() if count > 1}
+    by_gpu = any(side.gpus[1:] for side in (a, b))
+
+    def place(template: str | None, task: Task) -> tuple[str, str | None, str, Key]:
+        name = template if template and task.kernel in shared else task.kernel
+        return name, task.gpu if by_gpu else None, task.dtype, key_of(task.shape)
+
+    old, new = ({place(template, result.task): result for template, result in side.results} for side in (a, b))
+    if not named[0].keys() & named[1].keys():
+        held = [", ".join(sorted(counts)) or "nothing" for counts in named]
+        raise TunerError(f"there is no kernel to compare: {a.name} has {held[0]}, and {b.name} has {held[1]}")
+    found = [Change(*key[:2], old.get(key), new.get(key)) for key in old | new]
+    return sorted(found, key=lambda change: (change.kernel, change.gpu or "", reading_order(change.either.task)))
+
+
+def _span(result: Result, latency: float) -> tuple[float, float]:
+    return result.intervals.get("latency_us", (latency * (1 - _ASSUMED_SPREAD), latency * (1 + _ASSUMED_SPREAD)))

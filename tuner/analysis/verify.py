@@ -1,0 +1,176 @@
+"""Whether an exported file still holds, on this card and this Triton."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tuner.bench.description import Description
+from tuner.bench.interface import Bench, Problem, Unmeasurable
+from tuner.bench.local import LocalBench
+from tuner.bench.pool import WorkerPool
+from tuner.bench.problems import load_workload
+from tuner.bench.race import Heat, loses, middle
+from tuner.capture.pin.files import stored_path
+from tuner.core import settings
+from tuner.core.errors import TunerError
+from tuner.core.gpu import Gpu
+from tuner.core.measurement import Measurement
+from tuner.core.result import Rejection, Result
+from tuner.core.space import facts_of
+from tuner.core.stats import interval
+from tuner.core.task import Config, Task, text_of
+from tuner.formats.capture import split_target
+from tuner.formats.config_file import ConfigFile, config_path, read_config_file
+from tuner.workload.kernel_target import user_path
+from tuner.workload.plan import Job, Request
+from tuner.workload.retune import retune_job
+from tuner.workload.targets import read_plan
+
+
+class InUse(NamedTuple):
+    path: Path
+    file: ConfigFile
+    target: str  # its template
+
+
+def files_in_use(pool: WorkerPool, target: str | None) -> list[InUse]:
+    """With no target, those of `$TUNER_CONFIG_DIR`, or else of `./configs`."""
+    gpu, place = pool.card.gpu, user_path(target or settings.config_dir() or "configs", Path())
+    if target and target.lower().endswith(".json"):
+        file = read_config_file(place)
+        if not _for_card([(place, file)], gpu):
+            raise TunerError(
+                f"{place} is for {file.gpu}, and {gpu.name} would never read it. "
+                f"Verify it on such a card, or gate it here without timing: tuner check {place}"
+            )
+        return [InUse(place, file, retune_job(place).target)]
+    if target is None or (
+        place.is_dir() and not split_target(target) and ("/" in target or any(place.glob("*/*.json")))
+    ):
+        folders = [place, *sorted(place.glob("*/"))]
+        files = [pair for folder in folders for pair in _for_card(_read(folder), gpu) if pair[1].entries]
+        found = [InUse(path, file, retune_job(path).target) for path, file in files]
+        missing = f"{place} has no config file for {gpu.name}; name a file, a folder or a kernel"
+    else:
+        jobs = read_plan(target, gpu.arch, [], None, []).jobs
+        found = [each for name in dict.fromkeys(job.target for job in jobs) for each in _of_kernel(pool, name)]
+        missing = f"{target} has no exported configs for {gpu.name}; export some, or set TUNER_CONFIG_DIR"
+    if not found:
+        raise TunerError(missing)
+    return found
+
+
+def _of_kernel(pool: WorkerPool, target: str) -> list[InUse]:
+    description: Description = pool.ask("describe", target)
+    origin, chosen = description.origin, settings.config_dir()
+    directories = [*([user_path(chosen, Path()).resolve()] if chosen else []), Path(origin.file).parent / "configs"]
+    folders = [config_path(directory, description.name, "").parent for directory in dict.fromkeys(directories)]
+    if description.captured:
+        folders.append(stored_path(description.name, origin.source, "").parent)
+    files = [
+        (path, file)
+        for folder in folders
+        for path, file in _read(folder)
+        if file.entries and file.kernel == description.name and not file.is_foreign(origin.template, origin.source)
+    ]
+    return [InUse(path, file, target) for path, file in _for_card(files, pool.card.gpu)]
+
+
+def _read(folder: Path) -> list[tuple[Path, ConfigFile]]:
+    return [(path, read_config_file(path)) for path in sorted(folder.glob("*.json"))]
+
+
+def _for_card(files: list[tuple[Path, ConfigFile]], gpu: Gpu) -> list[tuple[Path, ConfigFile]]:
+    """As the runtime chooses: the card's own, or else one for its architecture."""
+    own = [(path, file) for path, file in files if file.gpu == gpu.name]
+    return own or [(path, file) for path, file in files if file.arch == gpu.arch][:1]
+
+
+_STALE = "it was tuned for other source code"
+
+Verdict = Literal["ok", "wrong", "invalid", "stale", "slower", "unmeasurable"]
+
+
+@dataclass(frozen=True)
+class Verified:
+    result: Result
+    verdict: Verdict
+
+
+def verify_file(pool: WorkerPool, target: str, file: ConfigFile) -> list[Verified]:
+    """Each entry's gravest fault. Stale entries are gated too, since the runtime still uses them."""
+    requests = [Request(entry.shape, entry.dtype, entry.config) for entry in file.entries]
+    description: Description = pool.ask("describe", target)
+    bench, stale = LocalBench(pool, description), file.source != description.origin.source
+    try:
+        workload = load_workload(pool, Job(target, requests))
+    except TunerError as error:
+        if not stale:
+            raise
+        # The edit may have renamed a dimension, which is the file's fault and not the user's.
+        tasks = [(Task(file.kernel, pool.card.gpu.name, e.dtype, e.shape), e.config) for e in file.entries]
+        return [_failed(task, config, "stale", f"{_STALE}, and {error}") for task, config in tasks]
+    found = {task: _failed(task, None, "unmeasurable", reason) for task, reason in workload.refused.items()}
+    started = []
+    for problem in workload.problems:
+        task, config = problem.task, problem.first[0] if problem.first else {}
+        if missing := description.space.values.keys() - config.keys():
+            found[task] = _failed(task, config, "invalid", f"it has no value for {', '.join(sorted(missing))}")
+        elif rule := description.space.broken_rule(config, facts_of(task.shape, task.dtype, pool.card.gpu)):
+            found[task] = _failed(task, config, "invalid", f"it breaks the rule {rule!r}")
+        else:
+            rival = bench.trial(task, problem.default) if problem.default else None
+            started.append((problem, config, bench.check(task, config), rival))
+    for problem, config, gate, rival in started:
+        try:
+            default = problem.default if rival and rival.result().ok else None
+            found[problem.task] = judge(bench, problem, config, gate.result(), default)
+        except Unmeasurable as error:
+            found[problem.task] = _failed(problem.task, config, "unmeasurable", str(error))
+    verified = [found[task] for task in workload.tasks]
+    return [_stale(each) if stale and each.verdict in ("ok", "slower") else each for each in verified]
+
+
+def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, default: Config | None) -> Verified:
+    """`gate` is the full gate's verdict on the config. A default that failed its own trial is given as None."""
+    task = problem.task
+    if not gate.ok:
+        return _wrong(task, config, gate)
+    heat = Heat(bench, task, [config, *([default] if default else [])], baseline=True)
+    if failure := heat.race.failures.get(heat.position(config)):
+        return _wrong(task, config, failure)
+    ours, theirs = heat.samples(config), heat.samples(default)
+    series = {"latency_us": ours, "default_us": theirs, "baseline_us": heat.race.baseline}
+    result = Result(
+        task,
+        "ok",
+        config,
+        latency_us=middle(ours),
+        default_us=middle(theirs),
+        baseline_us=middle(heat.race.baseline),
+        timing=bench.timing,
+        warning=heat.race.warning,
+        intervals={name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if samples},
+        flops=problem.flops,
+        traffic_bytes=heat.race.traffic_bytes,
+        ceilings=heat.race.ceilings,
+    )
+    # An unwell card ranks configs wrongly, so it convicts none.
+    if default and loses(ours, theirs) and not result.warning:
+        reason = f"it loses to the default {text_of(default)}: {result.latency_us} us against {result.default_us} us"
+        return Verified(replace(result, status="failed", reason=reason), "slower")
+    return Verified(result, "ok")
+
+
+def _failed(task: Task, config: Config | None, verdict: Verdict, reason: str) -> Verified:
+    return Verified(Result(task, "failed", config, reason=reason), verdict)
+
+
+def _wrong(task: Task, config: Config, found: Measurement) -> Verified:
+    rejection = Rejection(config, found.status, found.reason or found.status)
+    reason = f"{rejection.status}: {rejection.reason}"
+    return Verified(Result(task, "failed", config, reason=reason, rejected=[rejection]), "wrong")
+
+
+def _stale(verified: Verified) -> Verified:
+    return Verified(replace(verified.result, status="failed", reason=_STALE), "stale")

@@ -1,0 +1,43 @@
+"""Timing a config against others, and telling a loss from noise."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from statistics import median
+
+from tuner.bench.interface import Bench, Race
+from tuner.core.stats import beyond_noise, interval
+from tuner.core.task import Config, Key, Task, key_of
+
+_LEAST_ROUNDS = 8  # the ranges of two equal configs' eight timings are apart once in 6,400 races
+_HEATS = 4
+
+
+class Heat:
+    """One interleaved race, in which equal configs run as one."""
+
+    def __init__(self, bench: Bench, task: Task, configs: Sequence[Config], baseline: bool = False) -> None:
+        distinct = {key_of(config): config for config in configs}
+        self._keys: list[Key] = list(distinct)
+        rounds = max(_LEAST_ROUNDS, _HEATS * bench.rounds)
+        self._future: Future[Race] = bench.race(task, list(distinct.values()), rounds, baseline)
+
+    @property
+    def race(self) -> Race:
+        """Waits for it."""
+        return self._future.result()
+
+    def position(self, config: Config) -> int:
+        return self._keys.index(key_of(config))
+
+    def samples(self, config: Config | None) -> list[float]:
+        """Empty for a config that failed in the race."""
+        return [] if config is None else self.race.samples[self.position(config)]
+
+
+def middle(samples: Sequence[float]) -> float | None:
+    return round(median(samples), 3) if samples else None
+
+
+def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether the first series is slower beyond noise."""
+    return bool(ours and theirs) and beyond_noise(median(ours), interval(ours), median(theirs), interval(theirs))

@@ -1,0 +1,1 @@
+"""Timing calls on a card, and checking that the card runs normally."""

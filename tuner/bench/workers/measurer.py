@@ -1,0 +1,223 @@
+"""Runs in the one worker that uses the card: gates configs, then times them."""
+
+import errno
+import math
+import os
+import statistics
+import sys
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from tuner.backends import meta_kernels, triton_jit
+from tuner.bench.cards import Card
+from tuner.bench.interface import Race, Unmeasurable
+from tuner.bench.timing.stopwatch import Stopwatch
+from tuner.bench.workers.deadline import COMPILE_LIMIT_S, deadline
+from tuner.bench.workers.loading import load, users_code
+from tuner.core.dtypes import dtype_name
+from tuner.core.errors import TunerError, summary
+from tuner.core.measurement import Measurement
+from tuner.core.space import serves
+from tuner.core.task import Config, Shape, Task
+from tuner.gate.case import Case
+from tuner.gate.full import full_gate
+from tuner.gate.reference import OUT_OF_MEMORY
+
+# On an H100 a trial's time is within about 3% of its time in the finals. One this far behind gets no repeats.
+_CONTENDER = 1.08
+_REPEATS = 2
+_CASES_SHARE_OF_MEMORY = 0.65  # one that does not fit is built again for each of its trials
+
+T = TypeVar("T")
+
+
+class _Failed(Exception):
+    """A config's call failed, and the process can go on."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        self.measurement = measurement
+
+
+class Measurer:
+    def __init__(self, card: Card, timeout_s: float, seed: int) -> None:
+        self._card, self._timeout_s, self._seed = card, timeout_s, seed
+        self._on_card = card.index is not None
+        self._device = torch.device(f"cuda:{card.index}" if self._on_card else "cpu")
+        self._cases: OrderedDict[tuple[str, Task], Case] = OrderedDict()
+        self._best_us: dict[tuple[str, Task], float] = {}
+        self._last_run_us = 0.0
+        self._kernels = triton_jit.LoadedKernels(lambda: deadline(COMPILE_LIMIT_S))
+        torch.set_grad_enabled(False)
+        with ThreadPoolExecutor() as beside:
+            jobs = [beside.submit(meta_kernels.bring_back)]  # a reference may use torch.compile, which needs them
+            if self._on_card:
+                jobs.append(beside.submit(triton_jit.load_driver))
+                torch.cuda.set_device(self._device)
+            self._stopwatch = Stopwatch(card, timeout_s)
+        for job in jobs:
+            job.result()
+
+    def start(self) -> str | None:
+        """Returns once the card is set up, with what is wrong with it."""
+        return self._stopwatch.time([], lambda: None, 1)[1] if self._on_card else None
+
+    def prepare(self, target: str, task: Task) -> None:
+        """Builds the inputs and the truth ahead of any config, which must not be blamed if that kills the process."""
+        self._case(target, task)
+
+    def trial(self, target: str, task: Task, config: Config, binaries: Sequence[str]) -> Measurement:
+        case, best_us = self._case(target, task), self._best_us.get((target, task), math.inf)
+        try:
+            with self._blamed():
+                verdict = case.check(self._guarded_call(target, config))
+                if not verdict.ok:
+                    return verdict
+                timings, complaint = [self._last_run_us], None
+                if self._on_card:
+                    calls = [self._bare_call(target, case, config)]
+                    (timings,), complaint = self._stopwatch.time(calls, case.restore, 1)
+                    if timings[0] < _CONTENDER * best_us:
+                        (more,), complaint = self._stopwatch.time(calls, case.restore, _REPEATS)
+                        timings += more
+        except _Failed as failure:
+            return failure.measurement
+        latency = statistics.median(timings)
+        self._best_us[target, task] = min(best_us, latency)
+        registers, spills = self._kernels.registers_and_spills(binaries)
+        timed = replace(verdict, latency_us=round(latency, 3), samples=len(timings), doubtful=complaint is not None)
+        return replace(timed, registers=registers, spills=spills)
+
+    def race(
+        self, target: str, task: Task, configs: Sequence[Config], rounds: int, baseline: bool
+    ) -> Race | Measurement:
+        """The timings, or the failure of one of the configs."""
+        case, template = self._case(target, task), load(target).template
+        calls = [self._bare_call(target, case, config) for config in configs]
+        rival = self._rival(template.baseline or template.reference, case) if baseline else None
+        try:
+            with self._blamed():
+                if self._on_card:  # a replaced process has yet to load them
+                    self._stopwatch.time(calls, case.restore, 1)
+                timings, complaint = self._stopwatch.time([*calls, rival] if rival else calls, case.restore, rounds)
+        except _Failed as failure:
+            return failure.measurement
+        theirs = timings.pop() if rival else []
+        return Race(timings, {}, theirs, case.traffic_bytes, complaint, self._stopwatch.ceilings)
+
+    def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
+        template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)
+        allowed = partial(serves, template.space, config, task.dtype, self._card.gpu)
+        gate = partial(
+            full_gate,
+            template,
+            task.shape,
+            dtype,
+            self._device,
+            call,
+            self._seed,
+            neighbours,
+            allowed,
+            partial(self._blame_unless_default_fails, target, dtype),
+        )
+        try:
+            with self._blamed(passing=(Unmeasurable,)):
+                return self._with_room(gate)
+        except _Failed as failure:
+            return failure.measurement
+
+    def _blame_unless_default_fails(
+        self, target: str, dtype: torch.dtype, case: Case, error: Exception
+    ) -> Measurement | None:
+        """Exporting a config must not break a call that worked without it."""
+        template = load(target).template
+        try:
+            default = template.default_for(case.shape, dtype, self._card.gpu)
+            works = serves(template.space, default, dtype_name(dtype), self._card.gpu, case.shape)
+            works = works and case.check(self._guarded_call(target, default)).ok
+        except Exception:
+            return None
+        return Measurement(triton_jit.status_of(error), summary(error)) if works else None
+
+    def _case(self, target: str, task: Task) -> Case:
+        key, template = (target, task), load(target).template
+        if key not in self._cases:
+            dtype = getattr(torch, task.dtype)
+            self._cases[key] = self._with_room(partial(Case, template, task.shape, dtype, self._device, self._seed))
+            budget = _CASES_SHARE_OF_MEMORY * self._card.memory_bytes
+            while len(self._cases) > 1 and sum(case.nbytes for case in self._cases.values()) > budget:
+                self._cases.popitem(last=False)
+        self._cases.move_to_end(key)
+        return self._cases[key]
+
+    def _with_room(self, work: Callable[[], T]) -> T:
+        for _ in range(2):
+            try:
+                return work()
+            except OUT_OF_MEMORY:
+                self._cases.clear()
+        raise Unmeasurable(
+            f"too large: its inputs and reference do not fit in the free memory of {self._card.gpu.name}"
+        )
+
+    def _bare_call(self, target: str, case: Case, config: Config) -> Callable[[], object]:
+        function, (args, kwargs) = load(target).template.function, case.arguments
+        return lambda: function(*args, **kwargs, config=dict(config))
+
+    def _guarded_call(self, target: str, config: Config) -> Callable[..., Any]:
+        function = load(target).template.function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with deadline(self._timeout_s):
+                start = time.perf_counter()
+                result = function(*args, **kwargs, config=dict(config))
+                self._last_run_us = (time.perf_counter() - start) * 1e6
+                if self._on_card:
+                    torch.cuda.synchronize()
+            return result
+
+        return call
+
+    def _rival(self, baseline: Callable[..., Any], case: Case) -> Callable[[], object] | None:
+        """The baseline as a call, warmed up. A reference need not run in the working dtype, and then there is none."""
+        args, kwargs = case.arguments
+        rival = partial(baseline, *args, **kwargs)
+        try:
+            with users_code("the baseline failed"):
+                case.restore()
+                rival()
+        except TunerError:
+            return None
+        return rival
+
+    @contextmanager
+    def _blamed(self, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+        """Lays any exception at the config's door."""
+        try:
+            yield
+        except passing:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise TunerError(f"cannot write compiled kernels: {error}") from None
+            self._exit_if_poisoned(error)
+            if isinstance(error, OUT_OF_MEMORY):
+                raise _Failed(Measurement("out_of_resources", summary(error, 10_000)[:160], doubtful=True)) from None
+            raise _Failed(Measurement(triton_jit.status_of(error), summary(error))) from None
+
+    def _exit_if_poisoned(self, error: Exception) -> None:
+        """After a fault, every later call on this CUDA context would fail too."""
+        try:
+            if self._on_card:
+                with deadline(self._timeout_s):
+                    torch.cuda.synchronize()
+        except RuntimeError:
+            print(str(error).partition("\n")[0], file=sys.stderr, flush=True)
+            os._exit(1)

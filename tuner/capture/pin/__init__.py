@@ -1,0 +1,1 @@
+"""Applies the winners of a capture to a program."""

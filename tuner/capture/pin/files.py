@@ -1,0 +1,68 @@
+"""Winners of captured kernels, as config files. A kernel finds its own by the hash of its source."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tuner.core import settings
+from tuner.core.errors import TunerError
+from tuner.core.files import locked
+from tuner.core.result import Origin, Result
+from tuner.core.task import key_of
+from tuner.formats.capture import CAPTURED
+from tuner.formats.config_file import ConfigFile, Entry, config_path, read_config_file, write_config_file
+
+
+def store_folder() -> Path:
+    return settings.store_dir() / "pins"
+
+
+def stored_path(kernel: str, source: str, gpu: str) -> Path:
+    """One store serves many programs, whose kernels may share a name."""
+    return config_path(store_folder(), f"{kernel.partition('-')[0]}-{source}", gpu)
+
+
+def pin_folders() -> list[Path]:
+    """Where pins are looked for, best first."""
+    chosen = settings.config_dir()
+    return [*([Path(chosen).expanduser().resolve()] if chosen else []), store_folder()]
+
+
+def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> Iterator[ConfigFile]:
+    """Of one function's name, whatever its source, or else all. A pin never serves another card than its own."""
+    for folder in folders:
+        for place in sorted(folder.glob("*/")):
+            path = config_path(folder, place.name, gpu)
+            if name in (None, place.name.partition("-")[0]) and path.is_file():
+                try:
+                    file = read_config_file(path)
+                except TunerError as error:
+                    warnings.warn(f"tuner: {error}", stacklevel=1)
+                    continue
+                if file.gpu == gpu and (file.template or "").startswith(CAPTURED):
+                    yield file
+
+
+def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Entry]:
+    """One kernel's pins, by the `id` of their shapes."""
+    files = [file for file in pin_files(folders, gpu, name) if file.source == source]
+    return {str(entry.shape.get("id")): entry for file in reversed(files) for entry in file.entries}
+
+
+def save_pin(origin: Origin, result: Result) -> None:
+    """Replaces the store's pin for this shape. A failed shape loses its pin, and an unwell card's winner gets none."""
+    task = result.task
+    if result.warning and result.config:
+        return
+    path = stored_path(task.kernel, origin.source, task.gpu)
+    with locked(path.parent):
+        try:
+            old = read_config_file(path).entries
+        except TunerError:
+            old = []  # there is none, or a search is what mends it
+        entries = [entry for entry in old if (entry.dtype, key_of(entry.shape)) != task.key[2:]]
+        if result.config is not None:
+            notes = {"latency_us": result.latency_us, "default_us": result.default_us}
+            entries.append(Entry(task.dtype, task.shape, result.config, notes))
+        labels = origin.source, origin.triton, origin.arch, origin.template
+        write_config_file(path, ConfigFile(task.kernel, task.gpu, entries, *labels))

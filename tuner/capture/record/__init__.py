@@ -1,0 +1,1 @@
+"""Records a program's launches."""

@@ -1,0 +1,1 @@
+"""Makes templates of recorded launches."""

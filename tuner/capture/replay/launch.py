@@ -1,0 +1,112 @@
+"""A recorded launch, run again in a worker."""
+
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from tuner.capture.arguments import filled
+from tuner.capture.launcher import LAUNCH_OPTIONS, Recipe, as_value, pruned
+from tuner.capture.spaces import Traits
+from tuner.core.errors import TunerError, summary
+from tuner.core.task import Config, Key, key_of
+from tuner.formats.capture import DATA, INDEX, Recording, View
+
+Tensors = dict[str, Tensor]
+
+
+class Replay:
+    def __init__(self, folder: Path, recording: Recording, default: Config) -> None:
+        self._data, self._recording, self.default = folder / DATA, recording, default
+        self._bound: dict[Key, Callable[[Sequence[Any], Any], Any]] = {}
+
+    @cached_property
+    def _thawed(self) -> tuple[Recipe, list[str]]:
+        try:
+            return pickle.loads((self._data / self._recording.recipe).read_bytes())  # type: ignore[no-any-return]
+        except Exception as error:
+            raise TunerError(f"its code does not load from the capture: {summary(error)}") from None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._thawed[0]
+
+    @property
+    def texts(self) -> list[str]:
+        """The kernel's, then those of the functions that it calls."""
+        return self._thawed[1]
+
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits.of(self.texts)
+
+    def tensors(self, device: torch.device) -> Tensors:
+        """As the program passed them, with their strides and aliases."""
+        storages = [self._bytes(file, size, device).untyped_storage() for file, size in self._recording.storages]
+        return {
+            label: torch.empty(0, dtype=self._checked_dtype(label, view), device=device).set_(
+                storages[view.storage], view.offset, view.shape, view.stride
+            )
+            for label, view in self._recording.views.items()
+        }
+
+    def _checked_dtype(self, label: str, view: View) -> torch.dtype:
+        """torch would enlarge a storage that is too short for its view, and say nothing."""
+        dtype = vars(torch).get(view.dtype)
+        if not isinstance(dtype, torch.dtype):
+            raise self._damaged(f"the dtype of {label} is {view.dtype!r:.60}")
+        last = view.offset + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
+        if all(view.shape) and (last + 1) * dtype.itemsize > self._recording.storages[view.storage][1]:
+            raise self._damaged(f"{label} reaches past its storage")
+        return dtype
+
+    def _damaged(self, cause: str) -> TunerError:
+        return TunerError(f"{self._data.with_name(INDEX)} is damaged ({cause}); capture the program again")
+
+    def _bytes(self, file: str, size: int, device: torch.device) -> Tensor:
+        content = torch.empty(size, dtype=torch.uint8, device="meta" if device.type == "meta" else "cpu")
+        if device.type != "meta":
+            path = self._data / file
+            if not path.is_file() or path.stat().st_size != size:
+                raise TunerError(f"{path} is missing or cut short; capture the program again")
+            with path.open("rb") as opened:
+                opened.readinto(np.asarray(content).data)
+        return content.to(device)
+
+    def run(self, tensors: Tensors, config: Config) -> None:
+        launcher, key = self.recipe.launcher, key_of(config)
+        if key not in self._bound:
+            self._bound[key] = launcher.bound(launcher.triton_config(config))
+        device = next(iter(tensors.values())).device
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
+        self._bound[key](*self._arguments(tensors))
+
+    def unpruned(self, candidates: Iterable[Config]) -> list[Config] | None:
+        """Those that the author's pruner keeps, or None if there is no pruner."""
+        try:
+            recipe, launcher = self.recipe, self.recipe.launcher
+        except TunerError:
+            return None  # the gate will say so, for this kernel alone
+        if recipe.pruner is None:
+            return None
+        configs = list(candidates)
+        try:
+            offered = [*launcher.configs, *map(launcher.triton_config, configs)]
+            arguments = self._arguments(self.tensors(torch.device("meta")))
+            kept = [own.all_kwargs() for own in pruned(recipe.pruner, offered, launcher.kernel.arg_names, *arguments)]
+        except Exception:
+            kept = []  # it needs real data, so only what it kept in the program is known to be valid
+        known = self.default | LAUNCH_OPTIONS
+        keys = {key_of({name: as_value((known | own)[name]) for name in self.default}) for own in kept}
+        keys |= {key_of(self.default | own) for own in self._recording.authors}
+        return [config for config in configs if key_of(config) in keys]
+
+    def _arguments(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        keywords = {name: filled(value, tensors) for name, value in self.recipe.kwargs.items()}
+        return filled(self.recipe.args, tensors), keywords

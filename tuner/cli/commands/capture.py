@@ -1,0 +1,73 @@
+"""`tuner capture` and `tuner run`. Standard output is the program's, so both write only to stderr."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tuner.cli import options
+from tuner.cli.render.console import note
+from tuner.core.errors import TunerError
+
+if TYPE_CHECKING:
+    from tuner.formats.capture import Capture
+
+Command = Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program as you would run it, after --.")]
+# Whatever follows the program's name is the program's, even with no `--` before it.
+PASS_THROUGH = {"allow_interspersed_args": False}
+_UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
+
+
+def capture(
+    command: Command,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.capture", help="The folder to write.")],
+    max_size: Annotated[str, typer.Option("--max-size", metavar="SIZE", help="The most data to record.")] = "8GB",
+    max_shapes: Annotated[int, typer.Option("--max-shapes", metavar="N", help="Of each kernel, to record.")] = 16,
+) -> None:
+    """Run a program, and record the Triton kernels that it launches.
+
+    Its output and exit code pass through. The capture is a TARGET for search and check.
+    """
+    from tuner.capture.record.assembly import capture_program
+    from tuner.capture.session import reporting
+    from tuner.workload.kernel_target import user_path
+
+    options.check_positive("--max-shapes", max_shapes)
+    folder = user_path(str(output), Path()).resolve()
+    code, captured = capture_program(command, folder, _parse_size(max_size), max_shapes)
+    if sys.stderr is not None:
+        with reporting():
+            _report(captured, folder, output)
+    raise typer.Exit(code)
+
+
+def _report(captured: "Capture", folder: Path, output: Path) -> None:
+    from tuner.cli.render.launches import note_launches
+
+    if not captured.kernels:
+        note("tuner: the program launched no Triton kernel, so nothing was written.", "yellow")
+        note("  Python's -E, -I and -S keep the hook out. With no GPU, set TRITON_INTERPRET=1.")
+        return
+    note_launches(captured, folder)
+    if any(kernel.recorded for kernel in captured.kernels):
+        note(f"Next: tuner search {shlex.quote(str(output))}", "bold")
+
+
+def run(command: Command) -> None:
+    """Run a program with the winners of its capture pinned.
+
+    Its output and exit code pass through. Pins come from $TUNER_CONFIG_DIR, then from the store.
+    """
+    from tuner.capture.pin.pinning import run_pinned
+
+    raise typer.Exit(run_pinned(command))
+
+
+def _parse_size(text: str) -> int:
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])i?)?b?", text.strip().lower())
+    if size is None or not float(size[1]):
+        raise TunerError(f"--max-size must be a size such as 500MB or 8GB, not {text!r:.40}")
+    return int(float(size[1]) * 2 ** _UNITS[size[2] or ""])

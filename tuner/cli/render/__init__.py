@@ -1,0 +1,1 @@
+"""Tables, progress and messages for a terminal or a notebook."""

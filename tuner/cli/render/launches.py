@@ -1,0 +1,65 @@
+"""A capture's launches, for a person."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuner.bench.problems import Workload
+from tuner.cli.render.columns import Column, lines_of
+from tuner.cli.render.console import note, warn
+from tuner.core.result import Result
+from tuner.core.task import text_of
+from tuner.core.text import time_text
+from tuner.formats.capture import DATA, Capture, CapturedKernel, read_capture, split_target
+from tuner.workload.kernel_target import user_path
+
+_MAX_ROWS = 40
+
+
+def note_launches(capture: Capture, folder: Path) -> None:
+    rows = [(kernel, launch) for kernel in capture.kernels for launch in kernel.launches if launch.shape]
+    rows.sort(key=lambda row: -row[1].total_us)
+    total, shown = sum(launch.total_us for _, launch in rows), rows[:_MAX_ROWS]
+    size = sum(file.stat().st_size for file in (folder / DATA).iterdir())
+    recorded = sum(len(kernel.recorded) for kernel in capture.kernels)
+    note(f"tuner: recorded {recorded} of {len(rows)} shapes in {folder} ({size / 2**20:,.1f} MiB)", "bold")
+    texts = {
+        "share": [f"{launch.total_us / total:.1%}" if launch.total_us else "" for _, launch in shown],
+        "time": [time_text(launch.time_us) for _, launch in shown],
+        "launches": [f"{launch.count:,}" for _, launch in shown],
+        "kernel": [kernel.name for kernel, _ in shown],
+        "dtype": [launch.dtype for _, launch in shown],
+        "shape": [text_of(launch.shape, " ") for _, launch in shown],
+    }
+    columns = [Column([k], [(text, "") for text in v], left=i > 2) for i, (k, v) in enumerate(texts.items())]
+    for line in lines_of(columns, rule=None):
+        note("".join(text for text, _ in line))
+    if len(rows) > _MAX_ROWS:
+        note(f"and {len(rows) - _MAX_ROWS} more shapes")
+    _note_reasons(capture.kernels)
+
+
+def note_left_alone(target: str) -> None:
+    """If the target is a capture, what of it will not be tuned, and why."""
+    if parts := split_target(target):
+        kernels = read_capture(user_path(parts[0], Path())).kernels
+        _note_reasons([kernel for kernel in kernels if parts[1] in (None, kernel.name)])
+
+
+def note_disagreements(workload: Workload, results: Sequence[Result]) -> None:
+    """The reference is only what the author's autotuner chose, so it may be the one that is wrong."""
+    authors = {problem.task: problem.first for problem in workload.problems if workload.description.captured}
+    for result in results:
+        rejected = [each for each in result.rejected if each.status == "wrong"]
+        if count := sum(each.config in authors.get(result.task, ()) for each in rejected):
+            warn(
+                f"{result.task}: {count} of the author's configs give other results than the one that the program ran. "
+                "Unless each block writes a part of its own, one side is wrong"
+            )
+
+
+def _note_reasons(kernels: Sequence[CapturedKernel]) -> None:
+    for kernel in kernels:
+        for reason in dict.fromkeys(launch.reason for launch in kernel.launches if launch.reason):
+            count = sum(launch.count for launch in kernel.launches if launch.reason == reason)
+            part = f" ({count:,} of its {sum(each.count for each in kernel.launches):,} launches)"
+            note(f"left alone: {kernel.name}{part if kernel.recorded else ''}: {reason}", "yellow")

@@ -1,0 +1,1 @@
+"""The files that tuner reads and writes. Each format has a version."""
