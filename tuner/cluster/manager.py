@@ -106,8 +106,8 @@ _LINGER_S, _LINGER_PER_NODE_S = 0.01, 0.005
 
 
 class ClusterManager:
-    def __init__(self, hosts: Hosts, wanted: str, tell: Callable[[str], None]) -> None:
-        self._hosts, self._tell = hosts, tell
+    def __init__(self, hosts: Hosts, wanted: str, tell: Callable[[str], None], jobs: int | None = None) -> None:
+        self._hosts, self._tell, self._jobs = hosts, tell, jobs
         self._kinds = Kinds(hosts, wanted, tell)
         self._teams: dict[str, NodeGroup] = {}
         self._links: set[Link] = set()
@@ -178,7 +178,7 @@ class ClusterManager:
         stays = []
         for kind, team in self._teams.items():
             if own := [card for card in cards if card.gpu.name == kind]:
-                stays.append(self._stay(host, team, Setup(own, len(cards), team.timeout_s, seed, parcel)))
+                stays.append(self._stay(host, team, Setup(own, len(cards), team.timeout_s, seed, parcel, self._jobs)))
         await asyncio.gather(*stays)
 
     async def _stay(self, host: str, team: NodeGroup, setup: Setup) -> None:

@@ -95,7 +95,7 @@ class Node:
             return [], faults
         self._files = Unpacked(setup.parcel)
         self._stack.callback(self._files.close)
-        cores = max(1, spare_cores(setup.cards_on_host) * len(setup.cards) // setup.cards_on_host)
+        cores = max(1, (setup.jobs or spare_cores(setup.cards_on_host)) * len(setup.cards) // setup.cards_on_host)
         first = self.pool(cards[0], setup.timeout_s, setup.seed, cores=cores, folder=self._files.folder)
         self._stack.enter_context(first)
         for pool in [first, *map(first.beside, cards[1:])]:

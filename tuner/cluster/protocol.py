@@ -18,6 +18,7 @@ class Setup:
     timeout_s: float
     seed: int
     parcel: Parcel | None
+    jobs: int | None = None  # compiling processes on the host; None leaves it to the host's cores
 
 
 class Order(NamedTuple):

@@ -65,6 +65,8 @@ def _ask(question: Callable[[Any], str | None], handle: Any) -> str | None:
 
 
 def _throttling(handle: Any) -> str | None:
+    if pynvml.nvmlDeviceIsMigDeviceHandle(handle):  # slices share their card's clocks
+        handle = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
     reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle)
     return next((f"the card was throttled by {cause}" for bit, cause in _THROTTLES.items() if reasons & bit), None)
 
