@@ -18,6 +18,7 @@ CONFIG = {"ALGORITHM": "tma", "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "GROU
     [
         "triton.runtime.jit:JITFunction._do_compile",
         "triton.runtime.jit:JITFunction.cache_key",
+        "triton.runtime.autotuner:Autotuner._bench",
         "triton.runtime.cache:triton_key",
         "triton.runtime.interpreter:InterpreterBuilder.create_splat",
         "triton.runtime:driver.set_active",
@@ -64,7 +65,7 @@ def test_matmuls_epilogues_and_narrow_dtypes_compile(compiled):
 
 
 def test_binaries_are_shared_and_failures_are_told_apart(compiled):
-    first, other_shape, other_group, other_tile, too_big, broken, needs_data = compiled(
+    first, other_shape, other_group, other_tile, too_big, broken, needs_data, helped = compiled(
         [
             (MATMUL, "bfloat16", SHAPE, CONFIG, False),
             (MATMUL, "bfloat16", {"M": 1, "N": 6144, "K": 14336}, CONFIG, False),
@@ -73,6 +74,7 @@ def test_binaries_are_shared_and_failures_are_told_apart(compiled):
             (MATMUL, "bfloat16", SHAPE, CONFIG | {"BLOCK_K": 256, "num_stages": 6}, True),
             (FAULTY, "float32", {"N": 9}, {"FAULT": "uncompilable", "BLOCK": 256}, True),
             (FAULTY, "float32", {"N": 9}, {"FAULT": "needs_data", "BLOCK": 256}, True),
+            (f"{HERE.parent}/templates/awkward.py:helped", "float32", {"N": 9}, {"BLOCK": 64}, False),
         ]
     )
     assert first["names"] == other_shape["names"] == other_group["names"] != other_tile["names"]
@@ -80,6 +82,7 @@ def test_binaries_are_shared_and_failures_are_told_apart(compiled):
     assert broken["built"][0]["status"] == "compile_error"
     assert "power of 2" in broken["built"][0]["reason"]
     assert needs_data == {"names": [], "built": []}
+    assert len(helped["names"]) == 1  # its autotuned helper is left to the card
 
 
 def test_the_interpreter_broadcasts_a_comparison_of_scalars_as_booleans():
@@ -93,3 +96,38 @@ def test_the_interpreter_broadcasts_a_comparison_of_scalars_as_booleans():
     builder, (one, two) = InterpreterBuilder(), (TensorHandle(np.array([n], np.int32), tl.int32) for n in (1, 2))
     mask = builder.create_splat(tl.block_type(tl.int1, [4]), builder.create_icmpSLT(one, two)).data
     assert mask.dtype == np.bool_ and mask.tolist() == [True] * 4
+
+
+def test_an_autotuner_benchmarks_unseen_and_leaves_no_trace(monkeypatch):
+    """What happens on a card, here with a timer that needs none."""
+    from contextlib import nullcontext
+
+    import torch
+    from triton.runtime.autotuner import Autotuner
+
+    from tuner.backends import triton_jit
+    from tuner.backends.dispatch import Interceptor
+
+    from ..templates.awkward import _add, autotuned
+
+    class Refusing(Interceptor):
+        def run(self, operator, args, kwargs):
+            assert operator.name != "rand"
+            return operator.call(*args, **kwargs)
+
+    def timer(call, quantiles):
+        torch.rand(1)
+        call()
+        call()
+        return [times.pop(0)] * 3
+
+    for name in ("run", "_bench"):
+        monkeypatch.setattr(Autotuner, name, getattr(Autotuner, name))
+    triton_jit.isolate_autotuners(nullcontext)
+    for options in ({}, {"reset_to_zero": ["y"]}, {"restore_value": ["y"]}):
+        kernel, times, x, y = autotuned(_add, do_bench=timer, **options), [3, 1, 2], torch.ones(20), torch.ones(20)
+        with Refusing():
+            kernel[(1,)](x, y=y, n=20)
+        assert (kernel.best_config.kwargs, y.tolist()) == ({"BLOCK": 128}, [2.0] * 20)
+    with pytest.raises(triton_jit.AutotunerConflict, match="sets BLOCK, num_warps as"):
+        kernel[(1,)](x, y, 20, 32, num_warps=2)

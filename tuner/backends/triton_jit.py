@@ -1,16 +1,21 @@
 """Hooks into Triton's compiler. Each changes Triton for the whole process, so only workers use them."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+import torch
 import triton
+from torch.utils import _python_dispatch, _pytree
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import cache
-from triton.runtime.errors import InterpreterError, OutOfResources
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from tuner.backends.binary import Binary, CudaError
@@ -20,10 +25,16 @@ from tuner.core.measurement import Status
 
 _compile = JITFunction._do_compile
 _run = JITFunction.run
+_run_autotuner = Autotuner.run
+_bench_config = Autotuner._bench
 
 
 class CompileFailed(Exception):
     """Whatever the compiler raised, told apart from the host function's own errors."""
+
+
+class AutotunerConflict(Exception):
+    """A launch passes a value that the kernel's own `triton.autotune` sets too."""
 
 
 def hash_installation() -> None:
@@ -121,6 +132,60 @@ class LoadedKernels:
         launched = [kernel for name in binaries if hasattr(kernel := self._kernels.get(name), "n_regs")]
         registers, spills = ([getattr(k, field) for k in launched] for field in ("n_regs", "n_spills"))
         return max(registers, default=None), max(spills, default=None)
+
+
+def skip_autotuners() -> None:
+    """Makes launches through `triton.autotune` do nothing. Only the process that has the card can choose a config."""
+    Autotuner.run = lambda *args, **kwargs: None
+    Autotuner._bench = lambda *args, **kwargs: [0.0] * 3  # for a subclass with a `run` of its own
+
+
+def isolate_autotuners(benchmarking: Callable[[], AbstractContextManager[None]] | None) -> None:
+    """Makes the first launch through `triton.autotune` act like every later one, so that a verdict cannot depend on it.
+
+    Each config is benchmarked inside `benchmarking()`, unseen by the gate, and the arguments are then restored. With
+    None, the first config is taken.
+    """
+
+    def run(autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        hook = autotuner.pre_hook  # Triton applies `reset_to_zero` through it after tuning, but not to later launches
+        autotuner.pre_hook = lambda arguments, reset_only=False: None if reset_only else hook(arguments)
+        try:
+            return _run_autotuner(autotuner, *args, **kwargs)
+        except (TypeError, ValueError):
+            _raise_if_conflicting(autotuner, {*autotuner.arg_names[: len(args)], *kwargs})
+            raise
+        finally:
+            autotuner.pre_hook = hook
+
+    def bench(autotuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if benchmarking is None:
+            return [0.0] * 3
+        with benchmarking(), _python_dispatch._disable_current_modes():
+            # A tensor descriptor keeps its tensor in `base`.
+            values = [getattr(value, "base", value) for value in _pytree.tree_leaves((args, kwargs))]
+            storages = {value.untyped_storage() for value in values if isinstance(value, torch.Tensor)}
+            saved = {storage: storage.clone() for storage in storages}  # type: ignore[no-untyped-call]
+            try:
+                return _bench_config(autotuner, *args, **kwargs)
+            except CompileFailed as error:
+                if not isinstance(error.__cause__, CompileTimeAssertionFailure | PTXASError):
+                    raise
+                return [math.inf] * 3  # Triton passes over such a config
+            finally:
+                for storage, copy in saved.items():
+                    storage.copy_(copy)
+
+    Autotuner.run, Autotuner._bench = run, bench
+
+
+def _raise_if_conflicting(autotuner: Any, given: set[str]) -> None:
+    if twice := given & {name for config in autotuner.configs for name in config.all_kwargs()}:
+        kernel, names = autotuner.base_fn.__name__, ", ".join(sorted(twice))
+        raise AutotunerConflict(
+            f"{kernel} still has @triton.autotune, which sets {names} as the host function does. Remove that decorator"
+            f" and list its values in the template's `space`, or launch {kernel}.fn[grid](...) to go around it"
+        ) from None
 
 
 def load_driver() -> None:

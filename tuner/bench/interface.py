@@ -41,6 +41,7 @@ class Race:
     warning: str | None = None  # the card stayed unwell while these were taken
     ceilings: dict[str, float] = field(default_factory=dict)  # as in `Result`
     card: str = ""  # where a bench has several; samples from two cards must not be mixed
+    baseline_error: str | None = None  # why the baseline has no timings, although it was asked for
 
 
 class Unmeasurable(Exception):
@@ -49,6 +50,13 @@ class Unmeasurable(Exception):
     def __init__(self, reason: str, mistake: bool = False) -> None:
         super().__init__(reason)
         self.mistake = mistake  # the template's own code failed
+
+
+class BrokenTemplate(Unmeasurable):
+    """The host function has a mistake that shows only when it runs, and that is no fault of a config."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, mistake=True)
 
 
 def raise_if_all_mistaken(errors: Mapping[Task, Unmeasurable], tasks: int) -> None:

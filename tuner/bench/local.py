@@ -14,7 +14,7 @@ from tuner.bench.pool import WorkerPool
 from tuner.bench.workers.client import WorkerDied
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
-from tuner.core.measurement import Measurement, Trial
+from tuner.core.measurement import GATE_VERSION, Measurement, Trial
 from tuner.core.space import serves
 from tuner.core.task import Config, Shape, Task
 from tuner.gate.neighbours import neighbours
@@ -25,7 +25,9 @@ _SPARE_BUILDS = 2  # queued beyond one per compiler, so that none idles between 
 
 
 def still_holds(trial: Trial, description: Description, gpu: Gpu, timeout_s: float) -> bool:
-    """Whether a stored verdict would be the same under today's rules and deadline."""
+    """Whether a stored verdict would be the same under today's gate, rules and deadline."""
+    if not trial.measurement.ok and trial.measurement.gate_version < GATE_VERSION:
+        return False
     limit_s, neighbour = trial.measurement.limit_s, trial.measurement.neighbour
     if neighbour and not serves(description.space, trial.config, trial.task.dtype, gpu, neighbour):
         return False
@@ -42,6 +44,7 @@ class LocalBench(Bench):
         self._unplanned = self._builds.unplanned
         self._compiling = 0  # trials that wait for a binary
         self._prepared: dict[Task, asyncio.Task[None]] = {}
+        self._baseline_errors: dict[Task, str] = {}  # where it crashed or hung a race, and is not run again
 
     def capacity(self) -> Capacity:
         if not self._pool.on_card:
@@ -111,17 +114,25 @@ class LocalBench(Bench):
     async def _race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Race:
         await asyncio.gather(self._prepare(task), *(self._build(task, config) for config in configs))
         failures: dict[int, Measurement] = {}
-        for with_baseline in (baseline, baseline, False):
+        unexplained = 0  # races that failed although each of their configs runs alone
+        while True:
             entrants = [i for i in range(len(configs)) if i not in failures]
-            race = await self._measure("race", task, [configs[i] for i in entrants], rounds, with_baseline)
+            error = self._baseline_errors.get(task) if baseline else None
+            race = await self._measure("race", task, [configs[i] for i in entrants], rounds, baseline and not error)
             if isinstance(race, Race):
-                samples = dict(zip(entrants, race.samples, strict=True))
-                return replace(race, samples=[samples.get(i, []) for i in range(len(configs))], failures=failures)
+                timed = dict(zip(entrants, race.samples, strict=True))
+                samples = [timed.get(i, []) for i in range(len(configs))]
+                return replace(race, samples=samples, failures=failures, baseline_error=error or race.baseline_error)
             for i in entrants:  # only running each alone shows whose fault it was
                 alone = await self._measure("race", task, [configs[i]], 4 * rounds, False)
                 if isinstance(alone, Measurement):
                     failures[i] = alone
-        raise Unmeasurable(f"the finalists fail when they run in turn, though not alone: {race.reason}")
+            if failures.keys().isdisjoint(entrants):
+                unexplained += 1
+                if unexplained == 3:
+                    raise Unmeasurable(f"the finalists fail when they run in turn, though not alone: {race.reason}")
+                if baseline and (unexplained == 2 or race.status == "timeout"):  # a hang takes too long to repeat
+                    self._baseline_errors.setdefault(task, f"the baseline failed: {race.reason}")
 
     async def _check(self, task: Task, config: Config) -> Measurement:
         binaries, near = await self._build_for_check(task, config)
@@ -160,12 +171,12 @@ class LocalBench(Bench):
 
     async def _measure(self, method: str, task: Task, *args: Any) -> Any:
         try:
-            return await self._pool.measurer.call(method, self._target, task, *args)
+            reply = await self._pool.measurer.call(method, self._target, task, *args)
         except WorkerDied as death:
-            if death.timed_out:
-                limit = self._pool.timeout_s
-                return Measurement("timeout", f"it ran for more than {limit:g} s (--timeout)", limit_s=limit)
-            return Measurement("crashed", str(death), doubtful=death.killed)
+            limit = self._pool.timeout_s
+            late = Measurement("timeout", f"it ran for more than {limit:g} s (--timeout)", limit_s=limit)
+            reply = late if death.timed_out else Measurement("crashed", str(death), doubtful=death.killed)
+        return replace(reply, gate_version=GATE_VERSION) if isinstance(reply, Measurement) else reply
 
 
 def _most(*counts: int | None) -> int | None:
@@ -174,4 +185,4 @@ def _most(*counts: int | None) -> int | None:
 
 def _unbuilt(binaries: Sequence[Binary]) -> Measurement | None:
     failed = next((binary for binary in binaries if binary.status != "ok"), None)
-    return Measurement(failed.status, failed.reason, doubtful=failed.doubtful) if failed else None
+    return failed and Measurement(failed.status, failed.reason, doubtful=failed.doubtful, gate_version=GATE_VERSION)

@@ -7,6 +7,10 @@ from tuner.core.task import Config, Shape, Task
 
 Status = Literal["ok", "wrong", "out_of_bounds", "flaky", "compile_error", "out_of_resources", "crashed", "timeout"]
 
+# Raise this whenever the gate, or the way that workers run a config, comes to accept something that it used to reject.
+# Searches then try stored rejections again. A stricter gate needs no new version, since winners are always gated anew.
+GATE_VERSION = 2
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -24,6 +28,7 @@ class Measurement:
     doubtful: bool = False  # the machine may be at fault: the card was unwell, or short of memory
     neighbour: Shape | None = None  # where it failed, if not at the task's own shape
     limit_s: float | None = None  # the deadline that a `timeout` missed
+    gate_version: int = 1  # of the gate that gave this verdict; the first stored none
 
     @property
     def ok(self) -> bool:

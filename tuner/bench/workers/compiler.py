@@ -8,7 +8,7 @@ import torch
 
 from tuner.backends import cuda, meta_kernels
 from tuner.backends.binary import Binary
-from tuner.backends.triton_jit import OfflineCompiler
+from tuner.backends.triton_jit import OfflineCompiler, skip_autotuners
 from tuner.bench.cards import Card
 from tuner.bench.workers.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.workers.loading import load
@@ -24,6 +24,7 @@ class Compiler:
         os.nice(niceness)
         self._gpu = card.gpu
         self._triton = OfflineCompiler(card.gpu)
+        skip_autotuners()
         set_meta_gpu(card.gpu)
         # So many host functions assert this that it is worth answering as the card would.
         torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type != "cpu")  # type: ignore[assignment]

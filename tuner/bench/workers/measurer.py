@@ -18,7 +18,7 @@ import torch
 
 from tuner.backends import meta_kernels, triton_jit
 from tuner.bench.cards import Card
-from tuner.bench.interface import Race, Unmeasurable
+from tuner.bench.interface import BrokenTemplate, Race, Unmeasurable
 from tuner.bench.timing.stopwatch import Stopwatch
 from tuner.bench.workers.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.workers.loading import load, users_code
@@ -27,13 +27,16 @@ from tuner.core.errors import TunerError, summary
 from tuner.core.measurement import Measurement
 from tuner.core.space import serves
 from tuner.core.task import Config, Shape, Task
+from tuner.core.template import Template
 from tuner.gate.case import Case
 from tuner.gate.full import full_gate
 from tuner.gate.reference import OUT_OF_MEMORY
+from tuner.gate.tree import map_tensors
 
 # On an H100 a trial's time is within about 3% of its time in the finals. One this far behind gets no repeats.
 _CONTENDER = 1.08
 _REPEATS = 2
+_BASELINE_START = 10  # times the deadline of a run, for the first call of a baseline, which may have to compile
 _CASES_SHARE_OF_MEMORY = 0.65  # one that does not fit is built again for each of its trials
 
 T = TypeVar("T")
@@ -55,6 +58,7 @@ class Measurer:
         self._best_us: dict[tuple[str, Task], float] = {}
         self._last_run_us = 0.0
         self._kernels = triton_jit.LoadedKernels(lambda: deadline(COMPILE_LIMIT_S))
+        triton_jit.isolate_autotuners(partial(deadline, timeout_s) if self._on_card else None)
         torch.set_grad_enabled(False)
         with ThreadPoolExecutor() as beside:
             jobs = [beside.submit(meta_kernels.bring_back)]  # a reference may use torch.compile, which needs them
@@ -101,7 +105,7 @@ class Measurer:
         """The timings, or the failure of one of the configs."""
         case, template = self._case(target, task), load(target).template
         calls = [self._bare_call(target, case, config) for config in configs]
-        rival = self._rival(template.baseline or template.reference, case) if baseline else None
+        rival, error = self._baseline_call(template, case) if baseline else (None, None)
         try:
             with self._blamed():
                 if self._on_card:  # a replaced process has yet to load them
@@ -110,7 +114,7 @@ class Measurer:
         except _Failed as failure:
             return failure.measurement
         theirs = timings.pop() if rival else []
-        return Race(timings, {}, theirs, case.traffic_bytes, complaint, self._stopwatch.ceilings)
+        return Race(timings, {}, theirs, case.traffic_bytes, complaint, self._stopwatch.ceilings, baseline_error=error)
 
     def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
         template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)
@@ -185,25 +189,40 @@ class Measurer:
 
         return call
 
-    def _rival(self, baseline: Callable[..., Any], case: Case) -> Callable[[], object] | None:
-        """The baseline as a call, warmed up. A reference need not run in the working dtype, and then there is none."""
-        args, kwargs = case.arguments
-        rival = partial(baseline, *args, **kwargs)
-        try:
-            with users_code("the baseline failed"):
-                case.restore()
-                rival()
-        except TunerError:
-            return None
-        return rival
+    def _baseline_call(self, template: Template, case: Case) -> tuple[Callable[[], object] | None, str | None]:
+        """The baseline as a call that has run once, or else why there is none."""
+        function, (args, kwargs) = template.baseline or template.reference, case.arguments
+        doing = "the baseline failed" if template.baseline else "no `baseline=` is given, and timing `reference` failed"
+
+        def with_autograd() -> object:
+            # Fresh leaves, or each call's gradients would be added to those of the call before.
+            own = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), (args, kwargs))
+            with torch.enable_grad():
+                return function(*own[0], **own[1])
+
+        # Autograd only where it is needed: with it, a forward pass may do extra work for a backward one.
+        for call in (partial(function, *args, **kwargs), with_autograd):
+            try:
+                with users_code(doing), deadline(_BASELINE_START * self._timeout_s):
+                    case.restore()
+                    call()
+                    if self._on_card:
+                        torch.cuda.synchronize()
+                return call, None
+            except TunerError as error:
+                self._exit_if_poisoned(error)
+                reason = str(error)
+        return None, reason
 
     @contextmanager
     def _blamed(self, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        """Lays any exception at the config's door."""
+        """Reports any exception as a failure of the config."""
         try:
             yield
         except passing:
             raise
+        except triton_jit.AutotunerConflict as conflict:
+            raise BrokenTemplate(str(conflict)) from None
         except Exception as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise TunerError(f"cannot write compiled kernels: {error}") from None
