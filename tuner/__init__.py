@@ -27,7 +27,7 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
-    if name == "template" and os.environ.get("TRITON_INTERPRET"):
-        import_module("tuner.backends.interpreter").keep_masks_boolean()
+    if name == "template":
+        import_module("tuner.backends.interpreter").mend_interpreter()
     globals()[name] = getattr(import_module(_LAZY[name]), name)
     return globals()[name]

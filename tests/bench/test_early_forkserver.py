@@ -1,16 +1,7 @@
 import pytest
 
 from tuner.bench import cards
-from tuner.bench.workers import client
-from tuner.bench.workers.client import EarlyForkServer
-
-
-class FakeNursery:
-    def __init__(self, interpret):
-        self.interpret, self.closes = interpret, 0
-
-    def close(self):
-        self.closes += 1
+from tuner.bench.workers.client import ForkServer
 
 
 @pytest.mark.parametrize(
@@ -27,12 +18,14 @@ class FakeNursery:
 def test_a_right_guess_is_handed_over_and_a_wrong_one_is_closed(
     monkeypatch, wanted, driver, visible, interpret, needed
 ):
-    made = []
-    monkeypatch.setattr(client, "ForkServer", lambda interpret: made.append(FakeNursery(interpret)) or made[-1])
     monkeypatch.setattr(cards, "_driver", lambda: object() if driver else None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    with EarlyForkServer(wanted) as early:
-        taken = early.take(needed)
-    (forkserver,) = made
-    assert forkserver.interpret == interpret
-    assert (taken, forkserver.closes) == ((forkserver, 0) if needed == interpret else (None, 1))
+    ForkServer.close_idle()
+    ForkServer.prestart(wanted)
+    (early,) = ForkServer._idle
+    taken = ForkServer.acquire(needed)
+    try:
+        assert ("TRITON_INTERPRET" in early.environment, "TRITON_INTERPRET" in taken.environment) == (interpret, needed)
+        assert (taken is early, early._process.returncode is None) == (needed == interpret,) * 2
+    finally:
+        taken.close()

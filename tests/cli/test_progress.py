@@ -14,8 +14,8 @@ def test_a_note_goes_above_the_live_display_and_is_not_erased_with_it(monkeypatc
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     monkeypatch.setattr(progress, "_REDRAW_S", 0)
-    with progress.Progress("kernels", 0) as shown:
-        shown.tick([])
+    with progress.Progress() as shown:
+        shown.progress([])
         note("3 rejected")
     before, after = terminal.getvalue().split("3 rejected")
     assert before.endswith("\x1b[2K") and "0 trials" in after  # the display is erased first, and drawn again below

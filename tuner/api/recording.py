@@ -1,39 +1,51 @@
-"""Where one command's trials and results go: the journal, MLflow and the progress display."""
+"""Runs the search of one kernel, and stores what it finds: trials in the journal, and winners in MLflow."""
 
 import threading
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Self
 
+from tuner.api.observer import Observer
 from tuner.bench.description import Description
+from tuner.bench.device_group import DeviceGroup
+from tuner.bench.problems import Workload
 from tuner.capture.pin.files import save_pin
-from tuner.cli.render.console import warn
-from tuner.cli.render.progress import Progress
 from tuner.core import settings
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Trial
 from tuner.core.result import Origin, Result
+from tuner.core.task import Task
 from tuner.search.journal import Journal, comparable
-from tuner.search.loop import Listener
+from tuner.search.loop import Budget, Listener, Search
+from tuner.search.sampler.registry import check_sampler, make_strategy
 from tuner.search.task_state import TaskState
 from tuner.tracking.recorder import Recorder
 
+if TYPE_CHECKING:
+    from optuna import Study
+    from optuna.samplers import BaseSampler
 
-class Ledger:
-    """Searches that run side by side share it, each from its own thread."""
 
-    def __init__(self) -> None:
+class Recording:
+    """The searches of one command or call. Those that run side by side share it, each from its own thread."""
+
+    def __init__(self, sampler: "str | BaseSampler", seed: int, observer: Observer) -> None:
+        check_sampler(str(sampler))
+        self._sampler, self._seed, self._observer = str(sampler), seed, observer
         self._id = uuid.uuid4().hex[:12]
         self._recorder = Recorder(settings.store_dir())
         self._lock = threading.Lock()
         self._stopped = False
+        self._states: dict[tuple[Gpu, str], Sequence[TaskState]] = {}
         self.first_trial_at: float | None = None
         self.new_trials = 0
 
     def __enter__(self) -> Self:
         try:
+            import_module("tuner.search.sampler.slow_compile")  # now, while the workers are still importing torch
             self._journal = Journal(settings.store_dir())
         except BaseException:
             self.__exit__()
@@ -42,17 +54,29 @@ class Ledger:
 
     def __exit__(self, *_: object) -> None:
         if undelivered := self._recorder.close():
-            warn(undelivered)
+            self._observer.warn(undelivered)
 
-    def stored(self, origin: Origin) -> tuple[list[Trial], list[Trial]]:
+    def search(
+        self, group: DeviceGroup, workload: Workload, budget: Budget
+    ) -> tuple[list[Result], dict[Task, "Study"]]:
+        """The results of the workload's problems, and a study for each of its tasks, refused ones included."""
+        if not workload.problems:
+            return [], {}
+        description = workload.description
+        strategy = make_strategy(self._sampler, workload.problems, self._seed)
+        listener = _Listener(self, description, group.gpu)
+        search = Search(group.bench(description), workload.problems, strategy, budget, listener)
+        search.recall(*self._stored(description.origin))
+        results = search.run()
+        self._observer.tried(search.trials())
+        return results, {}
+
+    def _stored(self, origin: Origin) -> tuple[list[Trial], list[Trial]]:
         """The arguments of `Search.recall`."""
         with self._lock:
             stored = [(comparable(o) == comparable(origin), o, t) for o, t in self._journal.read(origin.template)]
         others = [trial for same, other, trial in stored if not same and other.timing == origin.timing]
         return [trial for same, _, trial in stored if same], others
-
-    def listener(self, description: Description, gpu: Gpu, progress: Progress) -> Listener:
-        return _Entries(self, description, gpu, progress)
 
     def stop(self) -> None:
         """Passes Ctrl-C on to searches in other threads."""
@@ -68,27 +92,27 @@ class Ledger:
         with self._lock:
             self._recorder.record(origin, result, self._id)
 
-    def show(self, search: tuple[Gpu, str], states: Sequence[TaskState], progress: Progress) -> None:
+    def show(self, search: tuple[Gpu, str], states: Sequence[TaskState]) -> None:
         if self._stopped:
             raise KeyboardInterrupt
         with self._lock:
-            progress.show(search, states)
+            self._states[search] = states
+            self._observer.progress([state for own in self._states.values() for state in own])
 
 
 @dataclass
-class _Entries(Listener):
-    ledger: Ledger
+class _Listener(Listener):
+    recording: Recording
     description: Description
     gpu: Gpu
-    progress: Progress
 
     def trial(self, trial: Trial) -> None:
-        self.ledger.add(self.description, trial)
+        self.recording.add(self.description, trial)
 
     def result(self, result: Result) -> None:
-        self.ledger.record(self.description.origin, result)
+        self.recording.record(self.description.origin, result)
         if self.description.captured:
             save_pin(self.description.origin, result)
 
     def tick(self, states: Sequence[TaskState]) -> None:
-        self.ledger.show((self.gpu, self.description.target), states, self.progress)
+        self.recording.show((self.gpu, self.description.target), states)

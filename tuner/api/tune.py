@@ -1,151 +1,125 @@
-"""Wires one `tuner search` together: the cards, the search, its records and the terminal."""
+"""`tuner search` and `tuner.tune`: from a target and options to each shape's winner."""
 
-import shlex
-import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import nullcontext
-from dataclasses import replace
-from importlib import import_module
+import math
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
-from tuner.api.recording import Ledger
-from tuner.bench.device_group import DeviceGroup, LocalDeviceGroup
-from tuner.bench.problems import Workload
-from tuner.cli.render.console import note, warn
-from tuner.cli.render.launches import note_disagreements
-from tuner.cli.render.progress import Progress
-from tuner.cli.render.rejections import note_rejections
-from tuner.cli.render.table import print_results
+from tuner.api import options
+from tuner.api.observer import Observer
+from tuner.bench.cards import Card, choose_card
+from tuner.bench.workers.client import ForkServer
 from tuner.core.errors import TunerError
-from tuner.core.result import Result
-from tuner.search.loop import Budget, Search
-from tuner.search.sampler.registry import check_sampler, make_strategy
-from tuner.workload.plan import Job
-from tuner.workload.targets import builtin_kernels
 
-# The interpreter's timings say nothing of a card, so with no budget a short search is all that is useful.
-_INTERPRETER_TRIALS = 16
-_RECORDING_S = 0.05  # of a time budget, kept back for each MLflow run
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
+    from tuner.api.scheduling import SearchOutcome
+    from tuner.cluster.manager import ClusterManager
+    from tuner.workload.plan import Plan
 
 
-class Tuning:
-    def __init__(self, sampler: str, seed: int, started: float) -> None:
-        check_sampler(sampler)
-        self._sampler, self._seed, self._started = sampler, seed, started
-        self._ledger = Ledger()
-        self._results: dict[int, list[Result]] = {}  # by the id of a workload
-        import_module("tuner.search.sampler.slow_compile")  # now, while the workers are still importing torch
+@dataclass(frozen=True)
+class SearchOptions:
+    """See `tuner.tune` for the fields."""
 
-    def run(self, jobs: Mapping[DeviceGroup, Sequence[Job]], budget: Budget, as_json: bool) -> bool:
-        """Whether every shape has a winner on every kind of card."""
-        interpreted = not all(group.gpu.capability for group in jobs)
-        if interpreted and budget == Budget():
-            budget = Budget(_INTERPRETER_TRIALS)
-        with self._ledger:
-            workloads = {group: [group.load(job) for job in own] for group, own in jobs.items()}
-            if interpreted:
-                note("Running on Triton's interpreter: results are checked, but these are not GPU timings.", "yellow")
-            try:
-                self._search_all(workloads, budget)
-            except TunerError:
-                if not as_json and (finished := self._results_of(workloads)):
-                    print_results(finished, as_json)
-                raise
-        results = self._results_of(workloads)
-        print_results(results, as_json)
-        first = self._ledger.first_trial_at
-        after = f", the first after {first - self._started:.1f} s" if first else ""
-        note(f"Took {time.monotonic() - self._started:.1f} s: {self._ledger.new_trials:,} new trials{after}.")
-        for group in jobs:
-            _note_usage(group)
-        won = {result.task for result in results if result.status == "ok"}
-        exportable = [w.description for own in workloads.values() for w in own if won.intersection(w.tasks)]
-        if any(description.captured for description in exportable):
-            note("Next: tuner run -- COMMAND", "bold")
-        for target, name in {each.target: each.name for each in exportable if not each.captured}.items():
-            shown = name if builtin_kernels().get(name) == target else target.removeprefix(f"{Path.cwd()}/")
-            note(f"Next: tuner export {shlex.quote(shown)}", "bold")
-        return all(result.status == "ok" for result in results)
+    gpu: str = "auto"
+    devices: str | Iterable[int] | None = None
+    cluster: str | None = None
+    shapes: options.Shapes = None
+    dtypes: Any = None
+    model: str | os.PathLike[str] | None = None
+    tp: int | None = None
+    tokens: str | int | Iterable[int] | None = None
+    trials: int | None = None
+    time: str | float | None = None
+    exhaustive: bool = False
+    seed: int = 0
+    sampler: "str | BaseSampler" = "surrogate"
+    timeout: float | None = None
+    jobs: int | None = None
 
-    def _results_of(self, workloads: Mapping[DeviceGroup, list[Workload]]) -> list[Result]:
-        return [result for own in workloads.values() for each in own for result in self._results.get(id(each), [])]
+    def __post_init__(self) -> None:
+        if (self.trials is not None) + (self.time is not None) + bool(self.exhaustive) > 1:
+            raise TunerError("give only one of --trials, --time and --exhaustive")
+        options.check_positive("--trials", self.trials, whole=True)
+        options.check_positive("--tp", self.tp, whole=True)
+        options.check_card_options(self.gpu, self.seed, self.timeout, self.jobs)
+        if self.model is not None and self.shapes:
+            raise TunerError("--model gives the shapes; leave out --shape and --shapes")
+        if self.model is None and (self.tp is not None or self.tokens is not None):
+            raise TunerError("--tp and --tokens need --model")
+        if self.devices is not None and self.cluster is not None:
+            raise TunerError("give only one of --devices and --cluster; a worker uses the cards that it can see")
 
-    def _search_all(self, workloads: Mapping[DeviceGroup, list[Workload]], budget: Budget) -> None:
-        """Each queue of kernels is worked through in turn, and no queue waits for another."""
-        queues = [(group, queue) for group, own in workloads.items() for queue in _queues(own, group.at_once)]
+    @property
+    def many_cards(self) -> bool:
+        return self.devices is not None or self.cluster is not None or self.gpu.lower() == "all"
 
-        def search(group: DeviceGroup, queue: list[Workload], shared: Progress | None = None) -> None:
-            for number, workload in enumerate(queue):
-                try:
-                    self._results[id(workload)] = self._search(group, workload, _share(budget, queue[number:]), shared)
-                except TunerError as error:
-                    if shared:  # the command fails only when the other queues end, which may take long
-                        names = ", ".join(dict.fromkeys(left.description.name for left in queue[number:]))
-                        warn(f"giving up {names} on {group.gpu.name}: {error}")
-                    raise
 
-        if len(queues) == 1:
-            search(*queues[0])
+def tune(target: str | None, given: SearchOptions, observer: Observer) -> "SearchOutcome":
+    """Searches the target's shapes, and records their winners. `given.time` counts from this call."""
+    started = monotonic()
+    if target is None and given.model is None:
+        raise TunerError("name a TARGET, such as matmul, or give --model")
+    if not given.many_cards:
+        ForkServer.prestart(given.gpu)  # it imports torch while this process finds the card and imports the rest
+    from tuner.bench.device_group import LocalDeviceGroup
+    from tuner.bench.pool import WorkerPool, default_timeout
+    from tuner.workload.duration import parse_duration
+
+    trials, seconds = given.trials, None if given.time is None else parse_duration(str(given.time))
+    with ExitStack() as stack:
+        manager = stack.enter_context(_cluster_manager(given, observer)) if given.many_cards else None
+        cards = manager.kinds() if manager else [choose_card(given.gpu)]
+        plans = _plans(target, given, cards)
+        first = plans[cards[0].gpu.arch]
+        if trials is None and seconds is None and not given.exhaustive:
+            trials, seconds = first.trials, first.seconds
+        longest = math.inf if seconds is None else max(2.0, seconds / 4)  # one hang must not use up the budget
+        timeouts = {card: given.timeout or min(default_timeout(card), longest) for card in cards}
+        if manager:
+            groups = manager.groups(timeouts, given.seed, [job.target for job in first.jobs])
         else:
-            kernels = sum(map(len, workloads.values()))
-            title = f"{len(workloads)} kinds of card" if len(workloads) > 1 else f"{kernels} kernels"
-            with Progress(title, self._started) as shared, ThreadPoolExecutor(len(queues)) as threads:
-                searches = [threads.submit(search, group, queue, shared) for group, queue in queues]
-                try:
-                    wait(searches)  # one queue's failure does not end the others' work
-                finally:
-                    self._ledger.stop()
-            for finished in searches:
-                finished.result()
+            pool = stack.enter_context(WorkerPool(cards[0], timeouts[cards[0]], given.seed, given.jobs))
+            groups = [LocalDeviceGroup(pool)]
 
-    def _search(self, group: DeviceGroup, workload: Workload, budget: Budget, shared: Progress | None) -> list[Result]:
-        description, count = workload.description, len(workload.tasks)
-        note(f"Tuning {description.name} on {group.gpu.name}: {count} shape{'s' * (count != 1)}")
-        for text in workload.notes:
-            warn(text)
-        results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
-        if workload.problems:
-            strategy = make_strategy(self._sampler, workload.problems, self._seed)
-            progress = shared or Progress(description.name, self._started)
-            listener = self._ledger.listener(description, group.gpu, progress)
-            search = Search(group.bench(description), workload.problems, strategy, budget, listener)
-            search.recall(*self._ledger.stored(description.origin))
-            with nullcontext() if shared else progress:
-                results |= {result.task: result for result in search.run()}
-            note_rejections(search.trials())
-            note_disagreements(workload, list(results.values()))
-        return [results[task] for task in workload.tasks]
+        from tuner.api.scheduling import run_jobs  # Optuna and SciPy load while the card is set up
+        from tuner.search.loop import Budget
+
+        budget = Budget(trials, None if seconds is None else started + seconds, bool(given.exhaustive))
+        jobs = {group: plans[group.gpu.arch].jobs for group in groups}
+        return run_jobs(jobs, budget, "exhaustive" if given.exhaustive else given.sampler, given.seed, observer)
 
 
-def _note_usage(group: DeviceGroup) -> None:
-    usage, on_card = group.usage(), bool(group.gpu.capability)
-    parts = {"inputs": "prepare", "trials": "trial", "finals": "race", "full gate": "check"}
-    spent = ", ".join(f"{label} {usage.busy_s[method] / usage.cards:.1f} s" for label, method in parts.items())
-    who = "card" if on_card else "interpreter"
-    note(
-        f"  {who if isinstance(group, LocalDeviceGroup) else f'each of {usage.cards} x {group.gpu.name}'}: {spent}",
-        "dim",
-    )
-    if on_card:
-        each = usage.busy_s["build"] / usage.cores
-        note(f"  compiling: {usage.binaries:,} binaries, {each:.1f} s on each of {usage.cores} cores", "dim")
+def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card]) -> Mapping[str, "Plan"]:
+    """What to tune, for each architecture among the cards."""
+    from tuner.workload.model import read_model_plan
+    from tuner.workload.targets import read_plan
+
+    archs, dtypes = dict.fromkeys(card.gpu.arch for card in cards), options.listed(given.dtypes)
+    if given.model is not None:
+        tokens = None if given.tokens is None else options.comma_separated(given.tokens)
+        return {arch: read_model_plan(Path(given.model), given.tp, tokens, arch, target, dtypes) for arch in archs}
+    assert target is not None
+    shapes = options.listed_shapes(given.shapes)
+    return {arch: read_plan(target, arch, *options.split(shapes), dtypes) for arch in archs}
 
 
-def _queues(workloads: Sequence[Workload], count: int) -> list[list[Workload]]:
-    """At most `count`, with about as many shapes in each. Workloads of one template share one, as they may overlap."""
-    queues: list[list[Workload]] = [[] for _ in range(count)]
-    by_template: dict[str, list[Workload]] = {}
-    for workload in workloads:
-        shortest = min(queues, key=lambda queue: sum(len(queued.tasks) for queued in queue))
-        by_template.setdefault(workload.description.origin.template, shortest).append(workload)
-    return [queue for queue in queues if queue] or [[]]
+def _cluster_manager(given: SearchOptions, observer: Observer) -> "ClusterManager":
+    from tuner.cluster.hosts import ThisMachine
+    from tuner.cluster.manager import ClusterManager
 
+    if given.cluster is None:
+        devices = options.parse_devices("all" if given.devices is None else options.comma_separated(given.devices))
+        return ClusterManager(ThisMachine(devices), given.gpu, observer.warn, given.jobs)
+    if find_spec("distributed") is None:
+        raise TunerError("--cluster needs Dask: pip install 'triton-tuner[cluster]'")
+    from tuner.cluster.dask_hosts import DaskHosts
 
-def _share(budget: Budget, remaining: Sequence[Workload]) -> Budget:
-    """The first workload's part of the time that is left, by its number of shapes."""
-    if budget.deadline is None:
-        return budget
-    now, shapes = time.monotonic(), len(remaining[0].tasks)
-    share = shapes / sum(len(workload.tasks) for workload in remaining)
-    return replace(budget, deadline=now + share * (budget.deadline - now) - _RECORDING_S * shapes)
+    return ClusterManager(DaskHosts(given.cluster), given.gpu, observer.warn, given.jobs)

@@ -1,23 +1,21 @@
-"""The processes of one command on one card, and the thread that feeds them."""
+"""The worker processes for one card, and the thread that sends them work."""
 
 import copy
-import os
-import pkgutil
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tuner.bench.builds import Builds
-from tuner.bench.cards import Card
+from tuner.bench.cards import Card, usable_cores
 from tuner.bench.loop_thread import LoopThread
-from tuner.bench.workers.client import EarlyForkServer, ForkServer, Worker, WorkerDied
+from tuner.bench.workers.client import ForkServer, Worker, WorkerDied
 from tuner.core.errors import TunerError
 
 T = TypeVar("T")
 
 _MAX_COMPILERS = 64
-_COMPILER_NICENESS = 10  # feeding the card comes first
+_COMPILER_NICENESS = 10  # the measuring process and the sampler get the cores first
 
 
 def default_timeout(card: Card) -> float:
@@ -27,7 +25,7 @@ def default_timeout(card: Card) -> float:
 
 def spare_cores(cards: int) -> int:
     """For compiling: one is left for the sampler, and one for each measuring process."""
-    return min(max(1, len(os.sched_getaffinity(0)) - 1 - cards), _MAX_COMPILERS)
+    return min(max(1, usable_cores() - 1 - cards), _MAX_COMPILERS)
 
 
 class WorkerPool:
@@ -36,20 +34,19 @@ class WorkerPool:
         card: Card,
         timeout_s: float | None = None,
         seed: int = 0,
-        early: EarlyForkServer | None = None,
         cores: int | None = None,
         folder: Path | None = None,
     ) -> None:
-        """`cores` is how many compile. The workers run in `folder`, or else where this process does."""
+        """`cores` is the number of compiling processes. The workers run in `folder`, by default this one."""
         self.card = card
         self.on_card = card.index is not None
         self.timeout_s = timeout_s or default_timeout(card)
-        self._seed, self._folder = seed, folder
-        self._forkserver = (early and early.take(not self.on_card)) or ForkServer(interpret=not self.on_card)
+        self._seed, self._folder = seed, folder or Path.cwd()
+        self._forkserver = ForkServer.acquire(interpret=not self.on_card)
         self._workers: list[Worker] = []
-        self._describer = self._hire("tuner.bench.workers.describer:Describer", card)
+        self._describer = self._add_worker("tuner.bench.workers.describer:Describer", card)
         planner, *self.compilers = (
-            self._hire("tuner.bench.workers.compiler:Compiler", card, niceness)
+            self._add_worker("tuner.bench.workers.compiler:Compiler", card, niceness)
             for niceness in [0] + [_COMPILER_NICENESS] * (cores or spare_cores(1))
         )
         self.builds = Builds(planner, self.compilers)
@@ -63,14 +60,12 @@ class WorkerPool:
         other._start_measurer()
         return other
 
-    def _hire(self, role: str, *args: Any) -> Worker:
-        if self._folder:
-            role, args = "tuner.bench.pool:role_in", (self._folder, role, *args)
-        self._workers.append(Worker(self._forkserver, role, *args))
+    def _add_worker(self, role: str, *args: Any) -> Worker:
+        self._workers.append(Worker(self._forkserver, self._folder, role, *args))
         return self._workers[-1]
 
     def _start_measurer(self) -> None:
-        self.measurer = self._hire("tuner.bench.workers.measurer:Measurer", self.card, self.timeout_s, self._seed)
+        self.measurer = self._add_worker("tuner.bench.workers.measurer:Measurer", self.card, self.timeout_s, self._seed)
         self.started = self.submit(self.examine())
 
     async def examine(self) -> str | None:
@@ -95,12 +90,6 @@ class WorkerPool:
 
     def __exit__(self, *_: object) -> None:
         self._loop.close()
-        self._forkserver.close()
+        self._forkserver.release()
         for worker in self._workers:
             worker.close()
-
-
-def role_in(folder: Path, role: str, *args: Any) -> Any:
-    """Runs in a worker: moves it to `folder`, and builds its role."""
-    os.chdir(folder)
-    return pkgutil.resolve_name(role)(*args)

@@ -1,13 +1,11 @@
 """Options that several commands share."""
 
-import math
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tuner.core.errors import TunerError
+from tuner.api.options import check_positive as check_positive
 
 _TARGETS = "A built-in kernel, file.py:name, module:name, a study's TOML file, a config file or a capture."
 Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGETS)]
@@ -51,19 +49,6 @@ Timeout = Annotated[
     typer.Option("--timeout", metavar="SECONDS", help="For one run of one config.  [default: 10; 60 on cpu]"),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-_MOST = 10**6
-
-
-def check_positive(flag: str, value: float | None) -> None:
-    if value is not None and (math.isnan(value) or not 0 < value <= _MOST):
-        raise TunerError(f"{flag} must be above 0 and at most {_MOST:,}, not {value:g}")
-
-
-def parse_devices(text: str) -> list[int] | None:
-    """The cards' numbers, or None for all."""
-    if text.strip().lower() == "all":
-        return None
-    if not re.fullmatch(r" *[0-9]{1,3} *(, *[0-9]{1,3} *)*", text):
-        raise TunerError(f"--devices takes all, or card numbers such as 0,1,2,3, not {text!r:.60}")
-    return list(dict.fromkeys(map(int, text.split(","))))
+Jobs = Annotated[
+    int | None, typer.Option("--jobs", metavar="N", help="Compiling processes.  [default: the usable cores, less two]")
+]

@@ -1,10 +1,12 @@
 """Worker processes, seen from the process that uses them. A worker that dies is replaced at its next call."""
 
 import asyncio
+import atexit
 import itertools
 import os
 import pickle
 import re
+import select
 import signal
 import socket
 import struct
@@ -12,24 +14,28 @@ import subprocess
 import sys
 from collections import defaultdict, deque
 from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 from tuner.bench.cards import expects_card
 from tuner.core.errors import TunerError
 
 _LENGTH = struct.Struct("!i")  # the framing of multiprocessing.connection, which the worker uses
 _CALLS_AHEAD = 4  # so that the card does not idle while a reply travels and the sampler holds the interpreter lock
+# A fork server may be reused although variables with these prefixes have changed. Each worker gets the current values.
+_NOT_READ_ON_IMPORT = ("TUNER_", "MLFLOW_", "PYTEST_")
+WORKER_VARIABLE = "TUNER_IN_WORKER"  # set in every worker
 
 
 class WorkerDied(Exception):
-    def __init__(self, code: int, last_words: str) -> None:
+    def __init__(self, code: int, last_line: str) -> None:
         self.timed_out = code == -signal.SIGALRM
         self.killed = code == -signal.SIGKILL  # by a person, or for the machine's lack of memory
         how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        super().__init__(f"its process {how}" + (f": {last_words}" if last_words else ""))
+        super().__init__(f"its process {how}" + (f": {last_line}" if last_line else ""))
 
 
-def _last_words(log: int) -> str:
+def _last_line(log: int) -> str:
     """The last line of a log that is no part of a stack listing."""
     tail = os.pread(log, 16384, max(0, os.fstat(log).st_size - 16384)).decode(errors="replace")
     listing = re.compile(r"\s|$|Current thread|Thread 0x|Extension modules|Traceback")
@@ -37,14 +43,19 @@ def _last_words(log: int) -> str:
 
 
 class ForkServer:
-    """Starts the process that forks workers; see `forkserver.py`."""
+    """A handle on the process that forks workers; see `forkserver.py`.
+
+    Importing torch there takes seconds. So a server may be started before a pool needs it, and kept for the next pool.
+    """
+
+    keep_idle: ClassVar[bool] = False  # whether a pool that closes leaves its server for the next one
+    _idle: ClassVar[list["ForkServer"]] = []  # at most one
 
     def __init__(self, interpret: bool) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._tickets = itertools.count()
+        self._worker_ids = itertools.count()
         self._log = os.memfd_create("forkserver")
-        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        env |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | ({"TRITON_INTERPRET": "1"} if interpret else {})
+        self.environment = _environment(interpret)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tuner.bench.workers.forkserver", str(theirs.fileno())],
@@ -52,35 +63,87 @@ class ForkServer:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                env=env,
-                start_new_session=True,  # Ctrl-C goes to the command alone
+                env=self.environment,
+                start_new_session=True,  # so that Ctrl-C does not reach the workers
             )
 
-    def fork(self, channel: int, log: int) -> int:
-        ticket = next(self._tickets)
+    @classmethod
+    def prestart(cls, gpu: str) -> None:
+        """Starts a server for the card that `--gpu` probably means. Finding the card takes up to a second."""
+        cls._idle.append(cls.acquire(interpret=not expects_card(gpu)))
+
+    @classmethod
+    def acquire(cls, interpret: bool) -> "ForkServer":
+        """The idle server, if it is alive and has imported torch under the same environment, or else a new one."""
         try:
-            socket.send_fds(self._control, [pickle.dumps(ticket)], [channel, log])
+            server = cls._idle.pop()
+        except IndexError:
+            return cls(interpret)
+        before, now = server.environment, _environment(interpret)
+        changed = {name for name, _ in before.items() ^ now.items() if not name.startswith(_NOT_READ_ON_IMPORT)}
+        if changed or select.select([server._control], [], [], 0)[0]:  # only a closed socket is readable
+            server.close()
+            return cls(interpret)
+        server.environment = now
+        return server
+
+    def release(self) -> None:
+        """Ends every worker, and the server too unless it is kept for the next pool."""
+        if self.keep_idle and not self._idle:
+            with suppress(TunerError):
+                self.end(None)
+                self._process.wait()
+                self._idle.append(self)
+                return
+        self.close()
+
+    @classmethod
+    def close_idle(cls) -> None:
+        while cls._idle:
+            cls._idle.pop().close()
+
+    def fork(self, channel: int, log: int) -> int:
+        """Starts a worker on that socket and log, and returns its id."""
+        worker_id = next(self._worker_ids)
+        try:
+            socket.send_fds(self._control, [pickle.dumps(worker_id)], [channel, log])
         except OSError:
             raise self._lost() from None
-        return ticket
+        return worker_id
 
-    def end(self, ticket: int) -> int:
-        """The worker's exit code, negative for a signal."""
+    def end(self, worker_id: int | None) -> int:
+        """Ends that worker, or all for None. Returns its exit code, which is negative for a signal."""
         try:
-            self._control.send(pickle.dumps(ticket))
+            self._control.send(pickle.dumps(worker_id))
             return int(pickle.loads(self._control.recv(256)))
         except (OSError, EOFError):
             raise self._lost() from None
 
     def _lost(self) -> TunerError:
-        return TunerError(f"cannot start workers: {_last_words(self._log) or 'their parent process was killed'}")
+        return TunerError(f"cannot start workers: {_last_line(self._log) or 'their parent process was killed'}")
 
     def close(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(OSError):
+            if self._process.returncode is None:  # until it is waited for, no other process can have its id
+                os.killpg(self._process.pid, signal.SIGKILL)
+            else:
+                self._control.shutdown(socket.SHUT_WR)
+                self._control.recv(1)  # returns once the server has ended
         self._process.wait()
         self._control.close()
         os.close(self._log)
+
+
+atexit.register(ForkServer.close_idle)
+os.register_at_fork(after_in_child=ForkServer._idle.clear)  # the server belongs to the parent
+
+
+def _environment(interpret: bool) -> dict[str, str]:
+    # Dask sets the second one for its own processes, and it slows compilers.
+    left_out = ("TRITON_INTERPRET", "MALLOC_TRIM_THRESHOLD_")
+    inherited = {name: value for name, value in os.environ.items() if name not in left_out}
+    own = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", WORKER_VARIABLE: "1"}
+    return inherited | own | ({"TRITON_INTERPRET": "1"} if interpret else {})
 
 
 class _Call(NamedTuple):
@@ -90,22 +153,22 @@ class _Call(NamedTuple):
 
 
 class Worker:
-    """One process that holds an instance of `role`, a `module:Class`. It runs calls one at a time, in order."""
+    """One process that holds an instance of `role`, a `module:Class`. It runs calls in order, in `folder`."""
 
-    def __init__(self, forkserver: ForkServer, role: str, *args: Any) -> None:
+    def __init__(self, forkserver: ForkServer, folder: Path, role: str, *args: Any) -> None:
         self._forkserver = forkserver
-        self._greeting = (*role.split(":"), args)
+        self._setup = folder, forkserver.environment, [os.path.abspath(entry) for entry in sys.path], role, args  # noqa: PTH100
         self._channel: socket.socket | None = None
         self._waiting: deque[_Call] = deque()
         self._sent: deque[_Call] = deque()
-        self._pump: asyncio.Task[None] | None = None
+        self._serving: asyncio.Task[None] | None = None
         self.busy_s: defaultdict[str, float] = defaultdict(float)  # by method
 
     async def call(self, method: str, *args: Any) -> Any:
         call = _Call(method, args, asyncio.get_running_loop().create_future())
         self._waiting.append(call)
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._serve())
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
         reply = await call.reply
         if isinstance(reply, Exception):
             raise reply
@@ -122,7 +185,7 @@ class Worker:
                     _answer(self._waiting.pop(), error)
 
     async def _exchange(self) -> None:
-        """Tops up the calls that are sent ahead, and reads one reply."""
+        """Sends waiting calls until enough are queued in the worker, and reads one reply."""
         channel = self._channel or await self._start()
         while self._waiting and len(self._sent) < _CALLS_AHEAD:
             if not (call := self._waiting.popleft()).reply.cancelled():
@@ -134,8 +197,8 @@ class Worker:
             (length,) = _LENGTH.unpack(await _receive(channel, _LENGTH.size))
             reply, seconds = pickle.loads(await _receive(channel, length))
         except ConnectionError:
-            # It died in the oldest call. The others never began, and go to its successor.
-            died = WorkerDied(self._forkserver.end(self._ticket), _last_words(self._log))
+            # It died in the oldest call. The others never began, and go to the process that replaces it.
+            died = WorkerDied(self._forkserver.end(self._id), _last_line(self._log))
             self.close()
             _answer(self._sent.popleft(), died)
             self._waiting.extendleft(reversed(self._sent))
@@ -149,8 +212,8 @@ class Worker:
         self._channel.setblocking(False)
         self._log = os.memfd_create("worker")
         with theirs:
-            self._ticket = self._forkserver.fork(theirs.fileno(), self._log)
-        await _send(self._channel, self._greeting)
+            self._id = self._forkserver.fork(theirs.fileno(), self._log)
+        await _send(self._channel, self._setup)
         return self._channel
 
     def close(self) -> None:
@@ -179,26 +242,3 @@ async def _receive(channel: socket.socket, length: int) -> bytes:
             raise ConnectionResetError
         data += piece
     return data
-
-
-class EarlyForkServer:
-    """Finding the card takes up to a second, so this guesses whether there will be one."""
-
-    def __init__(self, wanted: str) -> None:
-        self._interpret = not expects_card(wanted)
-        self._forkserver: ForkServer | None = ForkServer(self._interpret)
-
-    def take(self, interpret: bool) -> ForkServer | None:
-        """The forkserver, if the guess was right. The caller closes it."""
-        if interpret != self._interpret:
-            self.__exit__()
-        forkserver, self._forkserver = self._forkserver, None
-        return forkserver
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._forkserver:
-            self._forkserver.close()
-            self._forkserver = None

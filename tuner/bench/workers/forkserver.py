@@ -1,7 +1,7 @@
 """The process that workers are forked from. It imports torch once, so a worker starts in milliseconds.
 
-It never touches CUDA or a user's code, which makes forking safe. When the command's process ends, in any way, the
-control socket closes and the forkserver ends its whole process group.
+It never touches CUDA or a user's code, which makes forking safe. When the process that started it ends, in any way,
+the control socket closes and the server ends its whole process group.
 """
 
 import ctypes
@@ -9,6 +9,7 @@ import faulthandler
 import gc
 import os
 import pickle
+import pkgutil
 import signal
 import socket
 import sys
@@ -28,13 +29,11 @@ _PR_SET_PDEATHSIG = 1
 
 def _preload() -> None:
     gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
-    from tuner.backends import cuda, meta_kernels, triton_jit
+    from tuner.backends import cuda, interpreter, meta_kernels, triton_jit
 
     sys.setswitchinterval(1e-4)  # the hashing thread needs the interpreter lock after each megabyte
     hashing = threading.Thread(target=triton_jit.hash_installation)
-    if os.environ.get("TRITON_INTERPRET"):
-        import_module("tuner.backends.interpreter").keep_masks_boolean()
-    else:
+    if not interpreter.mend_interpreter():
         hashing.start()
     import_module("tuner.bench.workers.compiler")
     import_module("tuner.bench.workers.measurer")
@@ -47,15 +46,19 @@ def _preload() -> None:
 
 
 def _serve(channel: int, log: int) -> NoReturn:
-    """Build the role that the first message names, then call its methods until the socket closes."""
+    """Builds the object that the first message names, then calls its methods until the socket closes."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable()
     try:
         connection = Connection(channel)
-        module, name, args = connection.recv()
-        role = getattr(import_module(module), name)(*args)
+        folder, environment, import_path, role_name, args = connection.recv()
+        os.chdir(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+        sys.path += [entry for entry in import_path if entry not in sys.path]
+        role = pkgutil.resolve_name(role_name)(*args)
         while True:
             method, args = connection.recv()
             os.ftruncate(log, 0)  # only what the last call printed can explain a crash
@@ -73,18 +76,35 @@ def _serve(channel: int, log: int) -> NoReturn:
         os._exit(1)
 
 
+def _end(pid: int) -> int:
+    os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _end_all(workers: dict[int, int]) -> int:
+    """Ends the workers, and the compilers that they have started."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.killpg(0, signal.SIGTERM)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    while workers:
+        _end(workers.popitem()[1])
+    return 0
+
+
 def main(control: socket.socket) -> None:
+    """A message with a socket and a log starts a worker. One without them ends a worker, or all."""
+    if os.fork():  # An idle server may outlive a search, and must not be a child that the user's program waits for.
+        os._exit(0)
     _preload()
-    children: dict[int, int] = {}
+    workers: dict[int, int] = {}  # process ids, by the client's ids
     try:
         while (received := socket.recv_fds(control, 256, 2))[0]:
-            ticket, descriptors = pickle.loads(received[0]), received[1]
-            if not descriptors:  # end that worker, and say how it ended
-                os.kill(children[ticket], signal.SIGKILL)
-                control.send(pickle.dumps(os.waitstatus_to_exitcode(os.waitpid(children.pop(ticket), 0)[1])))
+            worker_id, descriptors = pickle.loads(received[0]), received[1]
+            if not descriptors:
+                control.send(pickle.dumps(_end_all(workers) if worker_id is None else _end(workers.pop(worker_id))))
                 continue
-            children[ticket] = os.fork()
-            if children[ticket] == 0:
+            workers[worker_id] = os.fork()
+            if workers[worker_id] == 0:
                 control.close()
                 _serve(*descriptors)
             for descriptor in descriptors:

@@ -1,6 +1,7 @@
-"""Importing the template that a target names."""
+"""Loading the template that a target names."""
 
 import importlib.util
+import pickle
 import sys
 import traceback
 from collections.abc import Iterator
@@ -36,12 +37,16 @@ def _is_users(file: str) -> bool:
 
 @cache
 def load(target: str) -> Kernel | Captured:
-    """`target` is `module:name`, `/absolute/file.py:name` or `/absolute/NAME.capture:name`."""
+    """`target` is `module:name`, or an absolute `file.py:name`, `NAME.capture:name` or `NAME.pickle:name`."""
     place, _, name = target.rpartition(":")
     if place.startswith(CAPTURED):
         raise TunerError(f"{name} was captured from a program, and only its capture can run it: name NAME{SUFFIX}")
     if split_target(target):
         return Captured(Path(place), name)
+    if place.endswith(".pickle") and Path(place).is_absolute():
+        with users_code(f"cannot load {name} in a worker process"):
+            kernel: Kernel = pickle.loads(Path(place).read_bytes())
+        return kernel
     with users_code(f"cannot import {place}"):
         if place.endswith(".py"):
             module = _import_file(Path(place))

@@ -1,6 +1,5 @@
 """`tuner replay`."""
 
-import time
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated
@@ -21,13 +20,12 @@ def replay(
 
     Prints the share of the optimum that the sampler reached. The store is neither read nor written.
     """
-    started = time.monotonic()
     from tuner.bench.replay import ReplayBench
     from tuner.cli.render.console import note, say
     from tuner.cli.render.progress import Progress
     from tuner.cli.render.table import Row, print_rows
     from tuner.formats.landscape import read_landscape
-    from tuner.search.loop import Budget, Search
+    from tuner.search.loop import Budget, Listener, Search
     from tuner.search.sampler.registry import check_sampler, make_strategy
 
     options.check_positive("--trials", trials)
@@ -35,8 +33,10 @@ def replay(
     bench, rows = ReplayBench(read_landscape(file)), []
     for kernel in dict.fromkeys(problem.task.kernel for problem in bench.problems):
         problems = [problem for problem in bench.problems if problem.task.kernel == kernel]
-        with Progress(kernel, started) as progress:
-            results = Search(bench, problems, make_strategy(sampler, problems, seed), Budget(trials), progress).run()
+        with Progress() as progress:
+            listener = Listener()
+            listener.tick = progress.progress  # type: ignore[method-assign]
+            results = Search(bench, problems, make_strategy(sampler, problems, seed), Budget(trials), listener).run()
         for result in results:
             optimum = bench.optimum(result.task)
             share = optimum and (optimum / result.latency_us if result.latency_us else 0.0)

@@ -1,20 +1,17 @@
 """`tuner search`."""
 
-import math
+import shlex
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuner.cli import options
-from tuner.cli.render.console import note, warn
-from tuner.core.errors import TunerError
+from tuner.cli.render.console import note
 
 if TYPE_CHECKING:
-    from tuner.cluster.manager import ClusterManager
+    from tuner.api.scheduling import SearchOutcome
 
 
 def search(
@@ -34,6 +31,7 @@ def search(
     seed: options.Seed = 0,
     sampler: options.Sampler = "surrogate",
     timeout: options.Timeout = None,
+    jobs: options.Jobs = None,
     as_json: options.Json = False,
 ) -> None:
     """Find the fastest correct config for each shape.
@@ -41,79 +39,65 @@ def search(
     With no budget, the search stops when more trials stop paying. Running it again resumes it.
     """
     started = time.monotonic()
-    from tuner.bench.workers.client import EarlyForkServer
+    from tuner.api.tune import SearchOptions, tune
+    from tuner.cli.render.launches import note_left_alone
+    from tuner.cli.render.progress import Progress
 
-    if (trials is not None) + (duration is not None) + exhaustive > 1:
-        raise TunerError("give only one of --trials, --time and --exhaustive")
-    options.check_positive("--trials", trials)
-    options.check_positive("--timeout", timeout)
-    if model is not None and (shape or shapes):
-        raise TunerError("--model gives the shapes; leave out --shape and --shapes")
-    if model is None and (tp is not None or tokens is not None):
-        raise TunerError("--tp and --tokens need --model")
-    if model is None and target is None:
-        raise TunerError("name a TARGET, such as matmul, or give --model")
-    if devices is not None and cluster is not None:
-        raise TunerError("give only one of --devices and --cluster; a worker uses the cards that it can see")
-    many = devices is not None or cluster is not None or gpu.lower() == "all"
-
-    with _resumable(), ExitStack() as stack:
-        # The workers import torch while this process finds the card and imports the rest.
-        early = None if many else stack.enter_context(EarlyForkServer(gpu))
-        from tuner.bench.cards import choose_card
-        from tuner.bench.pool import WorkerPool, default_timeout
-        from tuner.cli.render.launches import note_left_alone
-        from tuner.workload.duration import parse_duration
-        from tuner.workload.model import read_model_plan
-        from tuner.workload.targets import read_plan
-
-        seconds = None if duration is None else parse_duration(duration)
-        fleet = stack.enter_context(_fleet(gpu, devices, cluster)) if many else None
-        cards = fleet.kinds() if fleet else [choose_card(gpu)]
-        archs = dict.fromkeys(card.gpu.arch for card in cards)
-        if model is not None:
-            plans = {arch: read_model_plan(model, tp, tokens, arch, target, dtype or []) for arch in archs}
-        elif target is not None:
-            plans = {arch: read_plan(target, arch, shape or [], shapes, dtype or []) for arch in archs}
-            note_left_alone(target)
-        if trials is None and seconds is None and not exhaustive:
-            trials, seconds = plans[cards[0].gpu.arch].trials, plans[cards[0].gpu.arch].seconds
-        longest = math.inf if seconds is None else max(2.0, seconds / 4)  # one hang must not use up the budget
-        timeouts = {card: timeout or min(default_timeout(card), longest) for card in cards}
-        if fleet:
-            groups = fleet.groups(timeouts, seed, [job.target for job in plans[cards[0].gpu.arch].jobs])
-        else:
-            pool = stack.enter_context(WorkerPool(cards[0], timeouts[cards[0]], seed, early))
-            from tuner.bench.device_group import LocalDeviceGroup
-
-            groups = [LocalDeviceGroup(pool)]
-
-        from tuner.api.tune import Tuning
-        from tuner.search.loop import Budget
-
-        budget = Budget(trials, None if seconds is None else started + seconds, exhaustive)
-        tuning = Tuning("exhaustive" if exhaustive else sampler, seed, started)
-        succeeded = tuning.run({group: plans[group.gpu.arch].jobs for group in groups}, budget, as_json)
-    raise typer.Exit(0 if succeeded else 1)
-
-
-def _fleet(gpu: str, devices: str | None, cluster: str | None) -> "ClusterManager":
-    from tuner.cluster.hosts import ThisMachine
-    from tuner.cluster.manager import ClusterManager
-
-    if cluster is None:
-        return ClusterManager(ThisMachine(options.parse_devices("all" if devices is None else devices)), gpu, warn)
-    if find_spec("distributed") is None:
-        raise TunerError("--cluster needs Dask: pip install 'triton-tuner[cluster]'")
-    from tuner.cluster.dask_hosts import DaskHosts
-
-    return ClusterManager(DaskHosts(cluster), gpu, warn)
-
-
-@contextmanager
-def _resumable() -> Iterator[None]:
+    given = SearchOptions(
+        gpu=gpu,
+        devices=devices,
+        cluster=cluster,
+        shapes=[*(shape or []), *filter(None, [shapes])],
+        dtypes=dtype,
+        model=model,
+        tp=tp,
+        tokens=tokens,
+        trials=trials,
+        time=duration,
+        exhaustive=exhaustive,
+        seed=seed,
+        sampler=sampler,
+        timeout=timeout,
+        jobs=jobs,
+    )
     try:
-        yield
+        if target:
+            note_left_alone(target)
+        with Progress() as progress:
+            outcome = tune(target, given, progress)
     except KeyboardInterrupt:
         note("Interrupted. Finished trials are kept, and the same command resumes.", "yellow")
-        raise typer.Exit(130) from None
+        raise
+    from tuner.cli.render.table import print_results
+
+    if not outcome.error or (outcome.results and not as_json):
+        print_results(outcome.results, as_json)
+    if outcome.error:
+        raise outcome.error
+    _note_time(outcome, started, given.many_cards)
+    _note_next_step(outcome)
+    raise typer.Exit(0 if all(result.status == "ok" for result in outcome.results) else 1)
+
+
+def _note_time(outcome: "SearchOutcome", started: float, many_cards: bool) -> None:
+    after = f", the first after {outcome.first_trial_at - started:.1f} s" if outcome.first_trial_at else ""
+    note(f"Took {time.monotonic() - started:.1f} s: {outcome.new_trials:,} new trials{after}.")
+    parts = {"inputs": "prepare", "trials": "trial", "finals": "race", "full gate": "check"}
+    for gpu, usage in outcome.usage.items():
+        spent = ", ".join(f"{label} {usage.busy_s[method] / usage.cards:.1f} s" for label, method in parts.items())
+        who = f"each of {usage.cards} x {gpu.name}" if many_cards else "card" if gpu.capability else "interpreter"
+        note(f"  {who}: {spent}", "dim")
+        if gpu.capability:
+            each = usage.busy_s["build"] / usage.cores
+            note(f"  compiling: {usage.binaries:,} binaries, {each:.1f} s on each of {usage.cores} cores", "dim")
+
+
+def _note_next_step(outcome: "SearchOutcome") -> None:
+    from tuner.workload.targets import builtin_kernels
+
+    won = [kernel.description for kernel in outcome.kernels if any(r.status == "ok" for r in kernel.results)]
+    if any(description.captured for description in won):
+        note("Next: tuner run -- COMMAND", "bold")
+    for target, name in {each.target: each.name for each in won if not each.captured}.items():
+        shown = name if builtin_kernels().get(name) == target else target.removeprefix(f"{Path.cwd()}/")
+        note(f"Next: tuner export {shlex.quote(shown)}", "bold")

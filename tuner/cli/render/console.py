@@ -1,11 +1,13 @@
 """The two output streams. Users' text is never read as markup."""
 
+import io
 import json
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -18,7 +20,11 @@ _writing = threading.Lock()
 def console(stderr: bool = False) -> Console:
     # Without a terminal there is no width to fit, and a wrapped line would defeat grep.
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width, force_jupyter=False)
+
+
+def in_notebook() -> bool:
+    return Console().is_jupyter
 
 
 def printable(text: str) -> str:
@@ -37,9 +43,28 @@ def note(text: str, style: str | None = None) -> None:
         (_live_console or console(stderr=True)).print(printable(text), style=style, soft_wrap=True)
 
 
+def live_display() -> AbstractContextManager[Callable[[RenderableType], None]]:
+    """Gives a function that redraws a display, from any thread. The display is erased at the end."""
+    return _notebook_display() if in_notebook() else _terminal_display()
+
+
 @contextmanager
-def live_display() -> Iterator[Callable[[RenderableType], None]]:
-    """Gives a function that redraws the last lines of stderr, from any thread. They are erased at the end."""
+def _notebook_display() -> Iterator[Callable[[RenderableType], None]]:
+    # Rich's own live display would need ipywidgets here.
+    output = import_module("IPython.display").display({"text/plain": ""}, raw=True, display_id=True)
+
+    def redraw(content: RenderableType) -> None:
+        Console(file=(text := io.StringIO()), width=120, force_jupyter=False, force_terminal=True).print(content)
+        output.update({"text/plain": text.getvalue()}, raw=True)
+
+    try:
+        yield redraw
+    finally:
+        output.update({"text/plain": ""}, raw=True)
+
+
+@contextmanager
+def _terminal_display() -> Iterator[Callable[[RenderableType], None]]:
     from rich.live import Live
 
     def redraw(content: RenderableType) -> None:

@@ -1,24 +1,50 @@
-"""The full gate without a search."""
+"""`tuner check` and `tuner.check`: the full gate without a search."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from tuner.api import options
+from tuner.api.observer import Observer
+from tuner.bench.cards import choose_card
 from tuner.bench.interface import Problem, Unmeasurable, raise_if_all_mistaken
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
-from tuner.bench.problems import Workload
+from tuner.bench.problems import Workload, load_workload
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Trial
 from tuner.core.result import Rejection, Result
 from tuner.core.task import Config, key_of
+from tuner.workload.targets import read_plan
 
 _MAX_CONFIGS = 20_000  # of one shape; a full gate takes a tenth of a second or more
 
 
-def check_workload(
-    pool: WorkerPool, workload: Workload, exhaustive: bool, warn: Callable[[str], None]
-) -> tuple[list[Result], list[Trial]]:
+def check(
+    target: str,
+    gpu: str,
+    shapes: options.Shapes,
+    dtypes: Any,
+    exhaustive: bool,
+    seed: int,
+    timeout: float | None,
+    jobs: int | None,
+    observer: Observer,
+) -> list[Result]:
+    """One result for each shape, which lists the configs that failed. Nothing is timed or stored."""
+    options.check_card_options(gpu, seed, timeout, jobs)
+    card = choose_card(gpu)
+    plan = read_plan(target, card.gpu.arch, *options.split(options.listed_shapes(shapes)), options.listed(dtypes))
+    results = []
+    with WorkerPool(card, timeout, seed, jobs) as pool:
+        for workload in [load_workload(pool, job) for job in plan.jobs]:
+            observer.note(f"Checking {workload.description.name} on {card.gpu.name}")
+            results += _check_workload(pool, workload, exhaustive, observer)
+    return results
+
+
+def _check_workload(pool: WorkerPool, workload: Workload, exhaustive: bool, observer: Observer) -> list[Result]:
     """Gates the config that a call would use, or a config file's own, and with `exhaustive` all the others."""
     bench = LocalBench(pool, workload.description)
     results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
@@ -26,7 +52,7 @@ def check_workload(
     for problem in workload.problems:
         chosen, warnings = pool.ask("chosen", workload.description.target, problem.task)
         for text in warnings:
-            warn(text)
+            observer.warn(text)
         chosen = problem.first[0] if problem.first and not workload.description.captured else chosen
         if isinstance(chosen, str) and not exhaustive:
             results[problem.task] = Result(problem.task, "failed", reason=chosen)
@@ -45,7 +71,9 @@ def check_workload(
         rejected = [Rejection(t.config, m.status, m.reason or m.status) for t in own if not (m := t.measurement).ok]
         results[task] = Result(task, "failed" if rejected else "ok", chosen, trials=len(own), rejected=rejected)
     raise_if_all_mistaken(errors, len(workload.tasks))
-    return [results[task] for task in workload.tasks], trials
+    if exhaustive:
+        observer.tried(trials)
+    return [results[task] for task in workload.tasks]
 
 
 def _every_config(problem: Problem) -> Sequence[Config | None]:

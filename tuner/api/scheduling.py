@@ -1,0 +1,153 @@
+"""Shares the cards and the time budget among the kernels of one search."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from tuner.api.observer import Observer
+from tuner.api.recording import Recording
+from tuner.bench.description import Description
+from tuner.bench.device_group import DeviceGroup, Usage
+from tuner.bench.problems import Workload
+from tuner.core.errors import TunerError
+from tuner.core.gpu import Gpu
+from tuner.core.result import Result
+from tuner.core.task import Task
+from tuner.search.loop import Budget
+from tuner.workload.plan import Job
+
+if TYPE_CHECKING:
+    from optuna import Study
+    from optuna.samplers import BaseSampler
+
+# The interpreter's timings say nothing of a card, so with no budget a short search is all that is useful.
+_INTERPRETER_TRIALS = 16
+_RECORDING_S = 0.05  # of a time budget, kept back for each MLflow run
+
+
+@dataclass
+class KernelOutcome:
+    """What the search of one template found on one kind of card."""
+
+    description: Description
+    results: list[Result] = field(default_factory=list)  # in the order asked for
+    studies: Mapping[Task, "Study"] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SearchOutcome:
+    kernels: list[KernelOutcome]
+    usage: dict[Gpu, Usage]
+    new_trials: int
+    first_trial_at: float | None  # on the monotonic clock
+    error: TunerError | None  # what stopped the kernels that have no results
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for kernel in self.kernels for result in kernel.results]
+
+
+_Queue = list[tuple[Workload, KernelOutcome]]
+
+
+def run_jobs(
+    jobs: Mapping[DeviceGroup, Sequence[Job]],
+    budget: Budget,
+    sampler: "str | BaseSampler",
+    seed: int,
+    observer: Observer,
+) -> SearchOutcome:
+    """Searches each group's jobs on its cards. A kernel that raises does not discard the results of the others."""
+    interpreted = not all(group.gpu.capability for group in jobs)
+    if interpreted and budget == Budget():
+        budget = Budget(_INTERPRETER_TRIALS)
+    error = None
+    with Recording(sampler, seed, observer) as recording:
+        loaded = {group: [(w, KernelOutcome(w.description)) for w in map(group.load, jobs[group])] for group in jobs}
+        if interpreted:
+            observer.note("Running on Triton's interpreter: results are checked, but these are not GPU timings.")
+        queues = [(group, queue) for group, own in loaded.items() for queue in _queues(own, group.at_once)]
+        try:
+            _Scheduler(recording, budget, observer).run(queues)
+        except TunerError as raised:
+            error = raised
+    kernels = [outcome for own in loaded.values() for _, outcome in own]
+    usage = {} if error else {group.gpu: group.usage() for group in jobs}
+    return SearchOutcome(kernels, usage, recording.new_trials, recording.first_trial_at, error)
+
+
+@dataclass(frozen=True)
+class _Scheduler:
+    recording: Recording
+    budget: Budget
+    observer: Observer
+
+    def run(self, queues: Sequence[tuple[DeviceGroup, _Queue]]) -> None:
+        """Searches the kernels of each queue in turn. No queue waits for another."""
+        if len(queues) == 1:
+            return self._run_queue(*queues[0], alone=True)
+        with ThreadPoolExecutor(len(queues)) as threads:
+            searches = [threads.submit(self._run_queue, group, queue, alone=False) for group, queue in queues]
+            try:
+                wait(searches)
+            finally:
+                self.recording.stop()
+        for finished in searches:
+            finished.result()
+        return None
+
+    def _run_queue(self, group: DeviceGroup, queue: _Queue, alone: bool) -> None:
+        for number, (workload, outcome) in enumerate(queue):
+            remaining = [queued for queued, _ in queue[number:]]
+            try:
+                self._search(group, workload, outcome, _share(self.budget, remaining))
+            except TunerError as error:
+                if not alone:  # the error is raised only when the other queues end, which may take long
+                    names = ", ".join(dict.fromkeys(left.description.name for left in remaining))
+                    self.observer.warn(f"giving up {names} on {group.gpu.name}: {error}")
+                raise
+
+    def _search(self, group: DeviceGroup, workload: Workload, outcome: KernelOutcome, budget: Budget) -> None:
+        count = len(workload.tasks)
+        self.observer.note(f"Tuning {workload.description.name} on {group.gpu.name}: {count} shape{'s' * (count != 1)}")
+        for text in workload.notes:
+            self.observer.warn(text)
+        found, outcome.studies = self.recording.search(group, workload, budget)
+        results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
+        results |= {result.task: result for result in found}
+        outcome.results = [results[task] for task in workload.tasks]
+        for text in disagreements(workload, found):
+            self.observer.warn(text)
+
+
+def disagreements(workload: Workload, results: Sequence[Result]) -> Iterator[str]:
+    """Warnings about a captured kernel. Its reference is only what the author's autotuner chose, and may be wrong."""
+    authors = {problem.task: problem.first for problem in workload.problems if workload.description.captured}
+    for result in results:
+        rejected = [each for each in result.rejected if each.status == "wrong"]
+        if count := sum(each.config in authors.get(result.task, ()) for each in rejected):
+            yield (
+                f"{result.task}: {count} of the author's configs give other results than the one that the program ran. "
+                "Unless each block writes a part of its own, one side is wrong"
+            )
+
+
+def _queues(kernels: _Queue, count: int) -> list[_Queue]:
+    """At most `count`, with about as many shapes in each. Workloads of one template share one, as they may overlap."""
+    queues: list[_Queue] = [[] for _ in range(count)]
+    by_template: dict[str, _Queue] = {}
+    for workload, outcome in kernels:
+        shortest = min(queues, key=lambda queue: sum(len(queued.tasks) for queued, _ in queue))
+        by_template.setdefault(workload.description.origin.template, shortest).append((workload, outcome))
+    return [queue for queue in queues if queue] or [[]]
+
+
+def _share(budget: Budget, remaining: Sequence[Workload]) -> Budget:
+    """The first workload's part of the time that is left, by its number of shapes."""
+    if budget.deadline is None:
+        return budget
+    now, shapes = time.monotonic(), len(remaining[0].tasks)
+    share = shapes / sum(len(workload.tasks) for workload in remaining)
+    return replace(budget, deadline=now + share * (budget.deadline - now) - _RECORDING_S * shapes)
