@@ -17,9 +17,8 @@ import torch
 from tuner import CudaSource, TunerError
 from tuner.backends import cuda
 from tuner.backends.binary import CudaError
-from tuner.backends.constants import definitions
-from tuner.backends.nvcc import LIBRARY
-from tuner.backends.toolchain import Tool
+from tuner.backends.cuda_arguments import definitions
+from tuner.backends.nvcc import LIBRARY, Tool
 from tuner.bench.workers.loading import load
 from tuner.cluster.upload import pack
 from tuner.core.gpu import Gpu
@@ -148,7 +147,7 @@ def test_a_killed_process_leaves_no_compiler_and_no_files(tmp_path):
     os.mkfifo(tmp_path / "never.h")  # the preprocessor waits on it for ever
     script = f"""
 from tuner.backends.nvcc import Recipe
-from tuner.backends.toolchain import find_nvcc
+from tuner.backends.nvcc import find_nvcc
 Recipe({{"slow.cu": '#include <{tmp_path}/never.h>'}}, "", (), 90, find_nvcc(), None).build()
 """
     cache = tmp_path / "compiled"

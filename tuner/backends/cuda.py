@@ -11,10 +11,8 @@ from typing import Any
 import torch
 
 from tuner.backends.binary import Binary, CudaError
-from tuner.backends.constants import definitions
-from tuner.backends.library import Library
-from tuner.backends.nvcc import LIBRARY, Recipe, Report, cache_folder
-from tuner.backends.toolchain import Tool, find_cutlass, find_nvcc
+from tuner.backends.cuda_arguments import Library, definitions
+from tuner.backends.nvcc import LIBRARY, Recipe, Report, Tool, cache_folder, find_cutlass, find_nvcc
 from tuner.backends.torch_cuda import raw_stream
 from tuner.core.cuda_files import CudaFiles
 from tuner.core.errors import TunerError
@@ -33,6 +31,10 @@ class CudaSource(CudaFiles):
         path: relative to the Python file that names it.
         cutlass: whether it includes CUTLASS's headers.
         flags: more options for nvcc.
+
+    Example:
+        sum_rows = tuner.CudaSource("row_sums.cu")
+        sum_rows(x, sums, *x.shape, ELEMENT=x.dtype, THREADS=256)  # the keywords become macros
     """
 
     def __init__(self, path: str | os.PathLike[str], *, cutlass: bool = False, flags: Sequence[str] = ()) -> None:

@@ -1,4 +1,4 @@
-// Compiled after a template's source. It gives that file's `launch` a C interface, which library.py calls.
+// Compiled after a template's source. It gives that file's `launch` a C interface, which cuda_arguments.py calls.
 
 #include <cstdint>
 #include <cstring>

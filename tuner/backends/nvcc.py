@@ -1,9 +1,10 @@
-"""Compiling CUDA C++ into shared libraries, in a disk cache that many processes may fill at once."""
+"""Finding nvcc, and compiling CUDA C++ with it into a disk cache that many processes may fill at once."""
 
 import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,12 +13,13 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.util import find_spec
 from pathlib import Path
 
 from tuner.backends.binary import CudaError
-from tuner.backends.toolchain import Tool
 from tuner.core import settings
+from tuner.core.errors import TunerError
 from tuner.core.files import locked, write_atomically
 
 FORMAT = 1  # of the cache
@@ -41,6 +43,42 @@ sys.stdin.read()
 os.killpg(0, signal.SIGTERM)
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
+
+
+@dataclass(frozen=True)
+class Tool:
+    path: Path
+    version: str
+
+
+@cache
+def find_nvcc() -> Tool:
+    home = settings.cuda_home()
+    found = (home and shutil.which(f"{home}/bin/nvcc")) or shutil.which("nvcc")
+    if not found:
+        raise TunerError(
+            "CUDA C++ needs nvcc, and there is none on PATH or in $CUDA_HOME/bin; install the CUDA Toolkit"
+        )
+    try:
+        said = subprocess.run([found, "--version"], capture_output=True, text=True, errors="replace").stdout
+    except OSError as error:
+        raise TunerError(f"cannot run {found}: {error.strerror}") from None
+    if not (version := re.search(r"\bV(\d+(\.\d+)+)", said)):
+        raise TunerError(f"{found} --version names no version; reinstall the CUDA Toolkit")
+    return Tool(Path(found).absolute(), version[1])
+
+
+@cache
+def find_cutlass() -> Tool:
+    """The folder of its headers. The package is not imported, since that needs several others."""
+    spec = find_spec("cutlass_library")
+    for package in (spec and spec.submodule_search_locations) or ():
+        folder = Path(package, "source/include")
+        if (header := folder / "cutlass/version.h").is_file():
+            return Tool(
+                folder, ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) +(\d+)", header.read_text()))
+            )
+    raise TunerError("CUTLASS's headers are not installed; run: pip install 'triton-tuner[cutlass]'")
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
 """From a job as the user wrote it to problems that a search can take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from tuner.bench.description import Description, Resolved
 from tuner.bench.interface import Problem
 from tuner.bench.pool import WorkerPool
 from tuner.bench.replay import TableDomain
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
-from tuner.core.space import facts_of
-from tuner.core.task import Task, text_of
+from tuner.core.result import Origin
+from tuner.core.space import Space, facts_of
+from tuner.core.task import Config, Shape, Task, text_of
+from tuner.formats.capture import CAPTURED
 from tuner.workload.plan import Job, Request
 from tuner.workload.study import study_jobs
 
@@ -21,8 +23,40 @@ _NOT_INTERPRETED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _COPIES_OF_INPUTS = 2  # the gate keeps a pristine one
 
 
+@dataclass(frozen=True)
+class Description:
+    """What the searching process knows of a template, whose code only workers load."""
+
+    target: str
+    name: str
+    origin: Origin
+    space: Space  # for this card's architecture
+    shapes: tuple[Shape, ...] | Path
+    dtypes: tuple[str, ...]
+    exact: tuple[str, ...]
+    settable: frozenset[str] | None  # as in `Template`
+
+    @property
+    def captured(self) -> bool:
+        return self.origin.template.startswith(CAPTURED)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A requested shape, completed by the template."""
+
+    task: Task
+    default: Config
+    flops: float | None
+    input_bytes: int
+    first: Sequence[Config] = ()  # to try before any proposal
+    allowed: Sequence[Config] | None = None  # where code decides that, and not the rules alone
+
+
 @dataclass
 class Workload:
+    """One template's tasks on one kind of card."""
+
     description: Description
     tasks: list[Task] = field(default_factory=list)  # in the order asked for
     problems: list[Problem] = field(default_factory=list)
@@ -61,7 +95,7 @@ def load_workload(pool: WorkerPool, job: Job) -> Workload:
             first = [*filter(None, [request.first]), *resolved.first]
             allowed = domain if resolved.allowed is None else TableDomain(resolved.allowed)
             problems[task] = Problem(task, allowed, None if broken else resolved.default, first, resolved.flops)
-    if len(empty) == len(workload.tasks):
+    if empty and len(empty) == len(workload.tasks):
         raise TunerError(f"{workload.tasks[0]}: {empty[0]}")
     workload.problems = list(problems.values())
     return workload
@@ -74,9 +108,14 @@ def _requests(description: Description, job: Job, arch: str) -> list[tuple[Reque
     if not usual:
         usual = ["bfloat16" if arch != "cpu" else "float16" if own.dtypes else "float32"]
     requests = job.requests or [replace(request, dtype=None) if job.dtypes else request for request in own.requests]
+    if description.captured and isinstance(description.shapes, tuple):
+        # A recorded launch that does nothing, as on an empty batch, is not among the template's shapes.
+        requests = [request for request in requests if request.first or request.shape in description.shapes]
+    elif not requests:
+        requests = [Request({})]
     return [
         (request, dtype, bool(request.dtype or job.dtypes))
-        for request in requests or [Request({})]
+        for request in requests
         for dtype in ([request.dtype] if request.dtype else job.dtypes or usual)
     ]
 

@@ -9,21 +9,20 @@ from tuner.core.stats import beyond_noise, interval
 from tuner.core.task import Config, Key, Task, key_of
 
 _LEAST_ROUNDS = 8  # the ranges of two equal configs' eight timings are apart once in 6,400 races
-_HEATS = 4
+_ROUNDS_FACTOR = 4  # times the rounds of the first race of a search's finals
 
 
-class Heat:
-    """One interleaved race, in which equal configs run as one."""
+class PendingRace:
+    """Starts an interleaved race, in which equal configs run as one. Reading a result waits for it."""
 
     def __init__(self, bench: Bench, task: Task, configs: Sequence[Config], baseline: bool = False) -> None:
         distinct = {key_of(config): config for config in configs}
         self._keys: list[Key] = list(distinct)
-        rounds = max(_LEAST_ROUNDS, _HEATS * bench.rounds)
+        rounds = max(_LEAST_ROUNDS, _ROUNDS_FACTOR * bench.rounds)
         self._future: Future[Race] = bench.race(task, list(distinct.values()), rounds, baseline)
 
     @property
     def race(self) -> Race:
-        """Waits for it."""
         return self._future.result()
 
     def position(self, config: Config) -> int:
@@ -34,10 +33,13 @@ class Heat:
         return [] if config is None else self.race.samples[self.position(config)]
 
 
-def middle(samples: Sequence[float]) -> float | None:
+def rounded_median(samples: Sequence[float]) -> float | None:
     return round(median(samples), 3) if samples else None
 
 
 def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     """Whether the first series is slower beyond noise."""
     return bool(ours and theirs) and beyond_noise(median(ours), interval(ours), median(theirs), interval(theirs))
+
+
+Heat, middle = PendingRace, rounded_median

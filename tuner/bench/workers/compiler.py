@@ -6,13 +6,13 @@ from functools import lru_cache, partial
 
 import torch
 
-from tuner.backends import cuda, meta_kernels
+from tuner.backends import cuda
 from tuner.backends.binary import Binary
+from tuner.backends.meta_device import shaped_inputs, to_meta, with_all
 from tuner.backends.triton_jit import OfflineCompiler, skip_autotuners
 from tuner.bench.cards import Card
 from tuner.bench.workers.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.workers.loading import load
-from tuner.bench.workers.meta_inputs import shaped_inputs, to_meta
 from tuner.core.errors import TunerError
 from tuner.core.task import Config, Task
 from tuner.core.template import Arguments
@@ -41,7 +41,7 @@ class Compiler:
         if arguments is None:
             return {}
         args, kwargs = arguments
-        call = partial(meta_kernels.with_all, lambda: function(*args, **kwargs, config=dict(config)))
+        call = partial(with_all, lambda: function(*args, **kwargs, config=dict(config)))
         try:
             with deadline(COMPILE_LIMIT_S), torch.no_grad(), cuda.offline(self._gpu, wanted) as by_nvcc:
                 return self._triton.binaries(call, wanted) | by_nvcc

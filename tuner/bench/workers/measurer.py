@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tuner.backends import meta_kernels, triton_jit
+from tuner.backends import meta_device, triton_jit
 from tuner.bench.cards import Card
 from tuner.bench.interface import BrokenTemplate, Race, Unmeasurable
 from tuner.bench.timing.stopwatch import Stopwatch
@@ -61,7 +61,7 @@ class Measurer:
         triton_jit.isolate_autotuners(partial(deadline, timeout_s) if self._on_card else None)
         torch.set_grad_enabled(False)
         with ThreadPoolExecutor() as beside:
-            jobs = [beside.submit(meta_kernels.bring_back)]  # a reference may use torch.compile, which needs them
+            jobs = [beside.submit(meta_device.bring_back)]  # a reference may use torch.compile, which needs them
             if self._on_card:
                 jobs.append(beside.submit(triton_jit.load_driver))
                 torch.cuda.set_device(self._device)

@@ -1,15 +1,15 @@
 SCRIPT = """
 import sys, torch
-from tuner.backends import meta_kernels
+from tuner.backends import meta_device
 
 def registered():
-    return set(getattr(torch._meta_registrations, meta_kernels._LIBRARY)._op_impls)
+    return set(getattr(torch._meta_registrations, meta_device._LIBRARY)._op_impls)
 
 before = registered()
-meta_kernels.set_aside()
-x = meta_kernels.with_all(lambda: 0.1 + torch.rand(3, 5, device="meta").half())
+meta_device.set_aside()
+x = meta_device.with_all(lambda: 0.1 + torch.rand(3, 5, device="meta").half())
 assert (x.shape, x.dtype) == ((3, 5), torch.float16) and "sympy" not in sys.modules
-assert meta_kernels.with_all(lambda: x.var(0)).shape == (5,)
+assert meta_device.with_all(lambda: x.var(0)).shape == (5,)
 assert registered() == before
 print("ok")
 """
