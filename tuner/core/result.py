@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tuner.core.measurement import Status
-from tuner.core.task import Config, Task
+from tuner.core.task import Config, Shape, Task
 
 FORMAT = 1
+USUAL_COMPILER_OPTIONS = "enable_fp_fusion=true"  # those of the records that name none
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Origin:
     triton: str
     torch: str
     driver: str
+    compiler_options: str = USUAL_COMPILER_OPTIONS  # Triton's defaults that change a binary, as NAME=VALUE,...
+    reference: str = ""  # hash of `inputs`, `reference` and `compare` alone; empty in the oldest records
+    older_hashes: tuple[str, ...] = ()  # this template's `source` and `harness` as the oldest records hold them
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,23 @@ class Result:
     # What the card reached in this search: `tflops` in a large float16 cuBLAS product, `gbps` in a large copy.
     ceilings: dict[str, float] = field(default_factory=dict)
     curve: list[tuple[int, float]] = field(default_factory=list)  # (trial number, latency) of each new best
+    baseline_error: str | None = None  # why there is no `baseline_us`
+
+    @property
+    def kernel(self) -> str:
+        return self.task.kernel
+
+    @property
+    def gpu(self) -> str:
+        return self.task.gpu
+
+    @property
+    def dtype(self) -> str:
+        return self.task.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.task.shape
 
     def to_json(self) -> dict[str, Any]:
         task = {name: getattr(self.task, name) for name in ("kernel", "gpu", "dtype", "shape")}

@@ -38,3 +38,8 @@ def nvcc_variables() -> list[str]:
 def tracking_uri() -> str | None:
     """An MLflow store to use in place of the embedded one."""
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def experiment_name() -> str | None:
+    """The MLflow experiment to record in, in place of the usual one."""
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or None

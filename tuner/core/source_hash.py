@@ -1,28 +1,50 @@
-"""A hash of some functions and the code that they reach, the same on every Python and Triton.
+"""A hash of some functions and of the code and data that they reach, the same on every Python, Triton and machine.
 
 Triton's own cache key changes with line numbers and versions, so this one is built from syntax trees, less
-comments, docstrings and layout.
+comments, docstrings and layout. A module's variable counts as it is written, because its value may depend on the
+machine, or be a cache that fills as the program runs.
+
+The first 16 digits cover functions, classes and simple constants. Stored files hold them, so they must never be
+computed in another way. Eight more digits follow if the code also reaches other data: another module's table, a
+class's list, a value from the environment. Compare a stored hash with `same_source`, since it may lack those.
 """
 
 import ast
 import hashlib
 import inspect
-import linecache
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import resolve_name
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from tuner.core import syntax
 from tuner.core.cuda_files import CudaFiles
 
+CODE_DIGITS = 16
 # Their versions are recorded beside the hash; their code stays out of it.
 _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
-_UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
+# A variable that is set through one of these also counts by its value, unless that describes the process or machine.
+_READS_INPUT = re.compile(r"\b(environ|getenv|open|read_text|read_bytes)\b")
+_ABOUT_PROCESS = re.compile(r"TRITON_INTERPRET|RANK|WORLD_SIZE|VISIBLE_DEVICES|SLURM_|HOSTNAME|HOME|_DIR\b|PATH\b")
+# Configs ship for these under their first 16 digits. Leaving off the rest keeps the two equal until something changes.
+_SHIPPED = [
+    "e193be84860c45469c55bf03",
+    "271e3104fcab164e1c0d3c7f",
+    "e5b5eb2f489cd7eb80949dfa",
+    "4c77ff13bb6d90189c55bf03",
+    "db8b0dd35d491ad01c0d3c7f",
+    "347ab758bee3de7c1c0d3c7f",
+    "e770affc71b0e9521c0d3c7f",
+]
+_SCALAR = bool | int | float | str | None
+
+_Scope = dict[str, Any]
 
 
 class Reach(NamedTuple):
@@ -34,19 +56,71 @@ def source_hash(*roots: object) -> str:
     return reach_of(*roots).hash
 
 
+def code_hash(*roots: object) -> str:
+    """The first 16 digits alone, for callers that account for data themselves."""
+    return _digest(_Walk(roots).parts)[:CODE_DIGITS]
+
+
+def same_source(stored: str | None, current: str) -> bool:
+    """Whether a hash from a file or a store stands for the code that now has the hash `current`."""
+    return stored in (current, current[:CODE_DIGITS])
+
+
 def reach_of(*roots: object) -> Reach:
-    """The hash of the code that these reach, and the CUDA C++ among it."""
-    walk = _Walk()
-    for root in roots:
-        walk.value(root, root=True)
-    return Reach(hashlib.sha256("\n".join(walk.parts).encode()).hexdigest()[:16], walk.cuda_files)
+    """The hash of what these reach, and the CUDA C++ among it."""
+    walk = _Walk(roots)
+    code = _digest(walk.parts)[:CODE_DIGITS]
+    data = walk.remaining_data()
+    whole = code + _digest(data)[:8]
+    return Reach(whole if data and whole not in _SHIPPED else code, walk.cuda_files)
+
+
+def is_interactive(function: Any) -> bool:
+    """Whether a function was defined in a notebook cell, at a prompt, or by `python -c` or standard input."""
+    function = inspect.unwrap(function)
+    scope = getattr(function, "__globals__", {})
+    return _is_notebook(scope) or (scope.get("__name__") == "__main__" and inspect.getfile(function).startswith("<"))
+
+
+def _is_notebook(scope: _Scope) -> bool:
+    return scope.get("__name__") == "__main__" and "__file__" not in scope
+
+
+def _digest(parts: list[str]) -> str:
+    return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
 
 
 class _Walk:
-    def __init__(self) -> None:
+    """Collects the texts to hash. What does not belong in the first 16 digits is put off until `remaining_data`."""
+
+    def __init__(self, roots: tuple[object, ...]) -> None:
         self.parts: list[str] = []
         self.cuda_files: list[CudaFiles] = []
         self._seen: set[object] = set()
+        self._deferred: list[Callable[[], None]] = []
+        self._held: list[tuple[str, Any]] = []  # named values that count by their contents
+        self._caches: set[str] = set()  # the variables and attributes that functions change
+        for root in roots:
+            self.value(root, root=True)
+            self.hold(root)
+
+    def remaining_data(self) -> list[str]:
+        self.parts = []
+        while self._deferred or self._held:
+            if self._deferred:
+                self._deferred.pop(0)()
+            else:  # last, when all the caches are known
+                name, value = self._held.pop(0)
+                self.parts.append("cache" if name in self._caches else self._contents(value, ()))
+        return self.parts
+
+    def _defer(self, step: Callable[..., None], *args: Any) -> None:
+        self._deferred.append(partial(step, *args))
+
+    def hold(self, value: Any, name: str = "") -> None:
+        """Counts data that no module's text shows by its contents."""
+        if not _is_simple(value):
+            self._held.append((name, value))
 
     def _first_visit(self, key: object) -> bool:
         new = key not in self._seen
@@ -54,7 +128,7 @@ class _Walk:
         return new
 
     def value(self, value: Any, root: bool = False) -> None:
-        if isinstance(value, bool | int | float | str | None):
+        if isinstance(value, _SCALAR):
             self.parts.append(ascii(value))
         elif type(value).__name__ == "dtype":
             self.parts.append(str(value))
@@ -63,7 +137,7 @@ class _Walk:
                 self.value(item)
         elif not self._first_visit(id(value)):
             return
-        elif isinstance(value, list | dict):  # may be a cache that fills as the program runs: only its code counts
+        elif isinstance(value, list | dict):
             for item in filter(_is_code, value.values() if isinstance(value, dict) else value):
                 self.value(item)
         elif isinstance(value, CudaFiles):
@@ -80,71 +154,153 @@ class _Walk:
         elif isinstance(value, type) and _is_users(value.__module__):
             self.value(tuple(_members(value)))
             self.value(value.__bases__)
+            self._defer(self._class_data, value)
         elif _is_users(type(value).__module__):
             self.value(type(value))
             self.value(_cuda_files_in(value))
 
     def _function(self, function: FunctionType, root: bool) -> None:
-        code = function.__code__
-        lines = linecache.getlines(code.co_filename, function.__globals__)
-        module = _parse("".join(lines))
-        nodes = [node for node in ast.walk(module) if _defines(node, code.co_name, code.co_firstlineno)]
+        code, scope = function.__code__, function.__globals__
+        module = syntax.tree_of(code.co_filename, scope)
+        nodes = [node for node in ast.walk(module) if syntax.defines(node, code)]
+        defaults = (function.__defaults__ or (), tuple((function.__kwdefaults__ or {}).values()))
         if not nodes:  # typed at a prompt
             self.parts.append(f"{code.co_name} {code.co_code.hex()}")
+            self._defer(self._bytecode, code, scope)
+            self._held.append(("", defaults))
         for node in nodes:
             # A template's own decorator holds its space, which may change without making trials stale.
             fields = [field for name, field in ast.iter_fields(node) if not (root and name == "decorator_list")]
-            self._code(fields, function.__globals__, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
+            self._code(fields, scope, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
+            for name in syntax.nodes(node.args):  # type: ignore[attr-defined]
+                if isinstance(name, ast.Name) and name.id in scope:  # `def kernel(EPS=EPS)` hides the global
+                    self._defer(self._global, name.id, scope, module)
+        if code.co_name not in ("__init__", "__post_init__"):
+            self._caches |= syntax.changed_names(nodes)
         if "<locals>" in code.co_qualname:  # a factory's own variables may be its defaults
-            self.value((function.__defaults__ or (), tuple((function.__kwdefaults__ or {}).values())))
-        for cell in function.__closure__ or ():
+            self.value(defaults)
+            for name, parameter in inspect.signature(function).parameters.items():
+                self.hold(parameter.default, name)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not yet assigned
                 self.value(cell.cell_contents)
+                self.hold(cell.cell_contents, name)
 
-    def _code(self, tree: Any, scope: dict[str, Any], module: ast.Module, local: set[str]) -> None:
-        self.parts.append(_dump(tree))
-        nodes = list(_nodes(tree))
+    def _bytecode(self, code: CodeType, scope: _Scope) -> None:
+        self._caches |= syntax.changed_names_in_bytecode(code)
+        self.parts.append(f"{code.co_code.hex()} {code.co_names} {self._contents(code.co_consts, ())}")
+        for name in filter(scope.__contains__, code.co_names):
+            self._global(name, scope, ast.parse(""))
+            if isinstance(owner := scope[name], ModuleType) and _is_users(owner.__name__):
+                for attribute in code.co_names:
+                    self._attribute(owner, attribute)
+        for inner in filter(inspect.iscode, code.co_consts):
+            self._bytecode(inner, scope)
+
+    def _code(self, tree: Any, scope: _Scope, module: ast.Module, local: set[str]) -> None:
+        self.parts.append(syntax.dump(tree))
+        nodes = list(syntax.nodes(tree))
         local = local | {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         for node in nodes:
             if isinstance(node, ast.Name) and node.id not in local and node.id in scope:
                 self._global(node.id, scope, module)
             elif isinstance(node, ast.Import | ast.ImportFrom):
-                self._imported(node, nodes, scope.get("__package__"))
+                self._imported(node, nodes, scope)
             elif isinstance(node, ast.Attribute):
                 owner = _module_at(node.value, scope, local)
                 if owner is not None and _is_users(owner.__name__):
-                    self.value(vars(owner).get(node.attr))
+                    self._attribute(owner, node.attr)
 
-    def _imported(self, statement: ast.Import | ast.ImportFrom, body: list[ast.AST], package: str | None) -> None:
+    def _imported(self, statement: ast.Import | ast.ImportFrom, body: list[ast.AST], scope: _Scope) -> None:
         """Follows an import inside a function. Of a module, the attributes that the function names count."""
         named = dict.fromkeys(node.attr for node in body if isinstance(node, ast.Attribute))
         for alias in statement.names:
             with suppress(Exception):  # it may be optional, and a call that needs it fails by itself
-                path = alias.name
-                if isinstance(statement, ast.ImportFrom):
-                    path = resolve_name("." * statement.level + (statement.module or ""), package)
+                path = _imported_path(statement, scope) if isinstance(statement, ast.ImportFrom) else alias.name
                 if not _is_users(path):
                     continue
-                found = import_module(path)
+                owner = found = import_module(path)
                 if isinstance(statement, ast.ImportFrom):
-                    found = (
-                        getattr(found, alias.name)
-                        if hasattr(found, alias.name)
-                        else import_module(f"{path}.{alias.name}")
-                    )
-                self.value(tuple(map(vars(found).get, named)) if isinstance(found, ModuleType) else found)
+                    is_loaded = hasattr(owner, alias.name)
+                    found = getattr(owner, alias.name) if is_loaded else import_module(f"{path}.{alias.name}")
+                if isinstance(found, ModuleType):
+                    for name in named:
+                        self._attribute(found, name)
+                else:
+                    self.value(found)
+                    self._defer(self._variable_of, owner, alias.name)
 
-    def _global(self, name: str, scope: dict[str, Any], module: ast.Module) -> None:
+    def _attribute(self, owner: ModuleType, name: str) -> None:
+        self.value(vars(owner).get(name))
+        self._defer(self._variable_of, owner, name)
+
+    def _variable_of(self, owner: ModuleType, name: str) -> None:
+        """Another module's variable, as that module writes it."""
+        scope = vars(owner)
+        if _is_users(owner.__name__) and not _is_simple(scope.get(name)):
+            self._global(name, scope, syntax.tree_of(scope.get("__file__") or "", scope))
+
+    def _global(self, name: str, scope: _Scope, module: ast.Module) -> None:
         if not self._first_visit((id(scope), name)):
             return
-        # A constant counts as written, since its value may depend on the machine.
-        assigned = [statement.value for statement in module.body if _assigns(statement, name)]  # type: ignore[attr-defined]
-        if assigned:
+        if assigned := syntax.assigned_values(module, name):
             self._code(assigned, scope, module, set())
         if not assigned or _is_code(scope[name]) or isinstance(scope[name], list | dict):
             self.value(scope[name])
         else:
             self.value(_cuda_files_in(scope[name]))
+        if assigned or not _is_simple(scope[name]):
+            self._defer(self._global_data, name, scope, module)
+
+    def _global_data(self, name: str, scope: _Scope, module: ast.Module) -> None:
+        """What a global depends on besides the right-hand sides of its assignments."""
+        value, statements = scope[name], syntax.writers(module).get(name, [])
+        origins = list(_origins(name, scope, module))
+        for owner, original in origins:
+            self._variable_of(owner, original)
+        if not all(map(syntax.is_plain_assignment, statements)):  # such as `TABLE.update(...)`, or under an `if`
+            self._code(statements, scope, module, set())
+        if isinstance(value, type):
+            self.value(value)
+        elif _is_notebook(scope) or not (statements or origins) or _reads_input(statements, scope):
+            self._held.append((name, value))  # in a notebook, any cell may have changed it
+
+    def _class_data(self, kind: type) -> None:
+        """The attributes of a class that are more than simple constants."""
+        scope = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        module = syntax.tree_of(scope.get("__file__") or "", scope)
+        written = [node for node in module.body if isinstance(node, ast.ClassDef) and node.name == kind.__qualname__]
+        for name, item in vars(kind).items():
+            if name.startswith("__") or (name.startswith("_") and name.endswith("_")) or name == "_field_defaults":
+                continue
+            item = item.value if isinstance(item, Enum) and type(item) is kind else item
+            if isinstance(item, type):
+                self.value(item)
+            elif hasattr(item, "__get__") or (_is_setting(name, item) and _is_simple(item)):
+                continue
+            elif written:
+                for statement in syntax.writers(ast.Module(written[-1].body, [])).get(name, []):
+                    self._code(statement, scope, module, set())
+            else:
+                self._held.append((name, item))
+
+    def _contents(self, value: Any, inside: tuple[int, ...]) -> str:
+        """Data as text. `inside` has the containers that hold it, so that a cycle ends."""
+        if isinstance(value, Enum):
+            value = value.name, value.value
+        if isinstance(value, _SCALAR | bytes | complex | range) or type(value).__name__ == "dtype":
+            return ascii(value)
+        if id(value) in inside or len(inside) > 8:
+            return "..."
+        text = partial(self._contents, inside=(*inside, id(value)))
+        if isinstance(value, Mapping):
+            return f"{{{','.join(f'{text(key)}:{text(item)}' for key, item in value.items())}}}"
+        if isinstance(value, list | tuple | set | frozenset):
+            return f"[{','.join(map(text, value) if isinstance(value, list | tuple) else sorted(map(text, value)))}]"
+        self.value(value)
+        if isinstance(value, partial):
+            return text((value.args, value.keywords))
+        return text({name: item for name, item in _attributes(value).items() if name not in self._caches})
 
 
 def _is_users(module: str | None) -> bool:
@@ -166,6 +322,30 @@ def _wrapped(value: Any) -> Any:
 
 def _is_code(value: Any) -> bool:
     return isinstance(value, FunctionType | partial | CudaFiles) or _wrapped(value) is not None
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether `_Walk.value` sees all of it."""
+    if isinstance(value, partial):
+        value = (*value.args, *value.keywords.values())
+    elif type(value).__name__ == "constexpr":
+        value = value.value
+    if isinstance(value, tuple):
+        return all(map(_is_simple, value))
+    is_code = _is_code(value) or inspect.isbuiltin(value) or isinstance(value, type | ModuleType)
+    return is_code or isinstance(value, _SCALAR) or type(value).__name__ == "dtype"
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """The state of a user's object, a namespace, a constexpr or a `triton.Config`. That of a tensor does not count."""
+    kind = type(value)
+    if kind.__module__.startswith("triton.") and kind.__name__ in ("constexpr", "Config"):
+        names = ["value"] if kind.__name__ == "constexpr" else ["kwargs", "num_warps", "num_stages", "maxnreg"]
+    elif kind is SimpleNamespace or (_is_users(kind.__module__) and not _is_simple(value)):
+        names = [*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())]
+    else:
+        return {}
+    return {n: getattr(value, n, None) for n in names if not isinstance(getattr(kind, n, None), cached_property)}
 
 
 def _cuda_files_in(holder: Any) -> tuple[CudaFiles, ...]:
@@ -199,58 +379,43 @@ def _members(kind: type) -> Iterator[Any]:
             yield from (field.default, field.default_factory)
 
 
-def _module_at(node: ast.expr, scope: dict[str, Any], local: set[str]) -> ModuleType | None:
-    found = None
-    if isinstance(node, ast.Name) and node.id not in local:
-        found = scope.get(node.id)
-    elif isinstance(node, ast.Attribute) and (owner := _module_at(node.value, scope, local)):
-        found = vars(owner).get(node.attr)
+def _module_at(node: ast.AST, scope: _Scope, local: set[str]) -> ModuleType | None:
+    found = _lookup(node, scope, local)
     return found if isinstance(found, ModuleType) else None
 
 
-@lru_cache(maxsize=32)
-def _parse(text: str) -> ast.Module:
-    try:
-        return ast.parse(text)
-    except SyntaxError:  # edited since it was imported
-        return ast.parse("")
+def _lookup(node: ast.AST, scope: _Scope, local: set[str]) -> Any:
+    """The value of a global's name, or of a dotted name through modules."""
+    if isinstance(node, ast.Name) and node.id not in local:
+        return scope.get(node.id)
+    if isinstance(node, ast.Attribute) and (owner := _module_at(node.value, scope, local)):
+        return vars(owner).get(node.attr)
+    return None
 
 
-def _defines(node: ast.AST, name: str, line: int) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        return node.name == name and (node.decorator_list[0] if node.decorator_list else node).lineno == line
-    return isinstance(node, ast.Lambda) and name == "<lambda>" and node.lineno == line
+def _imported_path(statement: ast.ImportFrom, scope: _Scope) -> str:
+    return resolve_name("." * statement.level + (statement.module or ""), scope.get("__package__"))
 
 
-def _assigns(statement: ast.stmt, name: str) -> bool:
-    if isinstance(statement, ast.Assign):
-        targets: Any = statement.targets
-    elif isinstance(statement, ast.AnnAssign | ast.AugAssign):
-        targets = statement.target
-    else:
-        return False
-    return any(isinstance(node, ast.Name) and node.id == name for node in _nodes(targets))
+def _origins(name: str, scope: _Scope, module: ast.Module) -> Iterator[tuple[ModuleType, str]]:
+    """The modules from which a global was imported, each with the name that it has there."""
+    for statement in ast.walk(module):
+        for alias in statement.names if isinstance(statement, ast.ImportFrom) else ():
+            if (alias.asname or alias.name) in (name, "*"):
+                original = name if alias.name == "*" else alias.name
+                with suppress(ImportError, KeyError):  # an import that did not run
+                    owner = sys.modules[_imported_path(statement, scope)]  # type: ignore[arg-type]
+                    if vars(owner)[original] is scope[name]:
+                        yield owner, original
 
 
-def _nodes(tree: Any) -> Iterator[ast.AST]:
-    if isinstance(tree, ast.AST):
-        yield tree
-        tree = list(ast.iter_child_nodes(tree))
-    if isinstance(tree, list):
-        for item in tree:
-            yield from _nodes(item)
-
-
-def _dump(tree: Any) -> str:
-    """Like `ast.dump`, whose output differs between Python versions."""
-    if isinstance(tree, list):
-        return "".join(map(_dump, tree))
-    if not isinstance(tree, ast.AST):
-        return "" if tree is None else f"{tree!a},"
-    if isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
-        return ""  # a docstring
-    fields = {name: value for name, value in ast.iter_fields(tree) if name not in _UNSTABLE_FIELDS}
-    if isinstance(tree, ast.JoinedStr):  # some versions pad f-strings with empty pieces
-        fields["values"] = [part for part in tree.values if getattr(part, "value", None) != ""]
-    dumped = ((name, _dump(value)) for name, value in sorted(fields.items()))
-    return f"{type(tree).__name__}({''.join(f'{name}={text}' for name, text in dumped if text)})"
+def _reads_input(statements: list[ast.stmt], scope: _Scope) -> bool:
+    """Whether the statements read the environment or a file, themselves or in a function that they call."""
+    text = "\n".join(map(ast.unparse, statements))
+    for node in syntax.nodes(statements):
+        if isinstance(node, ast.Call):
+            called = inspect.unwrap(_lookup(node.func, scope, set()))
+            if isinstance(called, FunctionType) and _is_users(called.__module__):
+                text += f" {called.__code__.co_names} {[c for c in called.__code__.co_consts if isinstance(c, str)]}"
+    variables = " ".join(re.findall(r"'(\w+)'", text))
+    return bool(_READS_INPUT.search(text)) and not _ABOUT_PROCESS.search(variables)

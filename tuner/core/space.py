@@ -1,6 +1,7 @@
 """The values that each parameter may take, and the rules between them."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -90,4 +91,11 @@ def _parse_values(name: str, listed: Any) -> tuple[Value, ...]:
         raise TunerError(f"the space is empty: parameter {name} has no values")
     if len(values) > MAX_VALUES:
         raise TunerError(f"parameter {name} has more than {MAX_VALUES} values")
-    return tuple(dict.fromkeys(values))
+    kept: dict[Value, Value] = {}
+    for value in values:
+        # Optuna's choices and a rule's comparisons cannot tell them apart either.
+        if repr(first := kept.setdefault(value, value)) != repr(value):
+            warnings.warn(
+                f"parameter {name} lists the equal values {first} and {value}; only {first} is tried", stacklevel=2
+            )
+    return tuple(kept)

@@ -10,13 +10,14 @@ from typing import Any
 
 from tuner.core.errors import TunerError, choices
 from tuner.core.gpu import Gpu
-from tuner.core.source_hash import Reach, reach_of, source_hash
+from tuner.core.source_hash import Reach, is_interactive, reach_of, source_hash
 from tuner.core.space import Space, check_value
 from tuner.core.task import Config, Shape
 
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 RESERVED = ("config", "dtype", "device")
+CELL = "<cell>"  # stands for the file of a template that was defined in a notebook or at a prompt
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,21 @@ class Template:
     first: Function | None = None  # the configs to try before any proposal
     prune: Function | None = None  # those of `configs` that may run, or None for all
 
+    def __post_init__(self) -> None:
+        if is_interactive(self.function):
+            vars(self)["file"] = file_of(self.function)  # now, since the working folder may change
+
     @cached_property
     def file(self) -> Path:
-        return Path(inspect.getfile(inspect.unwrap(self.function))).resolve()
+        return file_of(self.function)
 
     @cached_property
     def identity(self) -> str:
         """`module:name`, the same whether the file is imported or run as a script."""
         module = self.function.__module__
-        return f"{module_name(self.file)[1] if module == '__main__' else module}:{self.name}"
+        if module == "__main__" and self.file.name != CELL:
+            module = module_name(self.file)[1]
+        return f"{module}:{self.name}"
 
     @cached_property
     def reach(self) -> Reach:
@@ -104,6 +111,11 @@ class Template:
         for name in self.space.values.keys() - config.keys():
             raise TunerError(f"the default of {self.name} has no value for {name}")
         return {name: check_value(name, value) for name, value in config.items()}
+
+
+def file_of(function: Function) -> Path:
+    """The file that defines a function, beside which its space and its configs are found."""
+    return Path.cwd() / CELL if is_interactive(function) else Path(inspect.getfile(inspect.unwrap(function))).resolve()
 
 
 def call_with(function: Function, offered: Mapping[str, Any], role: str) -> Any:

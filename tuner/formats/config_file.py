@@ -1,15 +1,20 @@
-"""The exported JSON that kernels read: one file per kernel and GPU."""
+"""The exported JSON that kernels read, one file per kernel and GPU, and which of those files apply."""
 
 import json
+import os
 import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tuner.core import settings
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError
 from tuner.core.files import check_format, read_text, write_atomically
+from tuner.core.gpu import Gpu
+from tuner.core.source_hash import same_source
 from tuner.core.space import check_value
 from tuner.core.task import Config, Shape
 
@@ -43,12 +48,66 @@ class ConfigFile:
 
     def is_foreign(self, template: str, source: str) -> bool:
         """Whether the file belongs to another template of the same name. A moved or an edited one is no other."""
-        return self.source != source and self.template not in (None, template)
+        return not same_source(self.source, source) and self.template not in (None, template)
 
 
 def config_path(directory: Path, kernel: str, gpu: str) -> Path:
     kernel, gpu = (re.sub(r"^\.|[\s/\\\0]", "_", name) for name in (kernel, gpu))
     return directory / kernel / f"{gpu}.json"
+
+
+def config_folders(template_file: Path | None = None) -> list[Path]:
+    """Where configs are looked for, best first: TUNER_CONFIG_DIR, then `configs` beside the template's file."""
+    folders = [Path(os.path.expanduser(chosen)).resolve()] if (chosen := settings.config_dir()) else []  # noqa: PTH111
+    return list(dict.fromkeys([*folders, template_file.parent / "configs"] if template_file else folders))
+
+
+def applicable_files(
+    folders: Iterable[Path], kernel: str, template: str, source: str, gpu: Gpu, report: Callable[[str], object]
+) -> dict[Path, ConfigFile]:
+    """The files that serve a template on a card, best first.
+
+    Those are the card's own file in each folder, or else one file for another card of its architecture.
+    `report` is told of each file that is meant for the template and cannot be used.
+    """
+
+    def read(paths: Iterable[Path], report: Callable[[str], object]) -> dict[Path, ConfigFile]:
+        files = {}
+        for path, file in read_config_files(paths, report).items():
+            if file.kernel.strip().lower() != kernel.lower():
+                report(f"{path} is in the folder of {kernel}, but its kernel is {file.kernel!r:.60}")
+            elif not file.is_foreign(template, source):
+                files[path] = file
+        return files
+
+    own: dict[Path, ConfigFile] = {}
+    others: list[Path] = []
+    for folder in folders:
+        path = config_path(folder, kernel, gpu.name)
+        if path.is_file():
+            own |= read([path], report)
+            continue
+        places = [place for place in sorted(folder.glob("*")) if place.name.lower() == path.parent.name.lower()]
+        beside = [other for place in places for other in sorted(place.glob("*.[jJ][sS][oO][nN]"))]
+        others += beside
+        # The card's file may have been renamed, or saved one level too high.
+        for stray, file in read([*beside, folder / path.name], lambda problem: None).items():
+            if file.gpu.lower() == gpu.name.lower():
+                report(f"{stray} is not where configs for {gpu.name} are looked for; move it to {path}")
+    if own or not gpu.capability:
+        return own
+    return dict([(path, file) for path, file in read(others, report).items() if file.arch == gpu.arch][:1])
+
+
+def read_config_files(paths: Iterable[Path], report: Callable[[str], object]) -> dict[Path, ConfigFile]:
+    """Those of the files that can be read. `report` is told why each other one cannot."""
+    files = {}
+    for path in paths:
+        try:
+            files[path] = read_config_file(path)
+        except TunerError as error:
+            report(str(error))
+    return files
 
 
 def read_config_file(path: Path) -> ConfigFile:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tuner.core.errors import TunerError
-from tuner.runtime.kernel import Kernel, leading_tensor
+from tuner.runtime.calls import KERNELS, leading_tensor
 
 _SCHEMA_TYPES = {"Tensor": Tensor, "SymInt": int | torch.SymInt, "float": float | torch.SymFloat}
 
@@ -35,7 +35,7 @@ class _Output:
 
 
 def call(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any], config: Mapping[str, Any] | None) -> Any:
-    kernel, tensor = Kernel.by_handle[handle], leading_tensor((*args, *kwargs.values()))
+    kernel, tensor = KERNELS[handle], leading_tensor((*args, *kwargs.values()))
     if type(tensor) in (Tensor, torch.nn.Parameter):  # after a graph break, or in a graph that is run as it is
         untraced = torch.compiler.disable(kernel.__call__)  # type: ignore[no-untyped-call]
         return untraced(*args, **kwargs, config=config)
@@ -54,7 +54,7 @@ torch.compiler.allow_in_graph(call)  # type: ignore[no-untyped-call]
 class _Operator:
     """One form of call. The reference, run on tensors without data, shows what it returns and changes."""
 
-    def __init__(self, kernel: Kernel, form: Any, operands: Sequence[Any]) -> None:
+    def __init__(self, kernel: Any, form: Any, operands: Sequence[Any]) -> None:
         self._kernel, self._form = kernel, form
         with torch.inference_mode(False), torch.no_grad():  # only ordinary tensors count their changes
             probes = _probes(operands)

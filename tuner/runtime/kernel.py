@@ -6,9 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any, ClassVar
-from weakref import WeakValueDictionary
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -19,20 +17,21 @@ from tuner.core.gpu import Gpu
 from tuner.core.settings import config_dir, config_dir_mark
 from tuner.core.space import Space, facts_of
 from tuner.core.task import Config, Shape, text_of
-from tuner.core.template import Function, Template, check_shape
-from tuner.formats.config_file import Entry
+from tuner.core.template import CELL, Function, Template, check_shape, file_of
 from tuner.formats.space import read_space
+from tuner.runtime.calls import KERNELS, Reads, ReadTracker, leading_tensor
 from tuner.runtime.device import gpu_at
-from tuner.runtime.exported import load_entries
-from tuner.runtime.lookup import nearest_first
-from tuner.runtime.reads import Reads, Watch
+from tuner.runtime.lookup import ExportedConfigs, nearest_first
+
+__all__ = ["Kernel", "forget_configs", "leading_tensor", "template"]
 
 # A service that sees a new length with each request must not grow for ever.
 _MAX_REMEMBERED = 16384
-_NO_TENSOR = torch.empty(0, dtype=torch.float32, device="cpu")
-_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.Size})
+# A value of these types equals no value of another. 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+_DISTINCT = frozenset({int, str, type(None), torch.dtype, torch.Size})
+_PLAIN = _DISTINCT | {bool, float}
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
-_UNSEEN = nullcontext()
+_UNTRACKED = nullcontext()
 
 _Key = tuple[Any, ...]
 _Given = Mapping[str, Any] | None
@@ -41,7 +40,6 @@ _Given = Mapping[str, Any] | None
 class Kernel:
     """A host function that picks its own config."""
 
-    by_handle: ClassVar[WeakValueDictionary[str, "Kernel"]] = WeakValueDictionary()
     _made: ClassVar[Counter[str]] = Counter()
 
     def __init__(self, template: Template) -> None:
@@ -49,14 +47,14 @@ class Kernel:
         self.template, self._function = template, template.function
         parameters = template.signature.parameters.values()
         self._arity = len(parameters) if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) else -1
-        self._entries: dict[tuple[Gpu, str | None], list[Entry]] = {}
+        self._exported: dict[tuple[Gpu, str | None], ExportedConfigs] = {}
         self._by_shape: dict[_Key, Config] = {}
         self._by_call: dict[_Key, Config] = {}
         self._reads = Reads.SIZES  # the most that `shape` has ever read
         # What names it in a compiled graph: the same in each run of a program, so that the graph stays cached.
         self._made[template.name] += 1
         self.handle = f"{template.name}#{self._made[template.name]}"
-        self.by_handle[self.handle] = self
+        KERNELS[self.handle] = self
 
     def __call__(self, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -65,16 +63,24 @@ class Kernel:
             return call(self.handle, args, kwargs, config)
         # Each line here costs every call, so one that is like an earlier one skips even `shape`.
         facts: list[Any] = [beyond_sizes := self._reads, config_dir_mark() if config is None else repr(config)]
+        if kwargs:
+            facts += dict, tuple(kwargs)
         value: Any
-        for value in (*kwargs, *args, *kwargs.values()) if kwargs else args:
-            if type(value) in _TENSORS:
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if (kind := type(value)) in _TENSORS:
                 try:
                     layout = beyond_sizes and (value.stride(), value.data_ptr() % 256)
                     facts += value.shape, value.dtype, value.get_device(), layout
                 except RuntimeError:  # it is sparse or nested
                     break
-            elif type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+            elif kind in _DISTINCT:
                 facts.append(value)
+            elif kind in _PLAIN:
+                facts += kind, value or repr(value)
+            elif kind is tuple and _DISTINCT.issuperset(map(type, value)):
+                facts += kind, value
+            elif kind is tuple and _PLAIN.issuperset(map(type, value)):
+                facts += kind, repr(value)
             else:
                 break
         else:
@@ -96,23 +102,27 @@ class Kernel:
 
         A key starts with the `Reads` that it was made for.
         """
-        if key[0] is Reads.MORE or not torch._C._is_torch_function_enabled():  # without it, `Watch` sees nothing
+        if key[0] is Reads.MORE or not torch._C._is_torch_function_enabled():  # without it, no read is tracked
             return self._config(args, kwargs, given)
-        config = self._config(args, kwargs, given, watch := Watch())
-        if watch.reads > key[0]:
-            self._reads = watch.reads
+        config = self._config(args, kwargs, given, tracker := ReadTracker())
+        if tracker.reads > key[0]:
+            self._reads = tracker.reads
             return config
         return _remember(self._by_call, key, config)
 
     def _config(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given, watch: AbstractContextManager[Any] = _UNSEEN
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: _Given,
+        tracker: AbstractContextManager[Any] = _UNTRACKED,
     ) -> Config:
         if kwargs or len(args) != self._arity:
             args, kwargs = self.template.bind(args, kwargs)
-        with watch:
+        with tracker:
             shape = self.template.shape(*args, **kwargs)
         tensor = leading_tensor((*args, *kwargs.values()))
-        key = (tensor.dtype, tensor.device, config_dir_mark(), repr(given), *shape.items())
+        key = (tensor.dtype, tensor.device, config_dir_mark(), repr(given), *shape.items(), *map(type, shape.values()))
         if (config := self._by_shape.get(key)) is None:
             config = self.choose(check_shape(shape), tensor.dtype, gpu_at(tensor.device), given)
             _remember(self._by_shape, key, config)
@@ -123,7 +133,9 @@ class Kernel:
         template, name = self.template, str(dtype).removeprefix("torch.")
         space, facts = template.space.for_arch(gpu.arch), facts_of(shape, name, gpu)
         if given is None:
-            for entry in nearest_first(self._exported(gpu), shape, name, template.exact):
+            if (key := (gpu, config_dir())) not in self._exported:
+                self._exported[key] = ExportedConfigs(template, gpu)
+            for entry in nearest_first(self._exported[key].entries_like(shape), shape, name, template.exact):
                 if space.broken_rule(entry.config, facts) is None:
                     return entry.config
         config = template.default_for(shape, dtype, gpu) if given is None else dict(given)
@@ -132,11 +144,17 @@ class Kernel:
             raise NoValidConfig(f"{template.name} at {text_of(shape)}: {which} {text_of(config)} breaks {rule!r}")
         return config
 
-    def _exported(self, gpu: Gpu) -> list[Entry]:
-        key = gpu, config_dir()
-        if key not in self._entries:
-            self._entries[key] = load_entries(self.template, *key)
-        return self._entries[key]
+
+def forget_configs() -> None:
+    """Makes every kernel of this process read its config files again at its next call.
+
+    A template from a notebook is also hashed again, since a later cell may have changed what it uses.
+    """
+    for kernel in list(KERNELS.values()):
+        kernel._exported, kernel._by_shape, kernel._by_call = {}, {}, {}
+        if kernel.template.file.name == CELL:
+            for name in ("reach", "source", "harness"):
+                vars(kernel.template).pop(name, None)
 
 
 def _remember(configs: dict[_Key, Config], key: _Key, config: Config) -> Config:
@@ -144,20 +162,6 @@ def _remember(configs: dict[_Key, Config], key: _Key, config: Config) -> Config:
         configs.clear()
     configs[key] = config
     return config
-
-
-def leading_tensor(values: Iterable[Any]) -> torch.Tensor:
-    """The tensor that gives a call its dtype and device: the first floating one, else the first."""
-    first = _NO_TENSOR
-    for value in values:
-        if isinstance(value, tuple | list | dict):
-            value = leading_tensor(value.values() if isinstance(value, dict) else value)
-        if isinstance(value, torch.Tensor) and value is not _NO_TENSOR:
-            if value.is_floating_point():
-                return value
-            if first is _NO_TENSOR:
-                first = value
-    return first
 
 
 def template(
@@ -209,7 +213,7 @@ def template(
         for role, given in {"shape": shape, "inputs": inputs, "reference": reference}.items():
             if not callable(given):
                 raise TunerError(f"the {role} of {title} must be a function, not {given!r}")
-        folder = Path(inspect.getfile(inspect.unwrap(function))).resolve().parent
+        folder = file_of(function).parent
         declared = read_space(folder / space) if isinstance(space, str | os.PathLike) else Space.parse(space)
         if not declared.values:
             raise TunerError(f"the space of {title} is empty: it has no parameters")

@@ -1,6 +1,7 @@
 """Runs in a worker: answers the command's questions about a template."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Mapping
 
@@ -18,14 +19,16 @@ from tuner.core.domain import RuleDomain
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError, choices
 from tuner.core.result import Origin
-from tuner.core.source_hash import source_hash
+from tuner.core.source_hash import CODE_DIGITS, source_hash
 from tuner.core.space import facts_of
 from tuner.core.task import Config, Shape, Task, text_of
 from tuner.core.template import Template, call_with
+from tuner.runtime.calls import leading_tensor
 from tuner.runtime.device import set_meta_gpu
-from tuner.runtime.kernel import leading_tensor
 
 _MAX_PRUNED = 20_000  # configs of one shape that are offered to a pruner
+# Triton's C++ passes read these, so they have no knob.
+_COMPILER_VARIABLES = ("DISABLE_LLVM_OPT", "DISABLE_MMA_V3", "DISABLE_MMA_V5", "DISABLE_FAST_REDUCTION")
 
 
 class Describer:
@@ -37,16 +40,21 @@ class Describer:
         """Only a template that is `to_run` needs its compiler, whose version then counts in its `harness`."""
         template, on_card = load(target).template, bool(self._gpu.capability)
         toolchain = toolchain_of(template.reach.cuda_files, self._gpu) if to_run else ()
+        short = template.harness[:CODE_DIGITS]
+        with_tools = source_hash(short, toolchain) if toolchain else short
         origin = Origin(
             template=template.identity,
             file=str(template.file),
             source=template.source,
-            harness=source_hash(template.harness, toolchain) if toolchain else template.harness,
+            harness=with_tools + template.harness[CODE_DIGITS:],
             arch=self._gpu.arch,
             timing="cold" if on_card else "interpreter",
             triton=triton.__version__,
             torch=str(torch.__version__),
             driver=driver_version() if on_card else "none",
+            compiler_options=compiler_options(),
+            reference=template.harness,
+            older_hashes=(template.source[:CODE_DIGITS], short, with_tools),
         )
         space = template.space.for_arch(self._gpu.arch)
         return Description(
@@ -97,6 +105,24 @@ class Describer:
         return config, [str(warning.message) for warning in caught]
 
 
+def compiler_options() -> str:
+    """The settings of Triton that change a binary though the source and the config are the same."""
+    knobs = triton.knobs
+    unusual = {
+        "fp32_default": knobs.language.fp32_default,
+        "debug": knobs.runtime.debug,
+        "override_arch": knobs.runtime.override_arch,
+        "kernel_override": knobs.compilation.override,
+        "instrumentation_mode": knobs.compilation.instrumentation_mode,
+        "disable_ptxas_opt": knobs.nvidia.disable_ptxas_opt,
+        "ptxas_options": knobs.nvidia.ptxas_options,
+        "libdevice_path": knobs.nvidia.libdevice_path,
+        **{name: os.environ.get(name) for name in _COMPILER_VARIABLES},
+    }
+    chosen = {name: value for name, value in unusual.items() if value and value != "0"}
+    return text_of({"enable_fp_fusion": bool(knobs.language.default_fp_fusion), **chosen})
+
+
 def _respelled(shape: Shape, known: Mapping[str, inspect.Parameter]) -> Shape:
     """With `m` read as `M` where only one dimension can be meant, and `1` as `true` where the default is a boolean."""
     spelled: Shape = {}
@@ -106,11 +132,7 @@ def _respelled(shape: Shape, known: Mapping[str, inspect.Parameter]) -> Shape:
         if name in spelled:
             raise TunerError(f"dimension {name} is given twice")
         kind = type(known[name].default) if name in known else None
-        spelled[name] = (
-            bool(value)
-            if kind is bool and value in (0, 1)
-            else str(value)
-            if kind is str and type(value) is int
-            else value
-        )
+        if (kind is bool and value in (0, 1)) or (kind is str and type(value) is int):
+            value = kind(value)
+        spelled[name] = value
     return spelled

@@ -1,0 +1,126 @@
+"""Questions about Python syntax trees, for the source hash. The answers are the same on every version of Python."""
+
+import ast
+import dis
+import linecache
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+from typing import Any
+
+_UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
+_ADDING = {"add", "append", "appendleft", "extend", "insert", "setdefault", "update"}
+_MUTATING = {*_ADDING, "clear", "discard", "pop", "popitem", "remove", "reverse", "sort"}
+
+
+def tree_of(file: str, scope: dict[str, Any]) -> ast.Module:
+    """The syntax tree of a file or a notebook cell. It is empty if Python did not keep the text."""
+    return _parse("".join(linecache.getlines(file, scope)))
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:  # edited since it was imported
+        return ast.parse("")
+
+
+def nodes(tree: Any) -> Iterator[ast.AST]:
+    """Every node of a tree or of a list of trees, depth first."""
+    if isinstance(tree, ast.AST):
+        yield tree
+        tree = list(ast.iter_child_nodes(tree))
+    if isinstance(tree, list):
+        for item in tree:
+            yield from nodes(item)
+
+
+def dump(tree: Any) -> str:
+    """Like `ast.dump`, whose output differs between Python versions, and without docstrings."""
+    if isinstance(tree, list):
+        return "".join(map(dump, tree))
+    if not isinstance(tree, ast.AST):
+        return "" if tree is None else f"{tree!a},"
+    if isinstance(tree, ast.Expr) and isinstance(tree.value, ast.Constant):
+        return ""
+    fields = {name: value for name, value in ast.iter_fields(tree) if name not in _UNSTABLE_FIELDS}
+    if isinstance(tree, ast.JoinedStr):  # some versions pad f-strings with empty pieces
+        fields["values"] = [part for part in tree.values if getattr(part, "value", None) != ""]
+    dumped = ((name, dump(value)) for name, value in sorted(fields.items()))
+    return f"{type(tree).__name__}({''.join(f'{name}={text}' for name, text in dumped if text)})"
+
+
+def defines(node: ast.AST, code: CodeType) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        first = node.decorator_list[0] if node.decorator_list else node
+        return node.name == code.co_name and first.lineno == code.co_firstlineno
+    return isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
+
+
+def assigned_values(module: ast.Module, name: str) -> list[ast.expr | None]:
+    """The right-hand sides of the module's own assignments whose left-hand side holds `name`."""
+    return [
+        statement.value
+        for statement in module.body
+        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
+        and name in _names(statement.targets if isinstance(statement, ast.Assign) else statement.target)
+    ]
+
+
+@lru_cache(maxsize=32)
+def writers(module: ast.Module) -> dict[str, list[ast.stmt]]:
+    """For each global, the statements that set or change it while the module is imported."""
+    functions = {node.name: changed_names(node) for node in module.body if isinstance(node, ast.FunctionDef)}
+    found: dict[str, list[ast.stmt]] = {}
+    for statement in module.body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef) or _is_main_block(statement):
+            continue
+        inner = list(nodes(statement))
+        names = {node.id for node in inner if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        names |= {chain[-1] for chain in _changed_chains(statement)}
+        for node in inner:
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):  # such as `register("relu", 4)`
+                names.update(functions.get(ast.unparse(node.value.func), ()))
+        for name in names:
+            found.setdefault(name, []).append(statement)
+    return found
+
+
+def is_plain_assignment(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Assign | ast.AnnAssign) and not any(_changed_chains(statement))
+
+
+def changed_names(tree: Any) -> set[str]:
+    """The variables and attributes whose contents the code changes: `cache` for `self.cache[key] = value`."""
+    return {chain[0] for chain in _changed_chains(tree)}
+
+
+def changed_names_in_bytecode(code: CodeType) -> set[str]:
+    """As `changed_names`, for a function whose text is lost. `cache[key] = value` starts where `cache` does."""
+    steps = [(step, step.positions[::2]) for step in dis.get_instructions(code) if step.positions]
+    starts = {start for step, start in steps if step.opname == "STORE_SUBSCR" or step.argrepr.endswith((*_MUTATING,))}
+    return {step.argval for step, start in steps if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and start in starts}
+
+
+def _changed_chains(tree: Any) -> Iterator[list[str]]:
+    """For each change in place, the names that lead to it, last first: ["b", "a"] for `a.b[0] = 1`."""
+    for node in nodes(tree):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _MUTATING:
+            node = node.func.value
+        elif not isinstance(node, ast.Subscript | ast.Attribute) or isinstance(node.ctx, ast.Load):
+            continue
+        chain = []
+        while isinstance(node, ast.Subscript | ast.Attribute):
+            chain += [node.attr] if isinstance(node, ast.Attribute) else []
+            node = node.value
+        if isinstance(node, ast.Name):
+            yield [*chain, node.id]
+
+
+def _names(tree: Any) -> set[str]:
+    return {node.id for node in nodes(tree) if isinstance(node, ast.Name)}
+
+
+def _is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in _names(statement.test)
