@@ -1,6 +1,5 @@
 """Find the fastest correct config of a GPU kernel, and call the kernel with it."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 

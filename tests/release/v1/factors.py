@@ -1,0 +1,1 @@
+FACTORS = {"double": 2.0, "triple": 3.0}
