@@ -1,11 +1,14 @@
 """A real scheduler and real workers, whose cards replay a landscape."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
+import warnings
 from dataclasses import asdict
 
+import dask
 import psutil
 import pytest
 
@@ -31,8 +34,13 @@ def start(cluster, count):
     return workers
 
 
-def fleet_of(cluster, told, node=simulated.SimulatedNode):
+def manager_of(cluster, told, node=simulated.SimulatedNode):
     return ClusterManager(DaskHosts(cluster.address, node), "h100", told.append)
+
+
+def process_state():
+    levels = [logging.getLogger(name).level for name in ("distributed", "distributed.client", "tornado.application")]
+    return levels, list(warnings.filters), dict(os.environ), sys.getswitchinterval(), dask.config.get("scheduler", None)
 
 
 def test_workers_die_and_join_and_then_the_scheduler_is_lost(cluster):
@@ -43,8 +51,8 @@ def test_workers_die_and_join_and_then_the_scheduler_is_lost(cluster):
             first.kill()
             late.append(cluster.add_worker("--no-nanny"))
 
-    with fleet_of(cluster, told) as fleet:
-        results, log, group = run_search(fleet, replace_the_worker)
+    with manager_of(cluster, told) as manager:
+        results, log, group = run_search(manager, replace_the_worker)
     assert_each_once(log, TRIALS)
     assert all(trial.measurement.ok for trial in log)
     assert [result.config for result in results] == [{"A": n, "B": 2} for n in range(4)]
@@ -54,19 +62,20 @@ def test_workers_die_and_join_and_then_the_scheduler_is_lost(cluster):
     ends = [c for p in (cluster.scheduler, *late) for c in psutil.Process(p.pid).net_connections()]
     assert {end.laddr.ip for end in ends if end.status == "LISTEN"} == {"127.0.0.1"}
 
-    log = []
-    with pytest.raises(TunerError, match=r"lost the scheduler at .* resumes"), fleet_of(cluster, told) as fleet:
-        run_search(fleet, lambda count: count == 40 and cluster.scheduler.kill(), log=log)
+    log, before = [], process_state()
+    with pytest.raises(TunerError, match=r"lost the scheduler at .* resumes"), manager_of(cluster, told) as manager:
+        run_search(manager, lambda count: count == 40 and cluster.scheduler.kill(), log=log)
     assert 40 <= len(log) < TRIALS
     assert all(trial.measurement.ok for trial in log)  # no config is blamed for it
+    assert process_state() == before
 
 
 def test_a_config_that_kills_workers_is_blamed_after_two(cluster):
     from deadly_node import DEADLY, DeadlyNode
 
     workers = start(cluster, 3)
-    with fleet_of(cluster, [], DeadlyNode) as fleet:
-        results, log, _ = run_search(fleet)
+    with manager_of(cluster, [], DeadlyNode) as manager:
+        results, log, _ = run_search(manager)
     assert_each_once(log, TRIALS)
     for result in results:
         (rejection,) = result.rejected
@@ -78,8 +87,9 @@ def test_a_config_that_kills_workers_is_blamed_after_two(cluster):
     holding = (
         "import os, sys; from simulated_node import SimulatedNode as N; from tuner.workload.plan import Job\n"
         "from tuner.cluster.dask_hosts import DaskHosts; from tuner.cluster.manager import ClusterManager\n"
-        "fleet = ClusterManager(DaskHosts(sys.argv[1], N), 'h100', print)\n"
-        "fleet.groups(dict.fromkeys(fleet.kinds(), 1), 0, [])[0].load(Job('replay:hill')); print(flush=True); input()"
+        "manager = ClusterManager(DaskHosts(sys.argv[1], N), 'h100', print)\n"
+        "manager.groups(dict.fromkeys(manager.kinds(), 1), 0, [])[0].load(Job('replay:hill'))\n"
+        "print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", holding, cluster.address], stdin=-1, stdout=-1) as search:
         search.stdout.readline()

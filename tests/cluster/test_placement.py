@@ -1,13 +1,13 @@
 from types import SimpleNamespace
 
 from tuner.bench.interface import Capacity
-from tuner.cluster.placement import Placement, Seat
+from tuner.cluster.placement import Device, Placement
 from tuner.core.task import Task
 
 SMALL, LARGE = (Task("k", "card", "float16", {"N": n}) for n in (1, 2))
 
 
-class Link:
+class NodeClient:
     def __init__(self, builds, *trials):
         self.free_builds, self.free_trials, self.cards, self.dead = builds, list(trials), trials, False
         self.lost = SimpleNamespace(done=lambda: self.dead)
@@ -17,42 +17,42 @@ class Link:
 
 
 def test_a_binary_is_compiled_again_only_for_a_full_card_and_on_an_idle_core():
-    placement, links = Placement(), [Link(3, 9), Link(2, 9)]
-    a, b = (Seat(link, 0) for link in links)
-    assert placement.for_trial(SMALL, {"X": 1}, links) == (a, True)
-    a.link.free_builds = 0
-    assert placement.for_trial(LARGE, {"X": 1}, links) == (a, False)
-    a.link.free_trials, b.link.free_builds = [0], 0
-    assert placement.for_trial(LARGE, {"X": 1}, links) == (a, False)
-    b.link.free_builds = 1
-    assert placement.for_trial(LARGE, {"X": 1}, links) == (b, True)
+    placement, nodes = Placement(), [NodeClient(3, 9), NodeClient(2, 9)]
+    a, b = (Device(node, 0) for node in nodes)
+    assert placement.for_trial(SMALL, {"X": 1}, nodes) == (a, True)
+    a.node.free_builds = 0
+    assert placement.for_trial(LARGE, {"X": 1}, nodes) == (a, False)
+    a.node.free_trials, b.node.free_builds = [0], 0
+    assert placement.for_trial(LARGE, {"X": 1}, nodes) == (a, False)
+    b.node.free_builds = 1
+    assert placement.for_trial(LARGE, {"X": 1}, nodes) == (b, True)
 
 
 def test_a_parameter_that_leaves_the_binary_alone_is_learned():
-    placement, links = Placement(), [Link(3, 9), Link(2, 9)]
+    placement, nodes = Placement(), [NodeClient(3, 9), NodeClient(2, 9)]
     for group in (1, 2):
-        seat, _ = placement.for_trial(SMALL, {"X": 1, "GROUP": group}, links)
-        placement.learn(SMALL, {"X": 1, "GROUP": group}, seat, "one binary", 5.0)
-    links[0].free_builds = 0
-    assert placement.for_trial(SMALL, {"X": 1, "GROUP": 3}, links) == (Seat(links[0], 0), False)
-    assert placement.for_trial(SMALL, {"X": 2, "GROUP": 1}, links) == (Seat(links[1], 0), True)
+        device, _ = placement.for_trial(SMALL, {"X": 1, "GROUP": group}, nodes)
+        placement.learn(SMALL, {"X": 1, "GROUP": group}, device, "one binary", 5.0)
+    nodes[0].free_builds = 0
+    assert placement.for_trial(SMALL, {"X": 1, "GROUP": 3}, nodes) == (Device(nodes[0], 0), False)
+    assert placement.for_trial(SMALL, {"X": 2, "GROUP": 1}, nodes) == (Device(nodes[1], 0), True)
 
 
 def test_a_task_stays_with_its_inputs_until_that_card_is_much_the_fuller():
-    placement, link = Placement(), Link(1, 9, 8)
+    placement, node = Placement(), NodeClient(1, 9, 8)
 
     def card(*free):
-        link.free_trials = free
-        return placement.for_trial(SMALL, {"X": 1}, [link])[0].card
+        node.free_trials = free
+        return placement.for_trial(SMALL, {"X": 1}, [node])[0].card
 
     assert [card(9, 8), card(5, 9), card(4, 9)] == [0, 0, 1]
 
 
 def test_finals_spread_over_cards_and_move_only_when_theirs_is_lost():
-    placement, links = Placement(), [Link(1, 9), Link(1, 9)]
-    a, b = (Seat(link, 0) for link in links)
+    placement, nodes = Placement(), [NodeClient(1, 9), NodeClient(1, 9)]
+    a, b = (Device(node, 0) for node in nodes)
     for task in (SMALL, LARGE):
         placement.learn(task, {"X": 1}, b, None, 5.0)
-    assert [placement.for_finals(task, links) for task in (SMALL, LARGE, SMALL)] == [b, a, b]
-    b.link.dead = True
-    assert placement.for_finals(SMALL, links[:1]) == a
+    assert [placement.for_finals(task, nodes) for task in (SMALL, LARGE, SMALL)] == [b, a, b]
+    b.node.dead = True
+    assert placement.for_finals(SMALL, nodes[:1]) == a

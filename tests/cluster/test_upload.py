@@ -1,7 +1,12 @@
+import pickle
+import sys
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 
 from tuner.cluster import upload
-from tuner.cluster.upload import Unpacked, pack
+from tuner.cluster.upload import UnpackedUpload, pack
 from tuner.core.errors import TunerError
 
 KERNEL = """
@@ -46,12 +51,12 @@ def project(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("target", ["{}/lib/ops/kernel.py:k", "lib.ops.kernel:k"])
 def test_what_a_template_reaches_travels_and_nothing_else(project, target):
-    parcel = pack([target.format(project)])
-    assert {str(path.relative_to(project)) for path in parcel.files} == {*NEEDED, "lib/ops/kernel.py"}
-    copy = Unpacked(parcel)
+    packed = pack([target.format(project)])
+    assert {str(path.relative_to(project)) for path in packed.files} == {*NEEDED, "lib/ops/kernel.py"}
+    copy = UnpackedUpload(packed)
     assert copy.folder != project
     assert (copy.folder / "studies/shapes.csv").read_text() == "N\n1\n"
-    assert copy.at_home(f"cannot import {copy.here(str(project / 'a.py'))}") == f"cannot import {project}/a.py"
+    assert copy.on_sender(f"cannot import {copy.on_node(str(project / 'a.py'))}") == f"cannot import {project}/a.py"
     copy.close()
     assert not copy.folder.exists()
 
@@ -63,3 +68,16 @@ def test_installed_kernels_stay_and_what_cannot_travel_is_refused(project, monke
     monkeypatch.setattr(upload, "_MAX_BYTES", 100)
     with pytest.raises(TunerError, match=r"the largest is .*kernel\.py"):
         pack(["lib.ops.kernel:k"])
+
+
+def test_a_pickled_template_travels_with_the_modules_that_it_refers_to(project, tmp_path, monkeypatch):
+    (project / "notebook_helper.py").write_text("def mask():\n    import lazy.inner\n")
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.setitem(sys.modules, "notebook_helper", import_module("notebook_helper"))
+    file = tmp_path / "k.pickle"
+    file.write_bytes(pickle.dumps([sys.modules["notebook_helper"].mask, pack, "train", bytes(17 * 2**20)]))
+    packed = pack([f"{file}:k"])
+    assert set(packed.files) == {file, project / "notebook_helper.py", project / "lazy/inner.py"}
+    copy = UnpackedUpload(packed)
+    assert Path(copy.on_node(f"{file}:k").removesuffix(":k")).read_bytes() == file.read_bytes()
+    copy.close()

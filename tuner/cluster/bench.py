@@ -13,138 +13,140 @@ from tuner.bench.interface import Bench, Capacity, Race, Unmeasurable
 from tuner.bench.local import still_holds
 from tuner.bench.problems import Description, Workload
 from tuner.cluster.calibration import Calibration
-from tuner.cluster.link import Link
-from tuner.cluster.node_group import GLANCE_S, NodeGroup
-from tuner.cluster.placement import Placement, Seat
+from tuner.cluster.node_client import NodeClient
+from tuner.cluster.node_group import WAIT_STEP_S, NodeGroup
+from tuner.cluster.placement import Device, Placement
 from tuner.cluster.protocol import NodeLost
-from tuner.cluster.quarantine import Killed, Quarantine
+from tuner.cluster.quarantine import KilledNode, Quarantine
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Config, Task
 from tuner.workload.plan import Job
 
 
 class ClusterDeviceGroup(DeviceGroup):
-    def __init__(self, team: NodeGroup) -> None:
-        self._team, self.gpu = team, team.gpu
+    def __init__(self, group: NodeGroup) -> None:
+        self._group, self.gpu = group, group.gpu
 
     def load(self, job: Job) -> Workload:
-        return self._team.submit(self._team.load(job)).result()
+        return self._group.submit(self._group.load(job)).result()
 
     def bench(self, description: Description) -> Bench:
-        self._team.submit(self._team.begin(description)).result()
-        return ClusterBench(self._team, description)
+        self._group.submit(self._group.begin(description)).result()
+        return ClusterBench(self._group, description)
 
     def usage(self) -> Usage:
-        return self._team.usage()
+        return self._group.usage()
 
 
 class ClusterBench(Bench):
-    def __init__(self, team: NodeGroup, description: Description) -> None:
-        self._team, self._description = team, description
-        self.timing, self.rounds = description.origin.timing, team.rounds
-        self._placement, self._quarantine = Placement(), Quarantine(team)
-        self._yardstick = Calibration(self._time_on)
+    def __init__(self, group: NodeGroup, description: Description) -> None:
+        self._group, self._description = group, description
+        self.timing, self.rounds = description.origin.timing, group.rounds
+        self._placement, self._quarantine = Placement(), Quarantine(group)
+        self._calibration = Calibration(self._time_on)
         self._unplaced: set[object] = set()
-        self._scouts: dict[Task, tuple[Link, asyncio.Task[Any]]] = {}
+        self._first_inputs: dict[Task, tuple[NodeClient, asyncio.Task[Any]]] = {}
 
     def capacity(self) -> Capacity:
-        self._team.check()  # with nothing in flight, no future would tell the search
-        unplaced, rooms = len(self._unplaced), [link.capacity() for link in self._usable()]
-        trials, builds = sum(room.trials for room in rooms), sum(room.new_configs for room in rooms)
+        self._group.raise_if_failed()  # with nothing in flight, no future would tell the search
+        unplaced, capacities = len(self._unplaced), [node.capacity() for node in self._usable()]
+        trials, builds = sum(each.trials for each in capacities), sum(each.new_configs for each in capacities)
         return Capacity(max(0, trials - unplaced), max(0, builds - unplaced))
 
     def trusts(self, trial: Trial) -> bool:
-        return super().trusts(trial) and still_holds(trial, self._description, self._team.gpu, self._team.timeout_s)
+        return super().trusts(trial) and still_holds(trial, self._description, self._group.gpu, self._group.timeout_s)
 
     def trial(self, task: Task, config: Config) -> Future[Measurement]:
-        ticket = object()
-        self._unplaced.add(ticket)
-        future = self._team.submit(self._trial(task, config, ticket))
-        future.add_done_callback(lambda _: self._unplaced.discard(ticket))
+        token = object()
+        self._unplaced.add(token)
+        future = self._group.submit(self._trial(task, config, token))
+        future.add_done_callback(lambda _: self._unplaced.discard(token))
         return future
 
     def race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Future[Race]:
-        return self._team.submit(self._race(task, configs, rounds, baseline))
+        return self._group.submit(self._race(task, configs, rounds, baseline))
 
     def check(self, task: Task, config: Config) -> Future[Measurement]:
-        return self._team.submit(self._check(task, config))
+        return self._group.submit(self._check(task, config))
 
     def anticipate(self, task: Task, config: Config) -> None:
-        async def compile_at_home() -> None:
+        async def compile_for_finals() -> None:
             with suppress(NodeLost):
-                await (await self._home(task)).link.call(None, "anticipate", task, config)
+                await (await self._finals_device(task)).node.call(None, "anticipate", task, config)
 
-        self._team.submit(compile_at_home())
+        self._group.submit(compile_for_finals())
 
-    def _usable(self) -> list[Link]:
-        return [link for link in self._team.ready if link is not self._quarantine.ward]
+    def _usable(self) -> list[NodeClient]:
+        return [node for node in self._group.ready if node is not self._quarantine.isolated]
 
-    async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
+    async def _trial(self, task: Task, config: Config, token: object) -> Measurement:
         try:
             await self._quarantine.admit(task, config)
-            seat, compiles = await self._place(task, config)
-            self._unplaced.discard(ticket)
-            seat, answer = await self._run(seat, "trial", task, config, compiles=compiles)
-        except Killed as death:
-            return _blamed(death)
+            device, compiles = await self._place(task, config)
+            self._unplaced.discard(token)
+            device, answer = await self._run(device, "trial", task, config, compiles=compiles)
+        except KilledNode as death:
+            return _crashed(death)
         measurement: Measurement = answer
-        self._placement.learn(task, config, seat, measurement.binary, measurement.latency_us)
+        self._placement.learn(task, config, device, measurement.binary, measurement.latency_us)
         if measurement.latency_us is None:
             return measurement
-        latency_us = await self._yardstick.convert(task, config, seat, measurement.latency_us)
+        latency_us = await self._calibration.convert(task, config, device, measurement.latency_us)
         return replace(measurement, latency_us=latency_us)
 
-    async def _place(self, task: Task, config: Config) -> tuple[Seat, bool]:
+    async def _place(self, task: Task, config: Config) -> tuple[Device, bool]:
         """A task's inputs are built on one node before any other gets its trials, since they might kill them all."""
-        links = await self._team.some(self._usable)
-        if task in self._scouts:
-            first, scouting = self._scouts[task]
-            if not scouting.done() and links != [first]:
-                await asyncio.wait([scouting])
+        nodes = await self._group.wait_for(self._usable)
+        if task in self._first_inputs:
+            first, building = self._first_inputs[task]
+            if not building.done() and nodes != [first]:
+                await asyncio.wait([building])
                 await self._quarantine.admit(task, config)
-                links = await self._team.some(self._usable)
-        seat, compiles = self._placement.for_trial(task, config, links)
-        if task not in self._scouts:
-            self._scouts[task] = seat.link, asyncio.create_task(self._run(seat, "prepare", task))
-        return seat, compiles
+                nodes = await self._group.wait_for(self._usable)
+        device, compiles = self._placement.for_trial(task, config, nodes)
+        if task not in self._first_inputs:
+            self._first_inputs[task] = device.node, asyncio.create_task(self._run(device, "prepare", task))
+        return device, compiles
 
     async def _race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Race:
         try:
-            seat, race = await self._run(await self._home(task), "race", task, configs, rounds, baseline)
-        except Killed as death:
+            device, race = await self._run(await self._finals_device(task), "race", task, configs, rounds, baseline)
+        except KilledNode as death:
             raise Unmeasurable(f"while its finalists raced, {death}") from None
-        self._placement.settle(task, seat)
-        return replace(race, card=str(seat))  # type: ignore[no-any-return]
+        self._placement.keep_finals_on(task, device)
+        return replace(race, card=str(device))  # type: ignore[no-any-return]
 
     async def _check(self, task: Task, config: Config) -> Measurement:
         try:
-            return (await self._run(await self._home(task), "check", task, config))[1]  # type: ignore[no-any-return]
-        except Killed as death:
-            return _blamed(death)
+            return (await self._run(await self._finals_device(task), "check", task, config))[1]  # type: ignore[no-any-return]
+        except KilledNode as death:
+            return _crashed(death)
 
-    async def _home(self, task: Task) -> Seat:
+    async def _finals_device(self, task: Task) -> Device:
         while True:
-            seat = self._placement.for_finals(task, await self._team.some(self._usable))
-            if seat.link is not self._quarantine.ward:
-                return seat
-            await asyncio.sleep(GLANCE_S)
+            device = self._placement.for_finals(task, await self._group.wait_for(self._usable))
+            if device.node is not self._quarantine.isolated:
+                return device
+            await asyncio.sleep(WAIT_STEP_S)
 
-    async def _run(self, seat: Seat, method: str, task: Task, *args: Any, compiles: bool = False) -> tuple[Seat, Any]:
+    async def _run(
+        self, device: Device, method: str, task: Task, *args: Any, compiles: bool = False
+    ) -> tuple[Device, Any]:
         """The answer, and the card that gave it: another one, if that card's node was lost."""
         with suppress(NodeLost):
-            return seat, await seat.link.call(seat.card, method, task, *args, compiles=compiles)
+            return device, await device.node.call(device.card, method, task, *args, compiles=compiles)
         return await self._quarantine.run(method, task, *args)
 
-    async def _time_on(self, seat: Seat, task: Task, config: Config) -> float | None:
-        while seat.link is self._quarantine.ward and not seat.link.lost.done():
-            await asyncio.sleep(GLANCE_S)
+    async def _time_on(self, device: Device, task: Task, config: Config) -> float | None:
+        while device.node is self._quarantine.isolated and not device.node.lost.done():
+            await asyncio.sleep(WAIT_STEP_S)
         with suppress(NodeLost, Unmeasurable):
-            race: Race = await seat.link.call(seat.card, "race", task, [config], self.rounds, False)
+            race: Race = await device.node.call(device.card, "race", task, [config], self.rounds, False)
             if race.samples[0] and not race.warning:
                 return median(race.samples[0])
         return None
 
 
-def _blamed(death: Killed) -> Measurement:
+def _crashed(death: KilledNode) -> Measurement:
     # Doubtful, so the next search tries it again: two workers may also be taken away one after the other.
     return Measurement("crashed", f"while it ran, {death}", doubtful=True)

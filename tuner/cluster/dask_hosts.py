@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import warnings
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, cast
 
@@ -17,10 +17,11 @@ from tuner.bench.cards import Card
 from tuner.cluster.hosts import Hosts
 from tuner.cluster.node import Node
 from tuner.cluster.protocol import Setup
-from tuner.cluster.upload import Parcel, pack
+from tuner.cluster.upload import Upload, pack
 from tuner.core.errors import TunerError, summary
 
 _PACKAGES = {"triton-tuner": "tuner", "torch": "torch", "triton": "Triton", "distributed": "Dask"}
+_SILENT = logging.CRITICAL + 1
 _CONNECT_S = 10.0
 _SILENCE_S = 60.0  # after which a scheduler that has not hung up counts as lost
 
@@ -37,17 +38,24 @@ class DaskHosts(Hosts):
             raise TunerError(f"--cluster needs an address such as tls://HOST:8786, not {address!r:.80}")
         self.name, self._address, self._node = f"the cluster at {address}", address, node
         self._client: Any = None
-        # Each of Dask's complaints that matters reaches the user as one line of ours.
-        warnings.simplefilter("ignore", VersionMismatchWarning)
-        for logger in ("distributed", "distributed.client", "tornado.application"):
-            logging.getLogger(logger).setLevel(logging.CRITICAL + 1)
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Each of Dask's complaints that matters reaches the user as one line of ours."""
+        with ExitStack() as stack:
+            for logger in map(logging.getLogger, ("distributed", "distributed.client", "tornado.application")):
+                if logger.level != _SILENT:  # else another search has set it, and will restore it
+                    stack.callback(logger.setLevel, logger.level)
+                    logger.setLevel(_SILENT)
+            yield
 
     async def _connect(self) -> None:
         # Through the scheduler, each call would cost it a new connection.
         direct = dask.config.get("distributed.client.direct-to-workers") is not False
         try:
             self._client = Client(self._address, timeout=_CONNECT_S, asynchronous=True, direct_to_workers=direct)  # type: ignore[no-untyped-call]
-            await self._client
+            with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):
+                await self._client
         except Exception as error:
             doubt = self._address.startswith("tls:") and "ConnectionRefused" not in summary(error)
             hint = ". Check the certificates in Dask's distributed.comm.tls" * doubt
@@ -67,7 +75,7 @@ class DaskHosts(Hosts):
         raise TunerError(f"lost the scheduler at {self._address}. Finished trials are kept; the same command resumes")
 
     async def survey(self, host: str, interpret: bool) -> list[Card]:
-        # Asked through the standard library, which a worker has whatever else it lacks.
+        # Asked through the reference library, which a worker has whatever else it lacks.
         found = await asyncio.gather(*(self._run(host, version, package) for package in _PACKAGES))
         differences = [
             f"{'no ' + name if theirs is None else name + ' ' + theirs}, not {ours}"
@@ -86,7 +94,7 @@ class DaskHosts(Hosts):
         except Exception as error:
             raise TunerError(summary(error)) from None
 
-    def pack(self, targets: Iterable[str]) -> Parcel:
+    def pack(self, targets: Iterable[str]) -> Upload:
         return pack(targets)
 
     async def start(self, host: str, setup: Setup) -> Node:
@@ -109,5 +117,5 @@ def _installed(package: str) -> str | None:
 
 
 def _release(text: str | None) -> str | None:
-    """Less a suffix such as `+cpu`: the machine that searches needs no CUDA."""
+    """The version without a suffix such as `+cpu`: the machine that searches needs no CUDA."""
     return text and text.partition("+")[0]

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from tuner.bench.cards import Card, interpreter_card
 from tuner.cluster.node import Node
 from tuner.cluster.protocol import Setup
-from tuner.cluster.upload import Parcel
+from tuner.cluster.upload import Upload
 from tuner.core.errors import TunerError
 
 
@@ -23,14 +24,18 @@ class Hosts(ABC):
     async def survey(self, host: str, interpret: bool) -> list[Card]: ...
 
     @abstractmethod
-    def pack(self, targets: Iterable[str]) -> Parcel | None:
-        """What a host needs in order to load these templates."""
-
-    @abstractmethod
     async def start(self, host: str, setup: Setup) -> Node: ...
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    def pack(self, targets: Iterable[str]) -> Upload | None:
+        """The files that a host needs in order to load these templates, if it does not share this file system."""
+        return None
+
+    def quiet(self) -> AbstractContextManager[None]:
+        """A context that silences the logs of whatever library reaches the hosts."""
+        return nullcontext()
+
+    async def close(self) -> None:  # noqa: B027
+        """Disconnects."""
 
 
 class ThisMachine(Hosts):
@@ -54,11 +59,5 @@ class ThisMachine(Hosts):
                 raise TunerError(f"--devices names card {device}; found {found}")
         return cards if self._devices is None else [cards[device] for device in self._devices]
 
-    def pack(self, targets: Iterable[str]) -> None:
-        return None
-
     async def start(self, host: str, setup: Setup) -> Node:
         return self._node(setup)
-
-    async def close(self) -> None:
-        pass

@@ -5,6 +5,8 @@ This process never runs a user's code, so it finds them by reading: what a modul
 
 import ast
 import os
+import pickletools
+import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,12 +24,12 @@ _MAX_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Upload:
     folder: Path  # where the command runs
     files: dict[Path, bytes]
 
 
-def pack(targets: Iterable[str]) -> Parcel:
+def pack(targets: Iterable[str]) -> Upload:
     """The files behind these templates. Installed packages are left out: the workers have their own."""
     folder, files = Path.cwd(), dict[Path, bytes]()
     for target in targets:
@@ -35,16 +37,21 @@ def pack(targets: Iterable[str]) -> Parcel:
         if place.endswith(".py"):
             root, name = module_name(Path(place))
             _follow([Path(place), *_module_files(name, [root])], [root, root.parent, folder], files)
+        elif place.endswith(".pickle"):  # a template from a notebook or a script, which this process has pickled
+            files[Path(place)] = pickled = Path(place).read_bytes()
+            # It refers to imported modules by name, and holds those names as strings.
+            names = sys.modules.keys() & {text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)}
+            _follow([file for name in names for file in _module_files(name, [folder])], [folder], files)
         elif not all(part.isidentifier() for part in place.split(".")):
             raise TunerError(f"{place} cannot be sent to a cluster; tune it on this machine's cards, with --devices")
-        elif place.partition(".")[0] != "tuner":
+        else:
             _follow(list(_module_files(place, [folder])), [folder], files)
-    return Parcel(folder, files)
+    return Upload(folder, files)
 
 
 def _follow(waiting: list[Path], roots: Sequence[Path], files: dict[Path, bytes]) -> None:
     while waiting:
-        # Links stay unresolved, since the code will ask for a file by the name that it has here.
+        # Symbolic links stay unresolved, since the code will ask for a file by the name that it has here.
         path = Path(os.path.normpath(waiting.pop()))
         try:
             if path in files or not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
@@ -78,13 +85,12 @@ def _needed_by_module(path: Path, tree: ast.Module, roots: Sequence[Path]) -> It
                 yield from (path.parent / name, roots[-1] / name)
             continue
         for name in names:
-            if places is not roots or name.partition(".")[0] != "tuner":
-                yield from _module_files(name, places)
+            yield from _module_files(name, places, relative=places is not roots)
 
 
-def _module_files(name: str, roots: Sequence[Path]) -> Iterator[Path]:
-    """Every file that importing the dotted name might run."""
-    for root in roots:
+def _module_files(name: str, roots: Sequence[Path], relative: bool = False) -> Iterator[Path]:
+    """Every file that importing the dotted name might run. Nodes have their own copy of this package."""
+    for root in roots if relative or name.partition(".")[0] != "tuner" else ():
         for part in name.split("."):
             yield from (root / f"{part}.py", root / part / "__init__.py")
             root /= part
@@ -110,26 +116,26 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-class Unpacked:
-    """A parcel in a private folder, laid out as on the sender's machine. With no parcel, paths stay as they are."""
+class UnpackedUpload:
+    """An upload in a private folder, laid out as on the sender's machine. With no upload, paths stay as they are."""
 
-    def __init__(self, parcel: Parcel | None) -> None:
-        self._temporary = tempfile.TemporaryDirectory(prefix="tuner-", ignore_cleanup_errors=True) if parcel else None
+    def __init__(self, upload: Upload | None) -> None:
+        self._temporary = tempfile.TemporaryDirectory(prefix="tuner-", ignore_cleanup_errors=True) if upload else None
         self._root = str(Path(self._temporary.name).resolve()) if self._temporary else ""
         self.folder = None
-        if parcel:
-            self.folder = Path(self.here(str(parcel.folder)))
+        if upload:
+            self.folder = Path(self.on_node(str(upload.folder)))
             self.folder.mkdir(parents=True, exist_ok=True)
-            for path, content in parcel.files.items():
-                copy = Path(self.here(str(path)))
+            for path, content in upload.files.items():
+                copy = Path(self.on_node(str(path)))
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_bytes(content)
 
-    def here(self, name: str) -> str:
+    def on_node(self, name: str) -> str:
         """The sender's path or target, on this machine."""
         return self._root + name if name.startswith("/") else name
 
-    def at_home(self, text: str) -> str:
+    def on_sender(self, text: str) -> str:
         """With its paths as the sender knows them."""
         return text.replace(self._root, "")
 
