@@ -6,14 +6,13 @@ of noise, and the cards differ by up to 6%.
 """
 
 import argparse
-import io
 import json
 import os
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -21,10 +20,10 @@ from cold_start import empty_caches
 from loopback_cluster import LoopbackCluster
 from simulated_node import VARIABLE, Machine, SimulatedNode, replay_of
 
-from tuner.api.tune import Tuning
+from tuner.api.observer import Observer
+from tuner.api.scheduling import run_jobs
 from tuner.cluster.dask_hosts import DaskHosts
 from tuner.cluster.manager import ClusterManager
-from tuner.core.task import Task
 from tuner.formats.landscape import read_landscape, write_landscape
 from tuner.search.loop import Budget
 from tuner.workload.plan import Job
@@ -43,21 +42,20 @@ def search(options: argparse.Namespace, landscape: str, workers: int) -> tuple[f
             machine = Machine(landscape, [(first.gpu, factor)], options.cores, run_time=options.run_time)
             cluster.add_worker("--no-nanny", **{VARIABLE: json.dumps(asdict(machine))})
         cluster.wait_for(workers)
-        with ClusterManager(
-            DaskHosts(cluster.address, SimulatedNode), "auto", lambda text: print(text, file=sys.stderr)
-        ) as fleet:
-            (card,), job = fleet.kinds(), Job(f"replay:{first.kernel}")
+        hosts = DaskHosts(cluster.address, SimulatedNode)
+        with ClusterManager(hosts, "auto", partial(print, file=sys.stderr)) as manager:
+            (card,), job = manager.kinds(), Job(f"replay:{first.kernel}")
             started, cpu_s = time.monotonic(), time.process_time()
-            (group,) = fleet.groups({card: 10.0}, options.seed, [job.target])
-            tuning = Tuning("exhaustive" if options.exhaustive else "surrogate", options.seed, started)
-            with redirect_stdout(io.StringIO()) as printed:
-                tuning.run({group: [job]}, Budget(options.trials, None, options.exhaustive), as_json=True)
+            (group,) = manager.groups({card: 10.0}, options.seed, [job.target])
+            budget = Budget(options.trials, None, options.exhaustive)
+            sampler = "exhaustive" if options.exhaustive else "surrogate"
+            outcome = run_jobs({group: [job]}, budget, sampler, options.seed, Observer())
             seconds, cpu_s, usage = time.monotonic() - started, time.process_time() - cpu_s, group.usage()
-    results, shares = json.loads(printed.getvalue())["results"], []
-    for result in results:
-        task = Task(result["kernel"], result["gpu"], result["dtype"], result["shape"])
-        shares.append(replay.optimum(task) / replay.trial(task, result["config"]).result().latency_us)
-    counts = f"{sum(result['trials'] for result in results):,} | {usage.binaries:,}"
+    if outcome.error:
+        raise outcome.error
+    results = outcome.results
+    shares = [replay.optimum(r.task) / replay.trial(r.task, r.config).result().latency_us for r in results]
+    counts = f"{sum(result.trials for result in results):,} | {usage.binaries:,}"
     return seconds, f"{counts} | {fmean(shares):.3f} | {min(shares):.3f} | {cpu_s:.0f}"
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import threading
 import time
 import uuid
 from collections import defaultdict
@@ -12,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
-from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from tuner.backends.binary import Binary
 from tuner.bench.cards import Card
@@ -113,13 +114,17 @@ class Player:
         return [latency_us * factor * random.lognormvariate(0, self.machine.noise) for _ in range(count) if latency_us]
 
 
-class SimulatedWorkshop(WorkerPool):
+class SimulatedPool(WorkerPool):
+    """Its workers are players, so it starts no process."""
+
+    _patching = threading.Lock()  # several nodes may open at once in one process
+
     def __init__(self, node: "type[SimulatedNode]", card: Card, *args: Any, **_: Any) -> None:
         self._node = node
-        no_process = SimpleNamespace(take=lambda interpret: SimpleNamespace(close=lambda: None))
-        super().__init__(card, *args, early=no_process, cores=node.machine().cores)
+        with self._patching, patch("tuner.bench.pool.ForkServer"):
+            super().__init__(card, *args, cores=node.machine().cores)
 
-    def _hire(self, role: str, card: Card, *args: Any) -> Player:
+    def _add_worker(self, role: str, card: Card, *args: Any) -> Player:
         return self._node.player(self._node.machine(), card)
 
 
@@ -140,7 +145,7 @@ class SimulatedNode(Node):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.pool = partial(SimulatedWorkshop, type(self))
+        self.pool = partial(SimulatedPool, type(self))
 
     def load(self, job: Job) -> Workload:
         description, gpu = self._pools[0].ask("describe", job.target), self._pools[0].card.gpu

@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tuner.backends.toolchain import find_cutlass, find_nvcc
+from tuner.backends.nvcc import find_cutlass, find_nvcc
 from tuner.bench.cards import find_cards, usable_cores
 from tuner.bench.pool import WorkerPool
 from tuner.bench.timing.health import driver_version

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tuner.bench.builds import Builds
 from tuner.bench.cards import Card, usable_cores
+from tuner.bench.compile_queue import CompileQueue
 from tuner.bench.loop_thread import LoopThread
 from tuner.bench.workers.client import ForkServer, Worker, WorkerDied
 from tuner.core.errors import TunerError
@@ -49,7 +49,7 @@ class WorkerPool:
             self._add_worker("tuner.bench.workers.compiler:Compiler", card, niceness)
             for niceness in [0] + [_COMPILER_NICENESS] * (cores or spare_cores(1))
         )
-        self.builds = Builds(planner, self.compilers)
+        self.builds = CompileQueue(planner, self.compilers)
         self._loop = LoopThread()
         self._start_measurer()
 
