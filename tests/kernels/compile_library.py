@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import torch
 
+from tuner.backends.meta_device import shaped_inputs
 from tuner.backends.triton_jit import hash_installation
 from tuner.bench.cards import Card
 from tuner.bench.workers.compiler import Compiler
 from tuner.bench.workers.loading import load
-from tuner.bench.workers.meta_inputs import shaped_inputs
 from tuner.core.domain import RuleDomain
 from tuner.core.gpu import Gpu
 from tuner.core.space import facts_of

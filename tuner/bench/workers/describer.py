@@ -10,11 +10,11 @@ import torch
 import triton
 
 from tuner.backends.cuda import toolchain_of
+from tuner.backends.meta_device import bytes_in, shaped_inputs
 from tuner.bench.cards import Card
-from tuner.bench.description import Description, Resolved
+from tuner.bench.problems import Description, Resolved
 from tuner.bench.timing.health import driver_version
 from tuner.bench.workers.loading import load, users_code
-from tuner.bench.workers.meta_inputs import bytes_in, shaped_inputs
 from tuner.core.domain import RuleDomain
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError, choices
