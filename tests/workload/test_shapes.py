@@ -4,10 +4,8 @@ from hypothesis import strategies as st
 
 from tuner.core.errors import TunerError
 from tuner.core.task import text_of
-from tuner.workload.dimension import MAX_SIZE, parse_dimension
-from tuner.workload.duration import parse_duration
-from tuner.workload.plan import Request
-from tuner.workload.shapes import parse_shape
+from tuner.workload.plan import Request, parse_duration
+from tuner.workload.shapes import MAX_SIZE, parse_dimension, parse_shape
 
 NAMES = st.from_regex(r"[A-Za-z][A-Za-z0-9_]{0,3}", fullmatch=True)
 SIZES = st.integers(0, MAX_SIZE)

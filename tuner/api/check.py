@@ -35,7 +35,7 @@ def check(
     """One result for each shape, which lists the configs that failed. Nothing is timed or stored."""
     options.check_card_options(gpu, seed, timeout, jobs)
     card = choose_card(gpu)
-    plan = read_plan(target, card.gpu.arch, *options.split(options.listed_shapes(shapes)), options.listed(dtypes))
+    plan = read_plan(target, card.gpu.arch, options.listed_shapes(shapes), None, options.listed(dtypes))
     results = []
     with WorkerPool(card, timeout, seed, jobs) as pool:
         for workload in [load_workload(pool, job) for job in plan.jobs]:

@@ -60,7 +60,3 @@ def parse_devices(text: str) -> list[int] | None:
     if not re.fullmatch(r" *[0-9]{1,3} *(, *[0-9]{1,3} *)*", text):
         raise TunerError(f"--devices takes all, or card numbers such as 0,1,2,3, not {text!r:.60}")
     return list(dict.fromkeys(map(int, text.split(","))))
-
-
-def split(shapes: list[Any]) -> tuple[list[str], Path | None]:
-    return [s for s in shapes if isinstance(s, str)], next((s for s in shapes if isinstance(s, Path)), None)

@@ -108,7 +108,7 @@ def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card]) -> M
         return {arch: read_model_plan(Path(given.model), given.tp, tokens, arch, target, dtypes) for arch in archs}
     assert target is not None
     shapes = options.listed_shapes(given.shapes)
-    return {arch: read_plan(target, arch, *options.split(shapes), dtypes) for arch in archs}
+    return {arch: read_plan(target, arch, shapes, None, dtypes) for arch in archs}
 
 
 def _cluster_manager(given: SearchOptions, observer: Observer) -> "ClusterManager":

@@ -1,6 +1,7 @@
 """The errors that users are meant to read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -10,6 +11,15 @@ class TunerError(Exception):
 
 class NoValidConfig(TunerError):
     """No config obeys the template's rules for this call."""
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Starts the message of any error inside with the place that it is about."""
+    try:
+        yield
+    except TunerError as error:
+        raise TunerError(f"{where}: {error}") from None
 
 
 def choices(name: str, known: Iterable[str]) -> str:

@@ -1,20 +1,27 @@
 """Reading files as people save them, and writing them so that a crash leaves the old one whole."""
 
-import codecs
+import errno
 import fcntl
+import gzip
+import math
 import os
 import re
 import tomllib
 import uuid
+import zlib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from tuner.core.errors import TunerError, choices
 
 MAX_TOML_BYTES = 2**20
 MAX_TOML_DEPTH = 16
+LOCK_FILE = ".tuner.lock"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # the last has the five bytes that Windows-1252 leaves out
 
 # The parser takes quadratic time in the parts of a dotted key, so those are counted first.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+"""
@@ -23,17 +30,19 @@ _DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{MAX_TOML_DEPTH}}}")
 
 def decode(data: bytes) -> str:
     """UTF-8, UTF-16 or Windows-1252 as text, without a byte order mark."""
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    # The first encoding that fits is taken, never the likeliest, since a guess from a short file is often wrong.
+    fitting = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    return str(min(fitting, key=lambda match: _ENCODINGS.index(match.encoding)))
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """The text of a UTF-8, UTF-16 or Windows-1252 file, without a byte order mark and with plain newlines."""
+def read_text(path: Path, max_bytes: int, unzip: bool = False) -> str:
+    """A file's text, with plain newlines. With `unzip` the file may be gzipped, and the limit is on its contents."""
     try:
         with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
+            is_zipped = unzip and file.peek(2)[:2] == b"\x1f\x8b"
+            data = (gzip.GzipFile(fileobj=file) if is_zipped else file).read(max_bytes + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise TunerError(f"{path} is a damaged or incomplete gzip file") from None
     except OSError as error:
         raise TunerError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > max_bytes:
@@ -104,17 +113,51 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Creates the folder and holds it against other processes. The lock is no file, and ends with its process."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise TunerError(f"cannot write in {folder}: {error.strerror}") from None
-    try:
+    """Creates the folder and holds it against other processes, on other NFS clients too, until the block or they end.
+
+    NFS shares only locks on files, so there is a lock file for as long as the block runs. The folder itself is locked
+    as well, which is all that can be done where no file can be made.
+    """
+    with ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            folder.mkdir(parents=True, exist_ok=True)
+            held.callback(os.close, directory := os.open(folder, os.O_RDONLY))
         except OSError as error:
-            raise TunerError(f"cannot lock {folder}: {error.strerror}") from None
+            raise TunerError(f"cannot write in {folder}: {error.strerror}") from None
+        with suppress(OSError):  # some network file systems refuse to lock a folder
+            fcntl.flock(directory, fcntl.LOCK_EX)
+        try:
+            while not _lock_file(directory, held):
+                pass
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
+                raise TunerError(f"cannot lock {folder}: {error.strerror}") from None
         yield
-    finally:
-        os.close(descriptor)
+
+
+def _lock_file(directory: int, held: ExitStack) -> bool:
+    """Waits for the lock file. False if its last holder removed it meanwhile, so that it locks nothing."""
+
+    def remove() -> None:
+        with suppress(OSError):
+            os.unlink(LOCK_FILE, dir_fd=directory)
+
+    with ExitStack() as attempt:
+        flags = os.O_RDWR | os.O_NOFOLLOW
+        attempt.callback(os.close, file := os.open(LOCK_FILE, flags | os.O_CREAT, 0o666, dir_fd=directory))
+        with suppress(OSError):  # the other users of a shared folder must be able to open it
+            os.fchmod(file, 0o666)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            # Opening makes an NFS client ask the server, where `stat` might answer from its cache.
+            attempt.callback(os.close, current := os.open(LOCK_FILE, flags, dir_fd=directory))
+            if not os.path.sameopenfile(file, current):
+                return False
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                return False
+            remove()
+            raise
+        attempt.callback(remove)
+        held.push(attempt.pop_all())
+    return True

@@ -11,7 +11,7 @@ from typing import Any
 
 from tuner.core import settings
 from tuner.core.dtypes import dtype_name
-from tuner.core.errors import TunerError
+from tuner.core.errors import TunerError, located
 from tuner.core.files import check_format, read_text, write_atomically
 from tuner.core.gpu import Gpu
 from tuner.core.source_hash import same_source
@@ -118,12 +118,10 @@ def read_config_file(path: Path) -> ConfigFile:
     if not isinstance(data, dict):
         raise TunerError(f"{path} is not a config file: it must hold one JSON object")
     check_format(path, data.pop("format", None), FORMAT)
-    try:
+    with located(f"{path} is not a valid config file"):
         kernel, gpu = _take(data, "kernel", str), _take(data, "gpu", str)
         entries = [_entry(number, item) for number, item in enumerate(_take(data, "entries", list), 1)]
         labels = {key: _take(data, key, str | None) for key in ("source", "triton", "arch", "template")}
-    except TunerError as error:
-        raise TunerError(f"{path} is not a valid config file: {error}") from None
     return ConfigFile(kernel, gpu, entries, **labels, notes=data)
 
 
@@ -147,7 +145,7 @@ def _take(data: dict[str, Any], key: str, kind: Any) -> Any:
 
 
 def _entry(number: int, item: Any) -> Entry:
-    try:
+    with located(f"entry {number}"):
         if not isinstance(item, dict):
             raise TunerError("it is not an object")
         dtype, shape, config = _take(item, "dtype", str), _take(item, "shape", dict), _take(item, "config", dict)
@@ -159,5 +157,3 @@ def _entry(number: int, item: Any) -> Entry:
             elif not isinstance(value, int | str):
                 raise TunerError(f"dimension {name} cannot be {value!r:.60}")
         return Entry(dtype, shape, {name: check_value(name, value) for name, value in config.items()}, item)
-    except TunerError as error:
-        raise TunerError(f"entry {number}: {error}") from None

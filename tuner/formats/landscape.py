@@ -4,38 +4,44 @@ import csv
 import gzip
 import io
 import math
-import zlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
-from tuner.core.errors import TunerError, choices
-from tuner.core.files import decode, write_atomically
+from tuner.core.dtypes import dtype_name
+from tuner.core.errors import TunerError, choices, located
+from tuner.core.files import read_text, write_atomically
 from tuner.core.measurement import Measurement, Status, Trial
 from tuner.core.task import Task, Value, key_of
+from tuner.formats.table import NO_NUMBER, Row, clean, find_header, is_number, parse_number, read_rows
 
-# A row takes about 700 bytes once read, so these keep a replay under 2 GB.
+# A row of 25 cells takes about 700 bytes once read, so these keep a replay under 2 GB.
 MAX_BYTES = 128 * 2**20  # also after unzipping
 MAX_ROWS = 1_000_000
+MAX_CELLS = 40_000_000
 
 _REQUIRED = ("kernel", "gpu", "dtype", "status", "latency_us")
 _OPTIONAL = {"samples": int, "compile_s": float, "shared_bytes": int, "registers": int, "spills": int, "binary": str}
 _STATUSES = get_args(Status)
-_WORDS: dict[str, Value] = {"True": True, "False": False, "None": None}
-_MAX_TITLE_LINES = 20
-
-_Line = tuple[int, list[str]]
+_Column = tuple[str, int, dict[str, Any]]  # a name, a place in the row, and the value of each cell
 
 
 def read_landscape(path: Path) -> list[Trial]:
     """The trials of a plain or gzipped CSV file, in its order."""
-    header, lines, decimal = _table(path)
-    by_kernel: dict[str, list[_Line]] = {}
-    kernel = header.index("kernel")
-    for line in lines:
-        by_kernel.setdefault(line[1][kernel], []).append(line)
-    # Kernels that share a file have their own columns, so each is typed alone.
-    numbered = [pair for own in by_kernel.values() for pair in _trials(path, header, own, decimal)]
+    text = read_text(path, MAX_BYTES, unzip=True)
+    try:
+        header, rows, decimal = _table(text)
+        by_kernel: dict[str, list[Row]] = {}
+        kernel = header.index("kernel")
+        for row in rows:
+            by_kernel.setdefault(row.cells[kernel], []).append(row)
+        # Kernels that share a file have their own columns, so each is typed alone.
+        numbered = [pair for own in by_kernel.values() for pair in _trials(header, own, decimal)]
+    except TunerError as error:
+        raise TunerError(f"{path}{',' if str(error).startswith('line') else ''} {error}") from None
     return [trial for _, trial in sorted(numbered, key=lambda pair: pair[0])]
 
 
@@ -50,40 +56,33 @@ def write_landscape(path: Path, trials: Iterable[Trial]) -> None:
     writer.writerow(["kernel", "gpu", "dtype", *named, "status", "latency_us", *_OPTIONAL, "reason"])
     for trial in kept:
         task, found = trial.task, trial.measurement
-        cells = [*(task.shape.get(name, "") for name in dims), *(trial.config.get(name, "") for name in params)]
+        values = [_cell(task.shape[name]) if name in task.shape else "" for name in dims]
+        values += [_cell(trial.config[name]) if name in trial.config else "" for name in params]
         measured = [found.status, found.latency_us, *(getattr(found, name) for name in _OPTIONAL), found.reason]
-        writer.writerow([task.kernel, task.gpu, task.dtype, *map(str, cells), *measured])
+        labels = map(_cell, (task.kernel, task.gpu, task.dtype))
+        writer.writerow([*labels, *values, *("" if value is None else _cell(value) for value in measured)])
     data = text.getvalue().encode()
     write_atomically(path, gzip.compress(data, mtime=0) if path.suffix.lower() == ".gz" else data)
 
 
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            zipped = file.peek(2)[:2] == b"\x1f\x8b"
-            data = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise TunerError(f"{path} is a damaged or incomplete gzip file") from None
-    except OSError as error:
-        raise TunerError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise TunerError(f"{path} holds more than the limit of {MAX_BYTES // 2**20} MiB")
-    text = decode(data)
-    if "\0" in text:
-        raise TunerError(f"{path} is not a text file; save it as CSV in UTF-8")
-    return text
+def _cell(value: Value) -> str:
+    return f"'{value}" if isinstance(value, str) and _needs_quote(value) else str(value)
 
 
-def _lines(path: Path, text: str, delimiter: str) -> Iterator[_Line]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    same: dict[str, str] = {}  # equal cells share one string, which halves the memory
-    try:
-        for cells in reader:
-            cells = [same.setdefault(cell, cell) for cell in map(str.strip, cells)]
-            if any(cells) and not cells[0].startswith("#"):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise TunerError(f"{path}, line {reader.line_num}: {error}") from None
+def _needs_quote(text: str) -> bool:
+    """Whether text must follow an apostrophe, or a spreadsheet would run it or `read_landscape` would change it."""
+    text = text.lstrip("'")
+    is_literal = text.lower() in ("", "true", "false") or text == "None" or is_number(clean(text))
+    return is_literal or text != text.strip() or text.startswith((*"=+-@#", "```", ":---"))
+
+
+def _text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _needs_quote(cell) else cell
+
+
+@lru_cache(maxsize=4096)  # equal cells then share one string, which halves the memory
+def _trimmed(cell: str) -> str:
+    return cell.strip() if _text(cell) == cell else cell
 
 
 def _column_name(cell: str) -> str:
@@ -92,79 +91,99 @@ def _column_name(cell: str) -> str:
     return kind.lower().replace(" ", "_") + dot + name
 
 
-def _table(path: Path) -> tuple[list[str], list[_Line], str]:
+def _header_score(row: Row, below: Row) -> tuple[int, ...] | None:
+    count = len({*_REQUIRED} & set(map(_column_name, row.cells)))
+    return (count,) if count else None
+
+
+def _table(text: str) -> tuple[list[str], list[Row], str]:
     """The header, the rows below it, and the mark that may stand for a decimal point."""
-    text = _text(path)
-    delimiter = max(",;\t|", key=text[:10_000].count)
-    lines = _lines(path, text, delimiter)
-    top = (line for _, line in zip(range(_MAX_TITLE_LINES), lines, strict=False))
-    start, cells = next((line for line in top if set(_REQUIRED) & set(map(_column_name, line[1]))), (1, []))
-    header = list(map(_column_name, cells))
-    if missing := [name for name in _REQUIRED if name not in header]:
-        raise TunerError(f"{path}, line {start}: a landscape's header needs the columns {', '.join(missing)}")
-    if not any(name.startswith("param.") for name in header):
-        raise TunerError(f"{path}, line {start}: a landscape needs a column for each parameter, such as param.BLOCK")
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise TunerError(f"{path}, line {start}: the column {twice[0]} appears twice")
-    rows: list[_Line] = []
-    status = header.index("status")
-    for number, row in lines:
-        if any(row[len(header) :]) or len(row) <= status:
-            raise TunerError(f"{path}, line {number}: {len(row)} cells, where the header has {len(header)}")
-        if len(rows) == MAX_ROWS:
-            raise TunerError(f"{path} has more than the limit of {MAX_ROWS:,} rows")
-        if row[status].lower() != "status":  # files that were joined repeat their header
-            rows.append((number, row + [""] * (len(header) - len(row))))
+    delimiter, top = find_header(text, _header_score) or (",", Row(1, []))
+    lines = read_rows(text, delimiter, _trimmed)
+    header = list(map(_column_name, next((row.cells for row in lines if row.line == top.line), [])))
+    with located(f"line {top.line}"):
+        if missing := [name for name in _REQUIRED if name not in header]:
+            raise TunerError(f"a landscape's header needs the columns {', '.join(missing)}")
+        if not any(name.startswith("param.") for name in header):
+            raise TunerError("a landscape needs a column for each parameter, such as param.BLOCK")
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise TunerError(f"the column {twice[0]} appears twice")
+    rows: list[Row] = []
+    status, most = header.index("status"), min(MAX_ROWS, MAX_CELLS // len(header))
+    for line, cells in lines:
+        if any(cells[len(header) :]) or len(cells) <= status:
+            raise TunerError(f"line {line}: {len(cells)} cells, where the header has {len(header)}")
+        if len(rows) == most:
+            raise TunerError(f"has more than the limit of {most:,} rows")
+        if cells[status].lower() != "status":  # files that were joined repeat their header
+            rows.append(Row(line, cells[: len(header)] + [""] * (len(header) - len(cells))))
     if not rows:
-        raise TunerError(f"{path} has no rows below its header")
+        raise TunerError("has no rows below its header")
     return header, rows, "." if delimiter == "," else ","
 
 
-def _literal(cell: str) -> Value:
-    """The value that is written exactly so. Raises ValueError for other text."""
-    if cell in _WORDS or not cell:
-        return _WORDS.get(cell)
-    if cell.lstrip("+-").isdecimal():
-        return int(cell)
-    if math.isfinite(float(cell)) and str(float(cell)) == cell:
-        return float(cell)
-    raise ValueError(cell)
+def _literal(name: str, cell: str, decimal: str) -> Value:
+    """The flag or number that a cell spells, None if it is empty, or else the cell."""
+    text = clean(cell)
+    if text in ("", "None") or text.lower() in ("true", "false"):
+        return {"true": True, "false": False}.get(text.lower())
+    if text.startswith("#") and NO_NUMBER.fullmatch(text):
+        raise TunerError(f"{name} is {text}, where a value should be")
+    if not is_number(text):
+        return cell
+    with suppress(ValueError):  # as Python writes it, so that 1.125 is not in doubt
+        if str(value := float(text)) == text:
+            return value
+    number = parse_number(name, text)
+    if number is None or not math.isfinite(number) or (decimal == "." and re.fullmatch(r"\d+,\d\d?", text)):
+        return cell
+    return int(number) if number == int(number) else float(number)
 
 
-def _named_columns(header: Sequence[str], lines: Sequence[_Line], prefix: str) -> list[tuple[str, int, dict[str, Any]]]:
-    """For each column in use: its name, its place, and what its cells mean."""
-    columns = []
+def _columns(header: Sequence[str], rows: Sequence[Row], prefix: str, decimal: str) -> Iterator[_Column]:
+    """The columns in use. One word makes a whole column text, and one of whole numbers holds integers."""
     for place, name in enumerate(header):
-        if name.startswith(prefix) and any(cells := {row[place] for _, row in lines}):
-            try:
-                meaning = {cell: _literal(cell) for cell in cells}
-            except ValueError:
-                meaning = {cell: cell for cell in cells}
-            columns.append((name.removeprefix(prefix), place, meaning))
-    return columns
+        first_lines = {cells[place]: line for line, cells in reversed(rows)} if name.startswith(prefix) else {}
+        values = {}
+        for cell, line in first_lines.items():
+            with located(f"line {line}"):
+                values[cell] = _literal(name, cell, decimal)
+        if any(isinstance(value, str) and _text(cell) == cell for cell, value in values.items()):
+            values = {cell: cell for cell in values}
+        elif all(value.is_integer() for value in values.values() if isinstance(value, float)):
+            values = {cell: int(value) if isinstance(value, float) else value for cell, value in values.items()}
+        if any(values):
+            yield (
+                name.removeprefix(prefix),
+                place,
+                {c: _text(v) if isinstance(v, str) else v for c, v in values.items()},
+            )
 
 
-def _trials(path: Path, header: list[str], lines: Sequence[_Line], decimal: str) -> Iterator[tuple[int, Trial]]:
-    dims, params = _named_columns(header, lines, "dim."), _named_columns(header, lines, "param.")
+def _trials(header: list[str], rows: Sequence[Row], decimal: str) -> Iterator[tuple[int, Trial]]:
+    dims, params = (list(_columns(header, rows, prefix, decimal)) for prefix in ("dim.", "param."))
     task_places = [*map(header.index, ("kernel", "gpu", "dtype")), *(place for _, place, _ in dims)]
     places = {name: header.index(name) for name in ("status", "latency_us", "reason", *_OPTIONAL) if name in header}
     tasks: dict[tuple[str, ...], Task] = {}
     first_line: dict[tuple[Task, tuple[Value, ...]], int] = {}
-    for number, row in lines:
+    for line, cells in rows:
         try:
-            label = tuple(row[place] for place in task_places)
+            label = tuple(cells[place] for place in task_places)
             if label not in tasks:
-                if not all(label[:3]):
+                kernel, gpu, dtype = map(_text, label[:3])
+                if not (kernel and gpu and dtype):
                     raise ValueError("kernel, gpu and dtype must not be empty")
-                shape = {name: meaning[row[place]] for name, place, meaning in dims if row[place]}
-                tasks[label] = Task(label[0], label[1], label[2], shape)
-            config = {name: meaning[row[place]] for name, place, meaning in params}
-            if (first := first_line.setdefault((tasks[label], tuple(config.values())), number)) != number:
+                with suppress(TunerError):  # another tuner may know other dtypes
+                    dtype = dtype_name(dtype)
+                shape = {name: values[cells[place]] for name, place, values in dims if cells[place]}
+                tasks[label] = Task(kernel, gpu, dtype, shape)
+            config = {name: values[cells[place]] for name, place, values in params}
+            if (first := first_line.setdefault((tasks[label], tuple(config.values())), line)) != line:
                 raise ValueError(f"the same GPU, dtype, shape and config as line {first}; keep one of the two")
-            measurement = _measurement({name: row[place] for name, place in places.items()}, decimal)
+            measurement = _measurement({name: _text(cells[place]) for name, place in places.items()}, decimal)
         except ValueError as error:
-            raise TunerError(f"{path}, line {number}: {error}") from None
-        yield number, Trial(tasks[label], config, measurement)
+            raise TunerError(f"line {line}: {error}") from None
+        yield line, Trial(tasks[label], config, measurement)
 
 
 def _number(name: str, cell: str, decimal: str) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuner.core.errors import TunerError
+from tuner.core.errors import TunerError, located
 from tuner.core.files import check_keys, read_toml
 from tuner.core.space import Space
 
@@ -15,15 +15,13 @@ _KEYS = ("values", "rules", "features")
 
 def read_space(path: Path) -> Space:
     data = read_toml(path, FORMAT)
-    try:
+    with located(path):
         check_keys(data, (*_KEYS, "arch"), "the space")
         overrides = {}
         for arch, table in arch_tables(data).items():
             check_keys(table, _KEYS, f"[arch.{arch}]")
             overrides[arch] = _parse(table)
         return replace(_parse(data), overrides=overrides)
-    except TunerError as error:
-        raise TunerError(f"{path}: {error}") from None
 
 
 def arch_tables(data: dict[str, Any]) -> dict[str, Any]:

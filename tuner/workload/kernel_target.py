@@ -27,7 +27,7 @@ def resolve_kernel(target: str, folder: Path) -> str:
     if target in builtin_kernels():
         return builtin_kernels()[target]
     place, _, name = target.rpartition(":")
-    if place.endswith(".py"):
+    if place.endswith((".py", ".pickle")):  # `tuner.tune` pickles a template that has no file
         file = user_path(place, folder)
         if not file.is_file():
             raise TunerError(f"there is no file {file}")

@@ -1,30 +1,65 @@
-"""Requests from named values, wherever those were written."""
+"""Shapes from names and values, wherever those were written: a flag, a file or a Python call."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from itertools import product
+from typing import Any
+
+import numpy as np
 
 from tuner.core.dtypes import dtype_name
-from tuner.core.errors import TunerError
+from tuner.core.errors import TunerError, located
 from tuner.core.task import Shape, key_of
-from tuner.workload.dimension import MAX_CHARACTERS, clean, parse_dimension
+from tuner.formats.table import NO_NUMBER, clean, is_number, parse_number
 from tuner.workload.plan import Request
 
+MAX_SIZE = 2**63 - 1
+MAX_CHARACTERS = 200
 MAX_DIMENSIONS = 32
 MAX_SHAPES = 10_000
 
-Pairs = Sequence[tuple[str, object]]
+_ABBREVIATED = re.compile(r"[0-9.]+ ?[kmg]i?", re.IGNORECASE)
 
 
-@contextmanager
-def located(where: object) -> Iterator[None]:
-    """Starts the message of any error inside with the place that it is about."""
-    try:
-        yield
-    except TunerError as error:
-        raise TunerError(f"{where}: {error}") from None
+def parse_dimension(name: str, value: object) -> bool | int | str:
+    """A size, flag or word, from text or from a JSON, TOML or Python value."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return _size(name, Decimal(value), value)
+    if not isinstance(value, str):
+        raise TunerError(f"{name} is {value!r:.60}; a shape holds whole numbers, true, false and words")
+    if len(value) > MAX_CHARACTERS:
+        raise TunerError(f"{name} is longer than {MAX_CHARACTERS} characters")
+    text = clean(value)
+    if not text:
+        raise TunerError(f"{name} has no value")
+    if NO_NUMBER.fullmatch(text):
+        raise TunerError(f"{name} is {text}, where a value should be")
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if _ABBREVIATED.fullmatch(text):
+        raise TunerError(f"{name} is {text}, which may count in 1000s or in 1024s; write the number out")
+    if is_number(text):
+        if (number := parse_number(name, text)) is None:
+            raise TunerError(f"{name} is {text}, which is not one number")
+        return _size(name, number, text)
+    if not text.isprintable():
+        raise TunerError(f"{name} is {value!r}, which holds a character that cannot be printed")
+    return value.strip()
+
+
+def _size(name: str, number: Decimal, written: object) -> int:
+    if number.copy_abs() > MAX_SIZE:
+        raise TunerError(f"{name} is larger than the limit of 2^63 - 1")
+    if number < 0:
+        raise TunerError(f"{name} is {written}; a size cannot be negative")
+    if number != int(number):
+        raise TunerError(f"{name} is {written}; a size is a whole number")
+    return int(number)
 
 
 def parse_shape(text: str) -> Request:
@@ -40,6 +75,14 @@ def parse_shape(text: str) -> Request:
         return expand(pairs)[0]
 
 
+def parse_mapping(shape: object) -> list[Request]:
+    """A shape as a dict, whose values may be lists: `{"M": [1, 16], "N": 4096}`."""
+    if not isinstance(shape, Mapping):
+        raise TunerError(f'a shape must be a dict such as {{"M": 16}}, text or a path, not {shape!r:.60}')
+    with located(f"the shape {shape!r:.80}"):
+        return expand(list(shape.items()))
+
+
 def parse_dtypes(names: Iterable[object]) -> list[str]:
     """Torch names without repeats. One text may list several, with commas."""
     return list(dict.fromkeys(dtype_name(part) for name in names for part in str(name).split(",")))
@@ -49,6 +92,9 @@ def dimension_names(written: Sequence[str]) -> list[str]:
     """The names, checked. Their case is kept, since only the template knows it; `dtype` may have any."""
     if len(written) > MAX_DIMENSIONS:
         raise TunerError(f"a shape may have {MAX_DIMENSIONS} dimensions, not {len(written)}")
+    for name in written:
+        if not isinstance(name, str):
+            raise TunerError(f"{name!r:.40} cannot name a dimension")
     names = ["dtype" if clean(name).lower() == "dtype" else clean(name) for name in written]
     for name in names:
         if not name.isprintable() or not 0 < len(name) <= MAX_CHARACTERS:
@@ -60,12 +106,12 @@ def dimension_names(written: Sequence[str]) -> list[str]:
     return names
 
 
-def expand(pairs: Pairs) -> list[Request]:
+def expand(pairs: Sequence[tuple[str, Any]]) -> list[Request]:
     """One request for each combination of the values that are lists."""
     if not pairs:
         raise TunerError("the shape is empty")
     names = dimension_names([name for name, _ in pairs])
-    listed = [value if isinstance(value, list) else [value] for _, value in pairs]
+    listed = [value if isinstance(value, list | tuple | range) else [value] for _, value in pairs]
     if (count := math.prod(map(len, listed))) > MAX_SHAPES:
         raise TunerError(f"the lists make {count:,} shapes; the limit is {MAX_SHAPES:,}")
     columns: list[list[bool | int | str]] = []

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tuner.core.errors import TunerError
+from tuner.core.errors import TunerError, located
 from tuner.core.files import check_keys, read_toml
 from tuner.formats.space import arch_tables
-from tuner.workload.dimension import parse_dimension
-from tuner.workload.duration import parse_duration
 from tuner.workload.kernel_target import resolve_kernel, user_path
-from tuner.workload.plan import Job, Plan, Request
+from tuner.workload.plan import Job, Plan, Request, parse_duration
 from tuner.workload.shape_file import read_shape_file
-from tuner.workload.shapes import distinct, expand, located, parse_dtypes
+from tuner.workload.shapes import distinct, expand, parse_dimension, parse_dtypes
 
 FORMAT = 1
 MAX_KERNELS = 100

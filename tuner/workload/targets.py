@@ -4,28 +4,41 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tuner.core.dtypes import dtype_name
+from tuner.core.errors import TunerError, located
 from tuner.core.task import key_of
 from tuner.formats.capture import split_target
+from tuner.formats.config_file import ConfigFile, read_config_file
 from tuner.workload.capture_target import capture_jobs
 from tuner.workload.kernel_target import builtin_kernels, resolve_kernel, user_path
 from tuner.workload.plan import Job, Plan, Request
-from tuner.workload.retune import retune_job
 from tuner.workload.shape_file import read_shape_file
-from tuner.workload.shapes import distinct, parse_dtypes, parse_shape
+from tuner.workload.shapes import distinct, parse_dtypes, parse_mapping, parse_shape
 from tuner.workload.study import read_study
 
-__all__ = ["builtin_kernels", "read_plan"]
+__all__ = ["builtin_kernels", "read_plan", "retune_job"]
 
 
-def read_plan(target: str, arch: str, shapes: Sequence[str], shapes_file: Path | None, dtypes: Sequence[str]) -> Plan:
-    """What to tune. Shapes and dtypes that are given replace those of a study or a config file."""
+def read_plan(
+    target: str, arch: str, shapes: Sequence[object], shapes_file: Path | None, dtypes: Sequence[object]
+) -> Plan:
+    """What to tune. Shapes and dtypes that are given replace those of a study or a config file.
+
+    A shape is text such as `M=16,N=4`, a dict, or the `Path` of a shape file.
+    """
     captured = split_target(target)
     plan = Plan([]) if captured else _read_target(target, arch)
-    requests = distinct([*map(parse_shape, shapes), *(read_shape_file(shapes_file) if shapes_file else [])])
+    requests = distinct(each for shape in [*shapes, *filter(None, [shapes_file])] for each in _requests(shape))
     if captured:
         return Plan(capture_jobs(user_path(captured[0], Path()), captured[1], arch, requests, parse_dtypes(dtypes)))
     jobs = [_override(job, requests, parse_dtypes(dtypes)) for job in plan.jobs]
     return replace(plan, jobs=[job for i, job in enumerate(jobs) if job not in jobs[:i]])
+
+
+def _requests(shape: object) -> list[Request]:
+    if isinstance(shape, str):
+        return [parse_shape(shape)]
+    return read_shape_file(shape) if isinstance(shape, Path) else parse_mapping(shape)
 
 
 def _read_target(target: str, arch: str) -> Plan:
@@ -51,3 +64,34 @@ def _override(job: Job, requests: list[Request], dtypes: list[str]) -> Job:
         for dtype in ([request.dtype] if request.dtype else dtypes)
     ]
     return Job(job.target, distinct(spelled_out))
+
+
+def retune_job(path: Path) -> Job:
+    """An exported config file as a job: its shapes again, old winners first."""
+    file = read_config_file(path)
+    with located(path):
+        if not file.entries:
+            raise TunerError("it has no entries, so there is no shape to tune")
+        requests = distinct(Request(entry.shape, dtype_name(entry.dtype), entry.config) for entry in file.entries)
+        return Job(_find_template(file, path.resolve()), requests)
+
+
+def _find_template(file: ConfigFile, path: Path) -> str:
+    builtin = builtin_kernels().get(file.kernel)
+    if file.template is None:
+        if builtin is None:
+            raise TunerError(f'it does not say where {file.kernel} is; add "template": "module:{file.kernel}"')
+        return builtin
+    module, _, name = file.template.rpartition(":")
+    if not name or not all(part and "/" not in part for part in module.split(".")):
+        raise TunerError(f"its template must be module:name, not {file.template!r:.60}")
+    if builtin and builtin.partition(":")[0] == module:
+        return builtin
+    parts = module.split(".")
+    home = path.parent.parent.parent  # of configs/<kernel>/<gpu>.json
+    places = [home / f"{parts[-1]}.py", *([home / "__init__.py"] if home.name == parts[-1] else [])]
+    places += [Path.cwd() / f"{'/'.join(parts)}.py", Path.cwd().joinpath(*parts, "__init__.py")]
+    for place in places:
+        if place.is_file():
+            return f"{place.resolve()}:{name}"
+    return file.template
