@@ -15,13 +15,14 @@ from tuner.bench.interface import Problem
 from tuner.bench.replay import ReplayBench
 from tuner.formats.landscape import read_landscape
 from tuner.search.loop import Budget, Listener, Search
-from tuner.search.sampler.registry import SAMPLERS, make_strategy
+from tuner.search.sampler.registry import SAMPLERS
+from tuner.search.studies import Studies
 
 
 def replayed(bench: ReplayBench, problems: Sequence[Problem], sampler: str, trials: int, seeds: int) -> str:
     started, shares = time.process_time(), []
     for seed in range(seeds):
-        for result in Search(bench, problems, make_strategy(sampler, problems, seed), Budget(trials), Listener()).run():
+        for result in Search(bench, problems, Studies(problems, sampler, seed), Budget(trials), Listener()).run():
             if optimum := bench.optimum(result.task):
                 shares.append(optimum / result.latency_us if result.latency_us else 0.0)
     seconds = (time.process_time() - started) / seeds
@@ -29,7 +30,7 @@ def replayed(bench: ReplayBench, problems: Sequence[Problem], sampler: str, tria
 
 
 def simulated(bench: ReplayBench, problems: Sequence[Problem], sampler: str, seeds: int) -> str:
-    runs = [simulate(bench, problems, make_strategy(sampler, problems, seed), seed) for seed in range(seeds)]
+    runs = [simulate(bench, problems, Studies(problems, sampler, seed), seed) for seed in range(seeds)]
     shares = [share for run in runs for share in run.shares]
     return (
         f"simulated until settled: mean {fmean(shares):.3f}, worst {min(shares):.3f}, "
@@ -45,7 +46,7 @@ def main() -> None:
     parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=["surrogate"])
     parser.add_argument("--trials", nargs="+", type=int, default=[25, 50], help="per task")
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--simulate", action="store_true", help="a card and 13 compile workers, in virtual time")
+    parser.add_argument("--simulate", action="store_true", help="a card and 14 compile workers, in virtual time")
     args = parser.parse_args()
     for file in args.files:
         bench = ReplayBench(read_landscape(file))

@@ -10,12 +10,12 @@ from tuner.bench.replay import ReplayBench
 from tuner.core.measurement import Trial
 from tuner.formats.landscape import read_landscape
 from tuner.search.loop import Budget, Listener, Search
-from tuner.search.sampler.registry import make_strategy
+from tuner.search.studies import Studies
 
 
 def cpu_seconds(rows: list[Trial], trials: int) -> float:
     bench, started = ReplayBench(rows), time.process_time()
-    Search(bench, bench.problems, make_strategy("surrogate", bench.problems, 0), Budget(trials), Listener()).run()
+    Search(bench, bench.problems, Studies(bench.problems, "surrogate", 0), Budget(trials), Listener()).run()
     return time.process_time() - started
 
 

@@ -12,7 +12,7 @@ from tuner.bench.interface import Capacity, Problem
 from tuner.bench.replay import ReplayBench
 from tuner.core.measurement import Trial
 from tuner.core.task import Key, Task, key_of
-from tuner.search.strategy import Strategy
+from tuner.search.studies import Studies
 
 # As measured on an H100 whose 16 cores were all busy.
 WORKERS, QUEUE, TRIAL_S = 14, 48, 0.007
@@ -26,13 +26,13 @@ TICK_S = 0.02
 @dataclass(frozen=True)
 class Outcome:
     shares: list[float]  # of the optimum, for each task
-    seconds: float  # virtual; the strategy's own CPU time is real
+    seconds: float  # virtual; the sampler's own CPU time is real
     trials: int
     compiles: int
     longest_ask_s: float
 
 
-def simulate(bench: ReplayBench, problems: Sequence[Problem], strategy: Strategy, seed: int) -> Outcome:
+def simulate(bench: ReplayBench, problems: Sequence[Problem], studies: Studies, seed: int) -> Outcome:
     """Searches until every task has settled. The finals then pick the truly best of the apparently best."""
     rng = np.random.default_rng(seed)
     compiled_at: dict[Key, float] = {}
@@ -44,7 +44,7 @@ def simulate(bench: ReplayBench, problems: Sequence[Problem], strategy: Strategy
     while quota:
         clock = time.process_time()
         compiling = sum(ready > now for ready in compiled_at.values())
-        batch = strategy.ask(quota, Capacity(QUEUE - len(waiting), max(0, WORKERS - compiling)))
+        batch = studies.ask(quota, Capacity(QUEUE - len(waiting), max(0, WORKERS - compiling)))
         longest = max(longest, spent := time.process_time() - clock)
         now += spent
         if not batch and not waiting:
@@ -61,8 +61,8 @@ def simulate(bench: ReplayBench, problems: Sequence[Problem], strategy: Strategy
                 seen = latency * float(np.exp(rng.normal(0, NOISE)))
                 timings[trial.task].append((seen, latency))
                 trial = replace(trial, measurement=replace(trial.measurement, latency_us=seen))
-            strategy.tell(trial)
-        for task in [task for task in quota if timings[task] and strategy.settled(task)]:
+            studies.tell(trial)
+        for task in [task for task in quota if timings[task] and studies.scheduler.settled(task)]:
             del quota[task]
             gpu_free = max(gpu_free, now) + CLOSING_S
     winners = {

@@ -15,7 +15,7 @@ from tuner.cluster.manager import ClusterManager
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Task
 from tuner.search.loop import Budget, Listener, Search
-from tuner.search.sampler.exhaustive import Exhaustive
+from tuner.search.studies import Studies
 from tuner.workload.plan import Job
 
 from ..cluster.rig import ROOT, fenced, launcher, wait_until
@@ -102,5 +102,5 @@ def test_a_doubtful_trial_is_not_trusted(bench):
 
 def test_a_search_finds_the_winner(subject):
     bench, problems = subject
-    (result,) = Search(bench, problems, Exhaustive(problems, 0), Budget(exhaustive=True), Listener()).run()
+    (result,) = Search(bench, problems, Studies(problems, "exhaustive"), Budget(exhaustive=True), Listener()).run()
     assert (result.task, result.config, result.trials, len(result.rejected)) == (TASK, FAST, 4, 2)

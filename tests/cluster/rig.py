@@ -58,7 +58,7 @@ def wait_until(condition):
 def run_search(fleet, each_trial=lambda count: None, stored=(), log=None):
     """Every config of the hill. Returns the results, each trial as it was recorded, and the group."""
     from tuner.search.loop import Budget, Listener, Search
-    from tuner.search.sampler.exhaustive import Exhaustive
+    from tuner.search.studies import Studies
     from tuner.workload.plan import Job
 
     log = [] if log is None else log
@@ -71,8 +71,8 @@ def run_search(fleet, each_trial=lambda count: None, stored=(), log=None):
     (group,) = fleet.groups(dict.fromkeys(fleet.kinds(), 10.0), 0, [])
     workload = group.load(Job("replay:hill"))
     bench, problems = group.bench(workload.description), workload.problems
-    search = Search(bench, problems, Exhaustive(problems, 0), Budget(exhaustive=True), Log())
-    search.recall(stored, [])
+    search = Search(bench, problems, Studies(problems, "exhaustive"), Budget(exhaustive=True), Log())
+    search.recall(stored)
     return search.run(), log, group
 
 

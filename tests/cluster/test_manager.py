@@ -1,13 +1,13 @@
 """Many simulated nodes in this process: where work goes, and what becomes of it when cards differ or fail."""
 
-import json
 from collections import Counter, defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from tuner.api.tune import Tuning
+from tuner.api.observer import Observer
+from tuner.api.scheduling import run_jobs
 from tuner.bench.workers.client import WorkerDied
 from tuner.cluster import manager as fleet_module
 from tuner.cluster.hosts import ThisMachine
@@ -187,7 +187,7 @@ def test_which_kinds_are_meant(machines):
         kinds("b200")
 
 
-def test_each_kind_gets_its_own_results_and_resumes(machines, tmp_path, capsys, monkeypatch):
+def test_each_kind_gets_its_own_results_and_resumes(machines, tmp_path, monkeypatch):
     runs = []
     recorder = SimpleNamespace(record=lambda origin, result, search: runs.append(result), close=lambda: None)
     monkeypatch.setattr("tuner.api.recording.Recorder", lambda store: recorder)
@@ -197,8 +197,9 @@ def test_each_kind_gets_its_own_results_and_resumes(machines, tmp_path, capsys, 
     def tune(trials):
         with ClusterManager(machines, "all", print) as fleet:
             jobs = dict.fromkeys(fleet.groups(dict.fromkeys(fleet.kinds(), 10.0), 0, []), [Job("replay:hill")])  # noqa: RUF024
-            assert Tuning("random", 0, 0.0).run(jobs, Budget(trials), as_json=True)
-        return [(r["gpu"], r["trials"], r["reused"]) for r in json.loads(capsys.readouterr().out)["results"]]
+            results = run_jobs(jobs, Budget(trials), "random", 0, Observer()).results
+        assert all(result.status == "ok" for result in results)
+        return [(result.task.gpu, result.trials, result.reused) for result in results]
 
     assert tune(5) == [(H100, 5, 0)] * 4 + [(A100, 5, 0)] * 4
     assert {call[:2] for call in machines.calls if call[2] == "trial" and call[3].gpu == A100} == {("a", 0)}

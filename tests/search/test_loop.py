@@ -2,6 +2,9 @@
 
 import time
 from dataclasses import replace
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +16,8 @@ from tuner.core.stats import interval
 from tuner.core.task import Task
 from tuner.search.culprits import shared_values
 from tuner.search.loop import Budget, Listener, Search
-from tuner.search.sampler.exhaustive import Exhaustive
-from tuner.search.sampler.registry import make_strategy
+from tuner.search.sampler.exhaustive import ExhaustiveSampler, ExhaustiveScheduler
+from tuner.search.studies import Studies
 
 TASK, OTHER = (Task("k", "card", "float16", {"N": n}) for n in (1, 2))
 
@@ -48,8 +51,8 @@ class Rigged(ReplayBench):
 
 def search(bench, budget=None, default=0, stored=()):
     problems = [replace(problem, default={"B": default}) for problem in bench.problems]
-    made = Search(bench, problems, make_strategy("random", problems, 0), budget or Budget(exhaustive=True), Listener())
-    made.recall(stored, [])
+    made = Search(bench, problems, Studies(problems, "random"), budget or Budget(exhaustive=True), Listener())
+    made.recall(stored)
     return made.run()
 
 
@@ -125,28 +128,33 @@ def test_with_no_budget_a_kernel_that_is_always_wrong_is_given_up():
 def test_the_favourites_checks_are_anticipated_once_a_task_is_settling():
     bench, anticipated = Rigged(table([30, 12, 11, 50, 10])), []
     bench.anticipate = lambda task, config: anticipated.append(config["B"])
-    strategy = make_strategy("random", bench.problems, 0)
-    made = Search(bench, bench.problems, strategy, Budget(), Listener())
-    strategy.settling = lambda task: len(made.trials()) == 5
+    studies = Studies(bench.problems, "random")
+    made = Search(bench, bench.problems, studies, Budget(), Listener())
+    studies.scheduler.settling = lambda task: len(made.trials()) == 5
     made.run()
     assert anticipated == [4, 2]
 
 
-class Hasty(Exhaustive):
+class Hasty(ExhaustiveScheduler):
     """Closes TASK after its default."""
 
     def settled(self, task):
         return task == TASK
 
-    def ask(self, quota, room):
-        return super().ask({task: left for task, left in quota.items() if task == OTHER}, room)
+    def schedule(self, quota, capacity):
+        return super().schedule({task: left for task, left in quota.items() if task == OTHER}, capacity)
+
+
+class HastySampler(ExhaustiveSampler):
+    def _make_scheduler(self, problems):
+        return Hasty(problems, self._rng)
 
 
 def hasty_search(kind):
     bench, heard = kind(table([30, 20, 10]) + table([30, 20, 10], OTHER)), []
     problems, listener = [replace(problem, default={"B": 0}) for problem in bench.problems], Listener()
     listener.result = lambda result: heard.append((result.task, result.config["B"]))
-    return Search(bench, problems, Hasty(problems, 0), Budget(), listener).run(), heard
+    return Search(bench, problems, Studies(problems, HastySampler(0)), Budget(), listener).run(), heard
 
 
 def test_a_task_that_closed_early_meets_the_later_winners():
@@ -163,6 +171,46 @@ def test_a_winner_stands_if_its_task_can_no_longer_be_measured():
             return future
 
     assert [result.config for result in hasty_search(Full)[0]] == [{"B": 0}, {"B": 2}]
+
+
+def test_a_rejected_config_leaves_the_curve():
+    (result,) = search(Rigged(table([100, 10, 10.1, 50, 60]), refused=(1, 2)))
+    latencies = [us for _, us in result.curve]
+    assert (latencies[0], latencies[-1]) == (100, 50) and latencies == sorted(latencies, reverse=True)
+    assert search(Rigged(table([100, 10]), refused=(0, 1)))[0].curve == []
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Each reading is a second later."""
+    monkeypatch.setattr("tuner.search.loop.time", SimpleNamespace(monotonic=count().__next__))
+
+
+@pytest.mark.parametrize("method", ["trial", "race", "check"])
+@pytest.mark.parametrize("mistake", [False, True])
+def test_under_a_deadline_a_checked_winner_outlives_a_late_unmeasurable_call(clock, method, mistake):
+    bench, checked, raised, heard = Rigged(table(range(900, 10, -1))), [], [], []
+    measured = Rigged(table(range(900, 10, -1)))
+
+    def call(name, task, config, *rest):
+        future = getattr(measured, name)(task, config, *rest)
+        if checked and name == method:
+            raised.append(name)
+            future._exception = Unmeasurable("out of memory", mistake)
+        elif name == "check":
+            checked.append(config)
+        elif checked and name == "trial":  # faster, so that there are new finalists
+            future._result = Measurement("ok", latency_us=1.0)
+        return future
+
+    for name in "trial", "race", "check":
+        setattr(bench, name, partial(call, name))
+    listener = Listener()
+    listener.result = heard.append
+    studies = Studies(bench.problems, "random", 1)
+    (result,) = Search(bench, bench.problems, studies, Budget(deadline=200), listener).run()
+    assert raised and (result.status, result.config) == ("ok", checked[0]) and heard == [result]
+    assert all(trial.state.is_finished() for trial in studies.by_task[TASK].trials)
 
 
 def test_a_deadline_that_has_passed_still_gives_a_winner():

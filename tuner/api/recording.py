@@ -9,18 +9,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Self
 
 from tuner.api.observer import Observer
-from tuner.bench.description import Description
 from tuner.bench.device_group import DeviceGroup
-from tuner.bench.problems import Workload
+from tuner.bench.problems import Description, Workload
 from tuner.capture.pin.files import save_pin
 from tuner.core import settings
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Trial
 from tuner.core.result import Origin, Result
 from tuner.core.task import Task
-from tuner.search.journal import Journal, comparable
+from tuner.search.journal import Journal
 from tuner.search.loop import Budget, Listener, Search
-from tuner.search.sampler.registry import check_sampler, make_strategy
+from tuner.search.sampler.registry import check_sampler
 from tuner.search.task_state import TaskState
 from tuner.tracking.recorder import Recorder
 
@@ -33,8 +32,8 @@ class Recording:
     """The searches of one command or call. Those that run side by side share it, each from its own thread."""
 
     def __init__(self, sampler: "str | BaseSampler", seed: int, observer: Observer) -> None:
-        check_sampler(str(sampler))
-        self._sampler, self._seed, self._observer = str(sampler), seed, observer
+        check_sampler(sampler)
+        self._sampler, self._seed, self._observer = sampler, seed, observer
         self._id = uuid.uuid4().hex[:12]
         self._recorder = Recorder(settings.store_dir())
         self._lock = threading.Lock()
@@ -45,7 +44,8 @@ class Recording:
 
     def __enter__(self) -> Self:
         try:
-            import_module("tuner.search.sampler.slow_compile")  # now, while the workers are still importing torch
+            for name in "studies", "sampler.optuna_sampler":  # now, while the workers are still importing torch
+                import_module(f"tuner.search.{name}")
             self._journal = Journal(settings.store_dir())
         except BaseException:
             self.__exit__()
@@ -60,23 +60,20 @@ class Recording:
         self, group: DeviceGroup, workload: Workload, budget: Budget
     ) -> tuple[list[Result], dict[Task, "Study"]]:
         """The results of the workload's problems, and a study for each of its tasks, refused ones included."""
-        if not workload.problems:
-            return [], {}
-        description = workload.description
-        strategy = make_strategy(self._sampler, workload.problems, self._seed)
-        listener = _Listener(self, description, group.gpu)
-        search = Search(group.bench(description), workload.problems, strategy, budget, listener)
-        search.recall(*self._stored(description.origin))
+        from tuner.search.studies import Studies, create_study
+
+        description, problems = workload.description, workload.problems
+        refused = {task: create_study(task) for task in workload.refused}
+        if not problems:
+            return [], refused
+        with self._lock:
+            stored = self._journal.recall(description.origin, {problem.task for problem in problems})
+        studies = Studies(problems, self._sampler, self._seed)
+        search = Search(group.bench(description), problems, studies, budget, _Listener(self, description, group.gpu))
+        search.recall(stored)
         results = search.run()
         self._observer.tried(search.trials())
-        return results, {}
-
-    def _stored(self, origin: Origin) -> tuple[list[Trial], list[Trial]]:
-        """The arguments of `Search.recall`."""
-        with self._lock:
-            stored = [(comparable(o) == comparable(origin), o, t) for o, t in self._journal.read(origin.template)]
-        others = [trial for same, other, trial in stored if not same and other.timing == origin.timing]
-        return [trial for same, _, trial in stored if same], others
+        return results, refused | studies.by_task
 
     def stop(self) -> None:
         """Passes Ctrl-C on to searches in other threads."""

@@ -1,1 +1,1 @@
-"""Optuna studies, samplers, budgets and finals."""
+"""The search: its loop, its Optuna studies and their samplers, the finals and the journal."""

@@ -1,4 +1,4 @@
-"""The search of one kernel: keeps the bench fed with proposals, and closes each task with its finals."""
+"""The search of one kernel: keeps the bench busy with the studies' trials, and closes each task with its finals."""
 
 import math
 import time
@@ -8,24 +8,25 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.bench.interface import Bench, Problem, Unmeasurable, raise_if_all_mistaken
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Result
 from tuner.core.task import Config, Task, key_of
 from tuner.search.finals import finals
-from tuner.search.strategy import Strategy
 from tuner.search.task_state import TaskState
 
+if TYPE_CHECKING:  # a command imports this module before it starts its workers, and Optuna after
+    from tuner.search.studies import Studies
+
 _TICK_S = 0.02  # a compiler may fall idle with no trial finishing
-_FIRST_LEG = 0.45  # of a time budget; the first finals then show how long the last will take
+_FIRST_PHASE = 0.45  # of a time budget; the first finals then show how long the last will take
 _CLOSE_ENOUGH = 0.04  # of a time budget
-_HOPELESS = 200  # failures with no pass, after which a search with no budget gives a task up
+_MAX_FAILURES = 200  # failures with no pass, after which a search with no budget gives a task up
 _FAVOURITES = 2  # on an H100, one of a shape's two fastest trials won 21 of 23 finals
-_MAX_BORROWED = 32  # winners tried in the second look, so that its cost grows only with the tasks
+_MAX_SHARED = 32  # winners tried on the other tasks at the end, so that the cost grows only with the tasks
 _WORTH_FINALS = 1.015
-_MAX_HISTORY = 4000  # stored trials of other tasks that the sampler learns from
 
 _Finals = Generator[Future[Any], Any, Result]
 
@@ -40,7 +41,7 @@ class Budget:
 
 
 class Listener:
-    """Hears of a search's progress."""
+    """Receives a search's progress."""
 
     def trial(self, trial: Trial) -> None:
         """A new verdict, or a changed one."""
@@ -54,9 +55,9 @@ class Listener:
 
 class Search:
     def __init__(
-        self, bench: Bench, problems: Sequence[Problem], strategy: Strategy, budget: Budget, listener: Listener
+        self, bench: Bench, problems: Sequence[Problem], studies: "Studies", budget: Budget, listener: Listener
     ) -> None:
-        self._bench, self._strategy, self._budget, self._listener = bench, strategy, budget, listener
+        self._bench, self._studies, self._budget, self._listener = bench, studies, budget, listener
         self._states = {problem.task: TaskState(problem) for problem in problems}
         self._open = dict(self._states)  # still trying configs
         self._spent: set[Task] = set()  # with no config or quota left
@@ -64,37 +65,35 @@ class Search:
         self._unmeasurable: dict[Task, Unmeasurable] = {}
         self._dropped: list[tuple[Task, Config]] = []  # in flight when their task closed
         self._trials: dict[Future[Any], tuple[Task, Config]] = {}
-        self._flying: Counter[Task] = Counter()
+        self._in_flight: Counter[Task] = Counter()
         self._finals: dict[Future[Any], tuple[Task, _Finals]] = {}
         self._done: SimpleQueue[Future[Any]] = SimpleQueue()
 
-    def recall(self, same: Iterable[Trial], other: Sequence[Trial]) -> None:
-        """Stored trials: `same` ones were taken under these conditions, and `other` ones only teach the sampler."""
-        history = [trial for trial in other if trial.task not in self._states]
-        for trial in same:
-            state = self._states.get(trial.task)
-            if state is None:
-                history.append(trial)
-            elif self._bench.trusts(trial) and state.may_try(trial.config):
+    def recall(self, stored: Iterable[Trial]) -> None:
+        """Stored trials. Those of this search's tasks must have been taken under its conditions."""
+        for trial in stored:
+            if state := self._states.get(trial.task):
+                if not (self._bench.trusts(trial) and state.may_try(trial.config)):
+                    continue
                 state.add(trial.config, trial.measurement)
                 state.reused += 1
-                self._strategy.tell(trial)
-        for trial in history[-_MAX_HISTORY:]:
-            self._strategy.tell(trial)
+            self._studies.recall(trial)
 
     def run(self) -> list[Result]:
         try:
             self._start_given_configs()
             if self._budget.deadline is None:
-                self._leg(math.inf, math.inf)
+                self._phase(math.inf, math.inf)
                 if self._budget == Budget():
-                    self._second_look()
+                    self._share_winners()
             else:
                 self._run_until(self._budget.deadline)
         finally:
             for future in [*self._trials, *self._finals]:
                 future.cancel()
-        raise_if_all_mistaken(self._unmeasurable, len(self._states))
+            self._studies.close()
+        failed = {task: error for task, error in self._unmeasurable.items() if self._states[task].winner is None}
+        raise_if_all_mistaken(failed, len(self._states))
         return [state.result(self._bench.timing) for state in self._states.values()]
 
     def trials(self) -> list[Trial]:
@@ -105,48 +104,45 @@ class Search:
             given = {key_of(c): c for c in (state.problem.default, *state.problem.first) if c and state.may_try(c)}
             for key, config in given.items():
                 if key not in state.trials and (config == state.problem.default or self._quota(task) != 0):
-                    self._strategy.expect(task, config)
+                    self._studies.enqueue(task, config)
                     self._submit(task, config)
 
-    def _second_look(self) -> None:
-        """A task that closed early has not met the winners that others found later."""
-        won = {task: state for task, state in self._states.items() if state.outcome and state.outcome.config}
-        winners = {key_of(c): c for state in won.values() if state.outcome and (c := state.outcome.config)}
-        borrowed = list(winners.items())[-_MAX_BORROWED:]
-        outcomes = {task: state.outcome for task, state in won.items()}
+    def _share_winners(self) -> None:
+        """Tries the winners on the other tasks, since one that closed early has not met those found later."""
+        won = {task: state for task, state in self._states.items() if state.winner}
+        winners = {key_of(state.winner): state.winner for state in won.values() if state.winner}
         best_us = {task: state.best_us for task, state in won.items()}
         for task, state in won.items():
-            for key, config in borrowed:
+            for key, config in list(winners.items())[-_MAX_SHARED:]:
                 if key not in state.trials and state.may_try(config):
+                    self._studies.enqueue(task, config)
                     self._submit(task, config)
         while self._trials:
             self._collect()
             self._listener.tick(list(self._states.values()))
-        for task in won.keys() & self._unmeasurable.keys():  # its winner was measured, and stands
-            del self._unmeasurable[task]
-            won.pop(task).outcome = outcomes[task]
-        self._open = {task: state for task, state in won.items() if state.best_us * _WORTH_FINALS < best_us[task]}
+        improved = (task for task, state in won.items() if state.best_us * _WORTH_FINALS < best_us[task])
+        self._open = {task: won[task] for task in improved if task not in self._unmeasurable}
         self._spent.update(self._open)
-        self._leg(math.inf, math.inf)
+        self._phase(math.inf, math.inf)
 
     def _run_until(self, deadline: float) -> None:
-        """Searches in legs, each closed by finals. Once every task has a winner, later finals can be cut short."""
+        """Searches in phases, each closed by finals. Once every task has a winner, later finals can be cut short."""
         total = deadline - time.monotonic()
-        stop = time.monotonic() + _FIRST_LEG * total
-        self._leg(stop, math.inf)
+        stop = time.monotonic() + _FIRST_PHASE * total
+        self._phase(stop, math.inf)
         closing = time.monotonic() - stop
         while (left := deadline - time.monotonic()) > _CLOSE_ENOUGH * total and len(self._spent) < len(self._states):
             self._open = {task: state for task, state in self._states.items() if task not in self._spent}
             dropped, self._dropped = self._dropped, []
-            for task, config in dropped:  # the strategy still waits for them
+            for task, config in dropped:  # their studies still wait for them
                 if task in self._open:
                     self._submit(task, config)
-            self._leg(deadline - min(closing, left * 0.7), deadline)
+            self._phase(deadline - min(closing, left * 0.7), deadline)
         for task, state in self._states.items():
-            if task not in self._unmeasurable:
+            if state.winner is not None or task not in self._unmeasurable:
                 self._listener.result(state.result(self._bench.timing))
 
-    def _leg(self, stop: float, give_up: float) -> None:
+    def _phase(self, stop: float, give_up: float) -> None:
         """Tries configs until `stop`, and runs finals until they end or `give_up`."""
         while self._open or self._finals:
             if time.monotonic() >= give_up and all(state.outcome for state in self._states.values()):
@@ -161,11 +157,11 @@ class Search:
 
     def _quota(self, task: Task) -> int | None:
         limit = self._budget.trials
-        return None if limit is None else max(0, limit - len(self._states[task].trials) - self._flying[task])
+        return None if limit is None else max(0, limit - len(self._states[task].trials) - self._in_flight[task])
 
     def _should_close(self, task: Task, late: bool) -> bool:
-        state, flying = self._states[task], self._flying[task]
-        if self._quota(task) == 0 and not flying:
+        state, in_flight = self._states[task], self._in_flight[task]
+        if self._quota(task) == 0 and not in_flight:
             self._spent.add(task)
         default = state.problem.default
         if task in self._spent:
@@ -173,15 +169,15 @@ class Search:
         if default is not None and key_of(default) not in state.trials:
             return False
         if late:
-            return bool(state.curve) or (bool(state.trials) and not flying)
+            return bool(state.curve) or (bool(state.trials) and not in_flight)
         if self._budget != Budget():
             return False
-        return self._strategy.settled(task) if state.curve else len(state.trials) >= _HOPELESS
+        return self._studies.scheduler.settled(task) if state.curve else len(state.trials) >= _MAX_FAILURES
 
     def _anticipate(self) -> None:
         """The full gate needs new binaries, and at the end of a search nothing else would fill the wait for them."""
         for task in self._open.keys() - self._anticipated:
-            if self._strategy.settling(task):
+            if self._studies.scheduler.settling(task):
                 self._anticipated.add(task)
                 for trial in self._states[task].ranked()[:_FAVOURITES]:
                     self._bench.anticipate(task, trial.config)
@@ -189,19 +185,19 @@ class Search:
     def _propose(self, late: bool) -> None:
         wanting = [task for task, state in self._open.items() if not (late and state.trials)]
         quota = {task: left for task in wanting if (left := self._quota(task)) != 0}
-        idle, room = not self._trials, self._bench.capacity()
-        if not quota or not room.trials:
+        idle, capacity = not self._trials, self._bench.capacity()
+        if not quota or not capacity.trials:
             return
-        proposals = self._strategy.ask(quota, room)
+        proposals = self._studies.ask(quota, capacity)
         for task, config in proposals:
             self._submit(task, config)
-        if idle and not proposals and room.new_configs:
+        if idle and not proposals and capacity.new_configs:
             self._spent.update(quota)
 
     def _submit(self, task: Task, config: Config) -> None:
         future = self._bench.trial(task, config)
         self._trials[future] = task, config
-        self._flying[task] += 1
+        self._in_flight[task] += 1
         future.add_done_callback(self._done.put)
 
     def _collect(self) -> None:
@@ -219,19 +215,17 @@ class Search:
 
     def _take_trial(self, future: Future[Measurement]) -> None:
         task, config = self._trials.pop(future)
-        self._flying[task] -= 1
+        self._in_flight[task] -= 1
         try:
-            trial = self._record(task, config, future.result())
+            self._record(task, config, future.result())
         except Unmeasurable as error:
             self._give_up(task, error)
-        else:
-            self._strategy.tell(trial)
 
-    def _record(self, task: Task, config: Config, measurement: Measurement) -> Trial:
+    def _record(self, task: Task, config: Config, measurement: Measurement) -> None:
         self._states[task].add(config, measurement)
         trial = Trial(task, config, measurement)
         self._listener.trial(trial)
-        return trial
+        self._studies.tell(trial)
 
     def _close(self, task: Task) -> None:
         state = self._open.pop(task)
@@ -239,7 +233,7 @@ class Search:
 
         def reject(config: Config, measurement: Measurement) -> None:
             self._record(task, config, measurement)
-            if state.outcome and state.outcome.config == config:  # an earlier leg's winner
+            if state.winner == config:  # an earlier phase's winner
                 state.outcome = None
 
         self._advance(task, finals(self._bench, state, reject), None)
@@ -248,7 +242,7 @@ class Search:
         for future in [future for future, (owner, _) in self._trials.items() if owner == task]:
             if future.cancel() or isinstance(future.exception(), Unmeasurable):
                 self._dropped.append(self._trials.pop(future))
-                self._flying[task] -= 1
+                self._in_flight[task] -= 1
             else:
                 self._take_trial(future)
 
@@ -268,9 +262,9 @@ class Search:
         self._spent.add(task)
         self._drop_trials(task)
         self._unmeasurable[task] = error
-        self._states[task].outcome = Result(task, "failed", reason=str(error))
+        self._states[task].conclude(Result(task, "failed", reason=str(error)))
 
     def _finish(self, task: Task, outcome: Result) -> None:
-        self._states[task].outcome = outcome
+        self._states[task].conclude(outcome)
         if self._budget.deadline is None:
             self._listener.result(self._states[task].result(self._bench.timing))

@@ -17,7 +17,7 @@ class TaskState:
         self.problem = problem
         self.trials: dict[Key, Trial] = {}
         self.reused = 0
-        self.curve: list[tuple[int, float]] = []
+        self.curve: list[tuple[int, float]] = []  # (trial number, latency) of each new best
         self.certified: set[Key] = set()  # passed the full gate
         self.outcome: Result | None = None  # of the latest finals
 
@@ -28,14 +28,26 @@ class TaskState:
 
     def add(self, config: Config, measurement: Measurement) -> None:
         """A later verdict on a config replaces the earlier one."""
-        self.trials[key_of(config)] = Trial(self.problem.task, config, measurement)
-        latency = measurement.latency_us
-        if latency is not None and (not self.curve or latency < self.curve[-1][1]):
-            self.curve.append((len(self.trials), latency))
+        revised = key_of(config) in self.trials
+        self.trials[key_of(config)] = trial = Trial(self.problem.task, config, measurement)
+        if revised:
+            self.curve = []
+        for number, each in enumerate(self.trials.values(), 1) if revised else [(len(self.trials), trial)]:
+            if (latency := each.measurement.latency_us) is not None and latency < self.best_us:
+                self.curve.append((number, latency))
+
+    def conclude(self, outcome: Result) -> None:
+        """A failure does not replace a winner that passed the full gate, and has not been rejected since."""
+        if outcome.status == "ok" or self.winner is None:
+            self.outcome = outcome
+
+    @property
+    def winner(self) -> Config | None:
+        return self.outcome.config if self.outcome else None
 
     @property
     def best_us(self) -> float:
-        return min((t.measurement.latency_us or math.inf for t in self.trials.values()), default=math.inf)
+        return self.curve[-1][1] if self.curve else math.inf
 
     def ranked(self) -> list[Trial]:
         """The configs that have passed, fastest first."""

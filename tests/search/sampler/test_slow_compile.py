@@ -3,6 +3,7 @@
 import heapq
 import math
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from tuner.core.domain import RuleDomain
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.space import Space
 from tuner.core.task import Task, key_of
-from tuner.search.sampler.slow_compile import Rationed
-from tuner.search.sampler.surrogate import Surrogate
+from tuner.search.sampler.surrogate import SurrogateScheduler
+from tuner.search.studies import Studies
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 SPACE = Space.parse({"a": SIZES, "b": SIZES, "c": [1, 2, 4], "order": ["m", "n"], "group": [1, 4]})
@@ -29,10 +30,11 @@ def binary_of(config):
     return "{a}-{b}-{c}".format(**config)
 
 
-def simulate(make, problems, compile_s):
+def simulate(monkeypatch, problems, compile_s):
     """As the loop and a local bench would. Returns the trials, and when the last task settled."""
     now, rng, numbers = 0.0, np.random.default_rng(0), count()
-    strategy, quota = make(lambda: now), dict.fromkeys(problem.task for problem in problems)
+    monkeypatch.setattr("tuner.search.sampler.slow_compile.time", SimpleNamespace(monotonic=lambda: now))
+    studies, quota = Studies(problems), dict.fromkeys(problem.task for problem in problems)
     cores, built, waiting, trials = [0.0] * WORKERS, {}, [], []
 
     def submit(task, config):
@@ -45,7 +47,7 @@ def simulate(make, problems, compile_s):
 
     while quota:
         compiling = sum(ready > now for ready, _ in built.values())
-        batch = strategy.ask(quota, Capacity(48, max(0, WORKERS + SPARE - compiling)))
+        batch = studies.ask(quota, Capacity(48, max(0, WORKERS + SPARE - compiling)))
         for choice in batch:
             submit(*choice)
         if not waiting:
@@ -55,13 +57,13 @@ def simulate(make, problems, compile_s):
             if (trial := heapq.heappop(waiting)[2]).task in quota:
                 now += TRIAL_S
                 trials.append(trial)
-                strategy.tell(trial)
-        quota = {task: None for task in quota if not strategy.settled(task)}
+                studies.tell(trial)
+        quota = {task: None for task in quota if not studies.scheduler.settled(task)}
     return trials, now
 
 
-def test_a_few_binaries_meet_every_task_and_option_and_the_search_ends_by_itself():
-    trials, seconds = simulate(lambda clock: Rationed(PROBLEMS, 0, clock), PROBLEMS, 55)
+def test_a_few_binaries_meet_every_task_and_option_and_the_search_ends_by_itself(monkeypatch):
+    trials, seconds = simulate(monkeypatch, PROBLEMS, 55)
     binaries = {trial.measurement.binary for trial in trials}
     assert seconds < 300 and 42 <= len(binaries) <= 72  # of 192
     assert len({(trial.task, key_of(trial.config)) for trial in trials}) == len(trials) == len(binaries) * 3 * 4
@@ -69,6 +71,7 @@ def test_a_few_binaries_meet_every_task_and_option_and_the_search_ends_by_itself
         assert min(trial.measurement.latency_us for trial in trials if trial.task == problem.task) < 1.1
 
 
-def test_quick_compiles_change_nothing():
-    ours, _ = simulate(lambda clock: Rationed(PROBLEMS[:1], 0, clock), PROBLEMS[:1], 1)
-    assert ours == simulate(lambda clock: Surrogate(PROBLEMS[:1], 0), PROBLEMS[:1], 1)[0]
+def test_quick_compiles_change_nothing(monkeypatch):
+    ours, _ = simulate(monkeypatch, PROBLEMS[:1], 1)
+    monkeypatch.setattr("tuner.search.sampler.optuna_sampler.SlowCompileScheduler", SurrogateScheduler)
+    assert ours == simulate(monkeypatch, PROBLEMS[:1], 1)[0]

@@ -1,1 +1,1 @@
-"""Strategies that propose configs: our surrogate, Optuna's own samplers, and the exhaustive one."""
+"""Our Optuna samplers, and the schedulers that say which task's study is asked next."""

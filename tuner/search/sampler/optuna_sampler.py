@@ -1,4 +1,4 @@
-"""Our model as a sampler for any Optuna study."""
+"""`SurrogateSampler`: the default sampler of a search, which also serves any other Optuna study."""
 
 import math
 import threading
@@ -7,21 +7,113 @@ from typing import Any
 
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.samplers import BaseSampler, RandomSampler
 from optuna.search_space import intersection_search_space
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from tuner import _compat
 from tuner.bench.interface import Problem
 from tuner.core.domain import RuleDomain
 from tuner.core.space import Space
 from tuner.core.task import Config, Task, Value
-from tuner.search.sampler.model import Model
-from tuner.search.sampler.pool import Pool
+from tuner.search.sampler.scheduler import Scheduler, SearchSampler, loss_of
+from tuner.search.sampler.slow_compile import SlowCompileScheduler
+from tuner.search.sampler.surrogate import SurrogateScheduler
 
 _GRID = 1025  # points that stand for a range with more values
 _TASK = Task("", "", "", {})
 _LOCK = threading.Lock()  # not on the sampler, which must stay picklable
+
+_compat.accept_old_sampler_pickles()
+
+
+class SurrogateSampler(SearchSampler):
+    """Samples by expected improvement under a Gaussian process. It takes one objective.
+
+    In a search, one model serves the studies of all tasks. In any other study, a range counts as at most 1,025 points,
+    and parameters that only some trials have are drawn at random.
+
+    Example:
+        >>> study = optuna.create_study(sampler=SurrogateSampler(seed=0))
+        >>> study.optimize(lambda trial: (trial.suggest_float("x", -5, 5) - 1) ** 2, n_trials=30)
+    """
+
+    _own: "_StudyTask | None" = None  # the last study that was no search's
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_compat.sampler_state(state))
+
+    def _make_scheduler(self, problems: Sequence[Problem]) -> Scheduler:
+        return SlowCompileScheduler(problems, self._rng)
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        if study in self._attached:
+            return super().infer_relative_search_space(study, trial)
+        self._raise_error_if_multi_objective(study)
+        space = intersection_search_space(study.get_trials(deepcopy=False))
+        return {name: distribution for name, distribution in space.items() if not distribution.single()}
+
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Config:
+        if study in self._attached:
+            scheduler, task, _ = self._attached[study]
+            return dict(scheduler.choose(task))
+        if not search_space:
+            return {}
+        with _LOCK:
+            if self._own is None or (self._own.name, self._own.space) != (study.study_name, search_space):
+                self._own = _StudyTask(study, search_space, self._rng)
+            self._own.read(study.get_trials(deepcopy=False))
+            self._own.scheduler.schedule_now(_TASK)
+            return self._own.start(trial.number, self._own.scheduler.choose(_TASK))
+
+    def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
+        if study in self._attached and state != TrialState.PRUNED:
+            scheduler, task, _ = self._attached[study]
+            scheduler.model.observe(task, trial.params, loss_of(values[0] if values else None))
+
+
+class _StudyTask:
+    """Any study as a search of one task, whose configs are the points of a grid over the study's search space."""
+
+    def __init__(self, study: Study, space: Mapping[str, BaseDistribution], rng: np.random.Generator) -> None:
+        self.name, self.space = study.study_name, dict(space)
+        self._grid = {name: _grid(distribution) for name, distribution in space.items()}
+        self.scheduler = SurrogateScheduler([Problem(_TASK, RuleDomain(Space(self._grid), {}))], rng, loss_scale=None)
+        self._sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
+        self._started: dict[int, Config] = {}  # by trial number
+        self._finished: set[int] = set()
+
+    def start(self, number: int, point: Config) -> Config:
+        """Returns the point as the study's parameters."""
+        self._started[number] = point
+        return {name: self.space[name].to_external_repr(float(value or 0)) for name, value in point.items()}
+
+    def read(self, trials: Sequence[FrozenTrial]) -> None:
+        """Takes in the trials that are new, since other processes and `add_trial` make them too."""
+        queue = self.scheduler.queues[_TASK]
+        queue.in_flight.clear()
+        for trial in trials:
+            if trial.number in self._finished or not (point := self._point(trial) or self._started.get(trial.number)):
+                continue
+            if not trial.state.is_finished():
+                queue.start(point)
+                continue
+            self._finished.add(trial.number)
+            # A failed or pruned trial marks a place to avoid.
+            complete = trial.state == TrialState.COMPLETE and math.isfinite(trial.value or 0)
+            self.scheduler.model.observe(_TASK, point, self._sign * (trial.value or 0) if complete else math.inf)
+            queue.pool.take(point)
+
+    def _point(self, trial: FrozenTrial) -> Config | None:
+        """The trial's nearest grid point, if it has all of the parameters."""
+        point: Config = {}
+        for name, distribution in self.space.items():
+            if trial.distributions.get(name) != distribution:
+                return None
+            inner, listed = distribution.to_internal_repr(trial.params[name]), self._grid[name]
+            categorical = isinstance(distribution, CategoricalDistribution)
+            point[name] = listed[int(inner if categorical else np.abs(np.array(listed) - inner).argmin())]
+        return point
 
 
 def _grid(distribution: BaseDistribution) -> tuple[Value, ...]:
@@ -33,83 +125,3 @@ def _grid(distribution: BaseDistribution) -> tuple[Value, ...]:
     if step is not None:
         points = low + step * np.round((points - low) / step)
     return tuple(map(distribution.to_external_repr, np.unique(np.clip(points, low, high)).tolist()))
-
-
-class _Fit:
-    """The model of one study, for as long as its search space stays the same."""
-
-    def __init__(self, study: Study, space: Mapping[str, BaseDistribution], rng: np.random.Generator) -> None:
-        self.study_name, self.space, self._rng = study.study_name, dict(space), rng
-        self._domain = RuleDomain(Space({name: _grid(distribution) for name, distribution in space.items()}), {})
-        self._model, self._pool = Model([Problem(_TASK, self._domain)], rng, knee=None), Pool(self._domain, rng)
-        self._sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
-        self._seen: set[int] = set()
-        self._proposed: dict[int, Config] = {}
-
-    def _config(self, trial: FrozenTrial) -> Config | None:
-        """The trial's nearest grid point, if it has all of the parameters."""
-        config: Config = {}
-        for name, distribution in self.space.items():
-            if trial.distributions.get(name) != distribution:
-                return None
-            inner, listed = distribution.to_internal_repr(trial.params[name]), self._domain.values[name]
-            categorical = isinstance(distribution, CategoricalDistribution)
-            config[name] = listed[int(inner if categorical else np.abs(np.array(listed) - inner).argmin())]
-        return config
-
-    def propose(self, number: int, trials: Sequence[FrozenTrial]) -> dict[str, Any]:
-        """Once every grid point has been tried, any of them."""
-        in_flight = []
-        for trial in trials:
-            if trial.number in self._seen or not (config := self._config(trial) or self._proposed.get(trial.number)):
-                continue
-            self._pool.take(config)
-            if not trial.state.is_finished():
-                in_flight.append(config)
-                continue
-            self._seen.add(trial.number)
-            # A failed or pruned trial marks a place to avoid.
-            complete = trial.state == TrialState.COMPLETE
-            loss = self._sign * trial.value if complete and trial.value is not None else math.inf
-            self._model.observe(_TASK, config, loss if math.isfinite(loss) else math.inf)
-        forecast = self._model.forecast(_TASK, self._pool, in_flight, self._pool.sample(0))
-        if len(forecast.rows):
-            row = forecast.rows[forecast.gains(1.0).argmax()]
-        else:
-            row = self._domain.candidates(1, self._rng)[0][0]
-        self._proposed[number] = config = self._domain.decode(row)
-        return {name: self.space[name].to_external_repr(float(value or 0)) for name, value in config.items()}
-
-
-class SurrogateSampler(BaseSampler):
-    """For one objective. Parameters that only some trials have are drawn at random."""
-
-    def __init__(self, seed: int | None = None) -> None:
-        self._rng = np.random.default_rng(seed)
-        self._random = RandomSampler(seed)
-        self._fit: _Fit | None = None
-
-    def reseed_rng(self) -> None:
-        self._rng = np.random.default_rng()
-        self._random.reseed_rng()
-
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
-        self._raise_error_if_multi_objective(study)
-        space = intersection_search_space(study.get_trials(deepcopy=False))
-        return {name: distribution for name, distribution in space.items() if not distribution.single()}
-
-    def sample_relative(
-        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        if not search_space:
-            return {}
-        with _LOCK:
-            if self._fit is None or (self._fit.study_name, self._fit.space) != (study.study_name, search_space):
-                self._fit = _Fit(study, search_space, self._rng)
-            return self._fit.propose(trial.number, study.get_trials(deepcopy=False))
-
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
-    ) -> Any:
-        self._raise_error_if_multi_objective(study)
-        return self._random.sample_independent(study, trial, param_name, param_distribution)

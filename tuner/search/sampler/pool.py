@@ -6,12 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tuner.core.domain import Domain, Rows
-from tuner.core.task import Config
-from tuner.search.sampler.encoding import as_number
+from tuner.core.task import Config, Value
 
 _LIMIT = 20_000
 _HUGE, _PLENTY = 10**7, 500
 _EVERY_VALUE = 32  # a longer list of numbers is crossed in strides of 1, 2, 4, ...
+
+
+def as_number(value: Value) -> float | None:
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 class Pool:
@@ -22,8 +25,8 @@ class Pool:
         self._multipliers = rng.integers(2**63, size=len(domain.values))
         self._taken: set[int] = set()
         # Each parameter's positions, in rising order of value.
-        self.orders = [np.argsort([as_number(v) or 0 for v in vs], kind="stable") for vs in domain.values.values()]
-        self._ranks = [np.argsort(order) for order in self.orders]
+        self._orders = [np.argsort([as_number(v) or 0 for v in vs], kind="stable") for vs in domain.values.values()]
+        self._ranks = [np.argsort(order) for order in self._orders]
         self._draw()
 
     def _codes(self, rows: Rows) -> NDArray[np.int64]:
@@ -31,7 +34,7 @@ class Pool:
         return np.asarray(rows @ self._multipliers)
 
     def _list(self) -> tuple[Rows, bool]:
-        sizes = [len(order) for order in self.orders]
+        sizes = [len(order) for order in self._orders]
         # Walking a space of 10^9 configs takes 0.4 s, so first see whether plenty of random rows obey its rules.
         if math.prod(sizes) > _HUGE:
             rows = self._rng.integers(sizes, size=(_LIMIT, len(sizes)), dtype=np.int32)
@@ -71,7 +74,7 @@ class Pool:
         return np.asarray(rows[self.domain.allows(rows)])
 
     def beside(self, row: Rows) -> Rows:
-        """Those around a row whose changed value is the next one up or down, or is no number."""
+        """As `around`, but a number moves only to the next value up or down."""
         rows = self.around(row[None])
         near = np.ones(len(rows), bool)
         for i, (listed, ranks) in enumerate(zip(self.domain.values.values(), self._ranks, strict=True)):
@@ -82,7 +85,7 @@ class Pool:
     def around(self, rows: Rows) -> Rows:
         """The rows that differ from these in one parameter, whether allowed or not."""
         moved = [rows[:0]]
-        for i, (order, ranks) in enumerate(zip(self.orders, self._ranks, strict=True)):
+        for i, (order, ranks) in enumerate(zip(self._orders, self._ranks, strict=True)):
             if len(order) <= _EVERY_VALUE:
                 targets = np.tile(order, len(rows))
             else:

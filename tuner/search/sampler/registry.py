@@ -1,32 +1,34 @@
-"""The samplers that `--sampler` can name."""
+"""The samplers that `--sampler` can name. Optuna is imported only when one is made, to keep start-up short."""
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from tuner.bench.interface import Problem
 from tuner.core.errors import TunerError, choices
-from tuner.search.strategy import Strategy
 
-_OPTUNA = {"tpe": "TPESampler", "random": "RandomSampler", "nsgaii": "NSGAIISampler"}
-SAMPLERS = ("surrogate", *_OPTUNA, "exhaustive")
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
 
-
-def check_sampler(name: str) -> None:
-    if name not in SAMPLERS:
-        raise TunerError(f"unknown sampler {name!r}; {choices(name, SAMPLERS)}")
+SAMPLERS = ("surrogate", "tpe", "random", "nsgaii", "exhaustive")
 
 
-def make_strategy(name: str, problems: Sequence[Problem], seed: int) -> Strategy:
-    """A strategy for one kernel's problems. Each is imported only when chosen, to keep start-up short."""
-    check_sampler(name)
-    seed %= 2**64  # numpy refuses negative seeds
-    if name == "exhaustive":
-        from tuner.search.sampler.exhaustive import Exhaustive
+def check_sampler(sampler: object) -> None:
+    if not isinstance(sampler, str):
+        from optuna.samplers import BaseSampler
 
-        return Exhaustive(problems, seed)
-    if name in _OPTUNA:
-        from tuner.search.sampler.studies import Studies
+        if not isinstance(sampler, BaseSampler):
+            raise TunerError(f"a sampler is a name or an instance of optuna.samplers.BaseSampler, not {sampler!r:.80}")
+    elif sampler not in SAMPLERS:
+        raise TunerError(f"unknown sampler {sampler!r}; {choices(sampler, SAMPLERS)}")
 
-        return Studies(_OPTUNA[name], problems, seed)
-    from tuner.search.sampler.slow_compile import Rationed
 
-    return Rationed(problems, seed)
+def make_sampler(sampler: "str | BaseSampler", seed: int) -> "BaseSampler":
+    """The sampler of that name. An instance is returned as it is, with its own seed."""
+    from optuna.samplers import NSGAIISampler, RandomSampler, TPESampler
+
+    from tuner.search.sampler.exhaustive import ExhaustiveSampler
+    from tuner.search.sampler.optuna_sampler import SurrogateSampler
+
+    check_sampler(sampler)
+    classes = dict(
+        zip(SAMPLERS, (SurrogateSampler, TPESampler, RandomSampler, NSGAIISampler, ExhaustiveSampler), strict=True)
+    )
+    return classes[sampler](seed=seed % 2**32) if isinstance(sampler, str) else sampler

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from tuner.bench.interface import Problem
 from tuner.core.domain import Domain
-from tuner.core.task import Config, Task, Value
-from tuner.search.sampler.covariance import Floats, Indices
-from tuner.search.sampler.encoding import Columns, Encoding, as_number
+from tuner.core.task import Config, Key, Task, Value, key_of
+from tuner.search.sampler.gp.encoding import Columns, Encoding, Floats, Indices
+from tuner.search.sampler.pool import as_number
 
-_MAX_EXCESS = 20  # in knees; past it, how bad a config is teaches nothing about the good ones
+_MAX_EXCESS = 20  # in units of the loss scale; how much worse a config is says nothing about the good ones
 
 
 @dataclass(frozen=True)
@@ -24,45 +24,51 @@ class Table:
     y: Floats  # 0 for the best; grows ever more slowly with the loss
     ok: NDArray[np.bool_]
     best_first: Indices
-    rank: Floats  # which to keep when not all fit: the best, mixed with a random few that show the lie of the land
+    rank: Floats  # which to keep when not all fit: the best, alternating with a random sample of the rest
 
 
 class Record:
-    def __init__(self, index: int, domain: Domain, encoding: Encoding, knee: float | None) -> None:
+    def __init__(self, index: int, domain: Domain, encoding: Encoding, scale: float | None) -> None:
         self.index = index
         self.configs: list[Config] = []
-        self._domain, self._encoding, self._knee = domain, encoding, knee
+        self._domain, self._encoding, self._scale = domain, encoding, scale
         self._losses: list[float] = []
-        self._lots: list[float] = []
+        self._priorities: list[float] = []  # random
+        self._positions: dict[Key, int] = {}
+        self._x = np.empty((0, len(encoding.columns)), np.float32)
         self._table: Table | None = None
 
-    def add(self, config: Config, loss: float, lot: float) -> None:
-        self.configs.append(config)
-        self._losses.append(loss)
-        self._lots.append(lot)
+    def add(self, config: Config, loss: float, priority: float) -> None:
+        """A later result of a config replaces the earlier one."""
+        position = self._positions.setdefault(key_of(config), len(self.configs))
+        if position == len(self.configs):
+            self.configs.append(config)
+            self._losses.append(loss)
+            self._priorities.append(priority)
+        self._losses[position], self._table = loss, None
 
     def table(self) -> Table:
         """Needs one result or more."""
-        known = [] if self._table is None else [self._table.x]
-        if self._table is None or len(self._table.x) < len(self.configs):
-            x = np.concatenate([*known, self._encoding.of_configs(self._domain, self.configs[sum(map(len, known)) :])])
+        if self._table is None:
+            if new := self.configs[len(self._x) :]:
+                self._x = np.concatenate([self._x, self._encoding.of_configs(self._domain, new)])
             losses = np.array(self._losses)
             ok, y = np.isfinite(losses), np.zeros(len(losses))
             if ok.any():
                 excess = losses[ok] - losses.min()
-                knee = self._knee or float(np.median(excess) or excess.max() or 1) / 2
-                y[ok] = np.log1p(np.minimum(excess / knee, _MAX_EXCESS))
+                scale = self._scale or float(np.median(excess) or excess.max() or 1) / 2
+                y[ok] = np.log1p(np.minimum(excess / scale, _MAX_EXCESS))
             best_first = np.argsort(losses, kind="stable")
-            rank = np.minimum(np.argsort(best_first), 2 * np.argsort(np.argsort(self._lots)) + 0.5) + 1
-            self._table = Table(x, y, ok, best_first, rank)
+            rank = np.minimum(np.argsort(best_first), 2 * np.argsort(np.argsort(self._priorities)) + 0.5) + 1
+            self._table = Table(self._x, y, ok, best_first, rank)
         return self._table
 
 
 class History:
-    """`knee` is the excess over the best loss past which differences count less; None takes it from the results."""
+    """y is log(1 + excess over the best loss / `scale`). A `scale` of None is taken from the results."""
 
-    def __init__(self, problems: Sequence[Problem], encoding: Encoding, knee: float | None) -> None:
-        self._problems, self._encoding, self._knee = problems, encoding, knee
+    def __init__(self, problems: Sequence[Problem], encoding: Encoding, scale: float | None) -> None:
+        self._problems, self._encoding, self._scale = problems, encoding, scale
         self._dimensions = list(dict.fromkeys(name for problem in problems for name in problem.task.shape))
         self._label_numbers: dict[Value, int] = {}
         self._sizes = np.empty((0, len(self._dimensions)))
@@ -82,10 +88,10 @@ class History:
         labels = [task.gpu, task.dtype, *(value if as_number(value) is None else "" for value in values)]
         numbers = [self._label_numbers.setdefault(label, len(self._label_numbers)) for label in labels]
         self._sizes, self._labels = np.vstack([self._sizes, sizes]), np.vstack([self._labels, numbers])
-        if domain is None:  # a stored task borrows the features of the nearest one in this search
+        if domain is None:  # a stored task uses the features of the nearest one in this search
             gaps = self.gaps(np.array([len(self.records)]), np.arange(len(self._problems)))
             domain = self._problems[gaps[0].sum(axis=1).argmin()].domain
-        self._by_task[task] = Record(len(self.records), domain, self._encoding, self._knee)
+        self._by_task[task] = Record(len(self.records), domain, self._encoding, self._scale)
         self.records.append(self._by_task[task])
         return self.records[-1]
 

@@ -1,7 +1,8 @@
-"""What every strategy owes the search loop, and what ours adds."""
+"""What every sampler owes the search loop, and what ours adds."""
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,8 @@ from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.space import Space
 from tuner.core.task import Task, key_of
-from tuner.search.sampler.registry import SAMPLERS, check_sampler, make_strategy
+from tuner.search.sampler.registry import SAMPLERS, check_sampler
+from tuner.search.studies import Studies
 
 SIZES = [1, 2, 4, 8, 16, 32, 64, 128]
 GRID = {"a": SIZES, "b": SIZES, "c": SIZES, "mode": ["x", "y", "z"]}
@@ -37,13 +39,13 @@ def failing(task, config):
     return Measurement("compile_error")
 
 
-def drive(strategy, problems, measure, trials=None, room=ONE):
+def drive(studies, problems, measure, trials=None, capacity=ONE):
     quota, done = {each.task: trials for each in problems}, []
-    while quota and (batch := strategy.ask(quota, room)):
-        assert len(batch) <= room.trials
+    while quota and (batch := studies.ask(quota, capacity)):
+        assert len(batch) <= capacity.trials
         for task, config in batch:
             done.append(Trial(task, config, measure(task, config)))
-            strategy.tell(done[-1])
+            studies.tell(done[-1])
             if trials is not None:
                 quota[task] -= 1
                 if not quota[task]:
@@ -51,8 +53,8 @@ def drive(strategy, problems, measure, trials=None, room=ONE):
     return done
 
 
-def search(problems, measure, trials=None, name="surrogate", seed=0, room=ONE):
-    return drive(make_strategy(name, problems, seed), problems, measure, trials, room)
+def search(problems, measure, trials=None, name="surrogate", seed=0, capacity=ONE):
+    return drive(Studies(problems, name, seed), problems, measure, trials, capacity)
 
 
 def best(trials):
@@ -65,11 +67,11 @@ def test_an_unknown_name_lists_the_choices():
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-class TestEveryStrategy:
+class TestEverySampler:
     @pytest.mark.parametrize("measure", [flat, failing])
     def test_tries_each_allowed_config_once(self, name, measure):
         problems = [problem(SMALL, ["a <= N"], n=2), problem(SMALL | {"a": [8]}, n=8)]
-        done = search(problems, measure, name=name, room=Capacity(5, 2))
+        done = search(problems, measure, name=name, capacity=Capacity(5, 2))
         assert len({(trial.task, key_of(trial.config)) for trial in done}) == len(done) == 12 + 6
         assert all(trial.config["a"] <= trial.task.shape["N"] for trial in done)
 
@@ -78,45 +80,45 @@ class TestEveryStrategy:
         assert len(search([problem({"a": [1]}, rules)], flat, name=name)) == count
 
     def test_skips_what_it_was_told_of(self, name):
-        only = problem({"a": [1, 2, 3]})
-        strategy = make_strategy(name, [only], 0)
+        only = replace(problem({"a": [1, 2, 3]}), default={"a": 7})
+        studies = Studies([only], name, 0)
         other = Task("k", "other card", "int8", {"N": "wide", "M": 3})
         for task, config in (only.task, {"a": 1}), (other, {"a": 99}), (other, {"a": "auto"}), (other, {"old": 1}):
-            strategy.tell(Trial(task, config, flat(task, config)))
+            studies.recall(Trial(task, config, flat(task, config)))
         for config in {"a": 2}, {"a": 7}:
-            strategy.expect(only.task, config)
-        assert [trial.config for trial in drive(strategy, [only], flat, room=Capacity(4, 4))] == [{"a": 3}]
+            studies.enqueue(only.task, config)
+        assert [trial.config for trial in drive(studies, [only], flat, capacity=Capacity(4, 4))] == [{"a": 3}]
 
     def test_keeps_to_the_quota_and_repeats_itself_for_a_seed(self, name):
         problems = [problem(GRID, n=n) for n in (1, 2)]
-        first, second = (search(problems, valley, 7, name, seed=-3, room=Capacity(16, 16)) for _ in range(2))
+        first, second = (search(problems, valley, 7, name, seed=-3, capacity=Capacity(16, 16)) for _ in range(2))
         assert first == second
         assert list(Counter(trial.task for trial in first).values()) == [7, 7]
 
     def test_a_task_that_is_dropped_holds_up_no_other(self, name):
         dropped, kept = (problem({"a": [1, 2, 3]}, n=n) for n in (1, 2))
-        strategy = make_strategy(name, [dropped, kept], 0)
-        assert strategy.ask({dropped.task: None, kept.task: None}, ONE)[0][0] == dropped.task
-        assert len(drive(strategy, [kept], flat, room=Capacity(4, 2))) == 3
+        studies = Studies([dropped, kept], name, 0)
+        assert studies.ask({dropped.task: None, kept.task: None}, ONE)[0][0] == dropped.task
+        assert len(drive(studies, [kept], flat, capacity=Capacity(4, 2))) == 3
 
     def test_starts_no_more_compiles_than_there_are_slots(self, name):
         problems = [problem(GRID, n=n) for n in (1, 2)]
-        strategy, quota = make_strategy(name, problems, 0), {each.task: None for each in problems}
-        assert len(strategy.ask(quota, Capacity(48, 3))) == 3
-        assert strategy.ask(quota, Capacity(45, 0)) == []
+        studies, quota = Studies(problems, name, 0), {each.task: None for each in problems}
+        assert len(studies.ask(quota, Capacity(48, 3))) == 3
+        assert studies.ask(quota, Capacity(45, 0)) == []
 
 
 def test_exhaustive_refuses_a_huge_space():
     with pytest.raises(TunerError, match="200,000"):
-        make_strategy("exhaustive", [problem(dict.fromkeys("abcdef", SIZES))], 0)
+        Studies([problem(dict.fromkeys("abcdef", SIZES))], "exhaustive", 0)
 
 
 def test_exhaustive_runs_a_compiled_config_on_the_other_tasks():
     problems = [problem(GRID, n=n) for n in (1, 2, 3)]
-    strategy, quota = make_strategy("exhaustive", problems, 0), {each.task: None for each in problems}
-    [(task, config)] = strategy.ask(quota, Capacity(48, 1))
-    strategy.tell(Trial(task, config, flat(task, config)))
-    assert [proposed for _, proposed in strategy.ask(quota, Capacity(48, 0))] == [config, config]
+    studies, quota = Studies(problems, "exhaustive", 0), {each.task: None for each in problems}
+    [(task, config)] = studies.ask(quota, Capacity(48, 1))
+    studies.tell(Trial(task, config, flat(task, config)))
+    assert [proposed for _, proposed in studies.ask(quota, Capacity(48, 0))] == [config, config]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -135,10 +137,10 @@ def test_climbs_in_a_space_of_a_billion_configs():
 @pytest.mark.parametrize(("centre", "trials"), [((4, 32, 8), 3), ((128, 1, 64), 40)])
 def test_history_helps_when_it_is_right_and_is_overruled_when_it_is_not(centre, trials):
     new = problem(GRID)
-    strategy = make_strategy("surrogate", [new], 0)
+    studies = Studies([new], "surrogate", 0)
     for trial in search([problem(GRID, gpu="old card")], valley, 35):
-        strategy.tell(trial)
-    assert best(drive(strategy, [new], lambda task, config: valley(task, config, centre), trials)) == 1
+        studies.recall(trial)
+    assert best(drive(studies, [new], lambda task, config: valley(task, config, centre), trials)) == 1
 
 
 def test_learns_a_resource_limit_and_still_finds_the_best_beside_it():
@@ -154,20 +156,20 @@ def test_without_a_compile_slot_it_varies_only_run_time_parameters():
     def measure(task, config):
         return Measurement("ok", latency_us=1 + abs(config["a"] - 3) + config["split"] / 99, binary=str(config["a"]))
 
-    only = problem({"a": range(30), "split": range(30)})
-    strategy = make_strategy("surrogate", [only], 0)
-    compiled = {trial.config["a"] for trial in drive(strategy, [only], measure, 15, Capacity(2, 1))}
-    strategy.expect(only.task, {"a": -1, "split": 0})
-    batch = strategy.ask({only.task: None}, Capacity(48, 0))
+    only = replace(problem({"a": range(30), "split": range(30)}), default={"a": -1, "split": 0})
+    studies = Studies([only], "surrogate", 0)
+    compiled = {trial.config["a"] for trial in drive(studies, [only], measure, 15, Capacity(2, 1))}
+    studies.enqueue(only.task, {"a": -1, "split": 0})
+    batch = studies.ask({only.task: None}, Capacity(48, 0))
     assert batch
     assert {config["a"] for _, config in batch} <= compiled
 
 
 def test_settles_long_before_the_space_runs_out():
     only = problem(GRID)
-    strategy, done = make_strategy("surrogate", [only], 0), []
-    while not strategy.settled(only.task):
-        done += drive(strategy, [only], valley, 1 if len(done) < 30 else 50, Capacity(50, 50))
+    studies, done = Studies([only], "surrogate", 0), []
+    while not studies.scheduler.settled(only.task):
+        done += drive(studies, [only], valley, 1 if len(done) < 30 else 50, Capacity(50, 50))
     assert best(done) == 1
     assert len(done) < 300
 
@@ -175,10 +177,10 @@ def test_settles_long_before_the_space_runs_out():
 def test_a_task_settles_only_after_the_other_leaders_and_its_own_neighbours():
     problems = [problem(GRID, n=n) for n in (1, 2)]
     centres = {problems[0].task: (4, 32, 8), problems[1].task: (128, 1, 128)}
-    strategy, done = make_strategy("surrogate", problems, 0), []
-    while unsettled := [each for each in problems if not strategy.settled(each.task)]:
+    studies, done = Studies(problems, "surrogate", 0), []
+    while unsettled := [each for each in problems if not studies.scheduler.settled(each.task)]:
         done += drive(
-            strategy, unsettled, lambda task, config: valley(task, config, centres[task]), 20, Capacity(40, 40)
+            studies, unsettled, lambda task, config: valley(task, config, centres[task]), 20, Capacity(40, 40)
         )
     tried = [trial.config for trial in done if trial.task == problems[0].task]
     leader = {"a": 4, "b": 32, "c": 8, "mode": "y"}
@@ -189,13 +191,13 @@ def test_a_task_settles_only_after_the_other_leaders_and_its_own_neighbours():
 def test_a_task_whose_best_configs_all_tie_settles_sooner():
     problems = [problem(GRID, n=n) for n in (1, 2)]
     flat, steep = (each.task for each in problems)
-    strategy, done, settling = make_strategy("surrogate", problems, 0), [], set()
+    studies, done, settling = Studies(problems, "surrogate", 0), [], set()
 
     def latency(task, config):
         return valley(task, config) if task == steep else Measurement("ok", latency_us=1.0 + (config["a"] < 8))
 
-    while unsettled := [each for each in problems if not strategy.settled(each.task)]:
-        settling |= {each.task for each in unsettled if strategy.settling(each.task)}
-        done += drive(strategy, unsettled, latency, 4, Capacity(8, 8))
+    while unsettled := [each for each in problems if not studies.scheduler.settled(each.task)]:
+        settling |= {each.task for each in unsettled if studies.scheduler.settling(each.task)}
+        done += drive(studies, unsettled, latency, 4, Capacity(8, 8))
     assert 1.5 * sum(trial.task == flat for trial in done) < sum(trial.task == steep for trial in done)
     assert flat in settling

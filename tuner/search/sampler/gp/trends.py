@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import expit
 
-from tuner.search.sampler.covariance import Floats
-from tuner.search.sampler.encoding import Column, Columns
+from tuner.search.sampler.gp.encoding import Column, Columns, Floats
 
-_MOST = 1000  # rows in one fit
-_STEEP, _GENTLE = 10.0, 2.0
+_MAX_ROWS = 1000  # rows in one fit
+_TREND_SD, _OTHER_SD = 10.0, 2.0  # of the prior on a weight
 
 
 def _with_ones(x: Columns) -> Floats:
@@ -20,7 +19,7 @@ class FailureTrend:
     """Logistic regression. A limit on a product of sizes, as on shared memory, is a plane in their logarithms."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
-        self._penalty = np.array([*(_STEEP if c.kind == "trend" else _GENTLE for c in columns), _STEEP]) ** -2
+        self._penalty = np.array([*(_TREND_SD if c.kind == "trend" else _OTHER_SD for c in columns), _TREND_SD]) ** -2
         self._weights = np.zeros(len(self._penalty))
         self._seen_any = False
 
@@ -28,7 +27,7 @@ class FailureTrend:
         self._seen_any = bool(failed.any())
         if not self._seen_any:
             return
-        stride = len(x) // _MOST + 1
+        stride = len(x) // _MAX_ROWS + 1
         design, failed = _with_ones(x[::stride]), failed[::stride]
         for _ in range(4):  # Newton's method, from the last fit, in steps too short to overshoot
             chance = expit(design @ self._weights)
@@ -47,7 +46,7 @@ class CostTrend:
         self._weights = np.zeros(len(columns) + 1)
 
     def fit(self, x: Columns, seconds: Floats) -> None:
-        design, logs = _with_ones(x[-_MOST:]), np.log(np.maximum(seconds[-_MOST:], 0.01))
+        design, logs = _with_ones(x[-_MAX_ROWS:]), np.log(np.maximum(seconds[-_MAX_ROWS:], 0.01))
         self._weights = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T @ (logs - logs.mean()))
 
     def relative(self, x: Columns) -> Floats:

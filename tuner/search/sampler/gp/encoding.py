@@ -1,4 +1,4 @@
-"""Configs as columns of numbers, in which distance says how alike two configs should run."""
+"""Configs as columns of numbers, in which configs that should run alike are close."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 
 from tuner.core.domain import Domain, Rows
 from tuner.core.task import Config, Value
+from tuner.search.sampler.pool import as_number
 
 Columns = NDArray[np.float32]
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
 
 _MAX_STEPS = 8
 _MAX_LABELS = 32
@@ -19,10 +22,6 @@ _FEATURE_SAMPLE = 2048
 
 # How much each kind of column counts before anything is learned.
 _TREND, _STEP, _LABEL, _ALIGNMENT, _FEATURE = 1.0, 0.6, 0.2, 0.15, 0.3
-
-
-def as_number(value: Value) -> float | None:
-    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def _alignment(number: float) -> float:
@@ -114,7 +113,7 @@ class Encoding:
         return np.concatenate([*parts, self._features(domain, rows)], axis=1)
 
     def of_configs(self, domain: Domain, configs: Sequence[Config]) -> Columns:
-        """A config from outside the domain gets middling features."""
+        """A config from outside the domain gets the median of each feature."""
         features = np.full((len(configs), len(self._quantiles)), 0.5, np.float32)
         if self._quantiles:
             inside = {i: row for i, config in enumerate(configs) if (row := domain.encode(config)) is not None}

@@ -1,0 +1,179 @@
+"""The surrogate model: results of all tasks in, a forecast for one task out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy.special import ndtr
+from threadpoolctl import ThreadpoolController
+
+from tuner.bench.interface import Problem
+from tuner.core.domain import Domain, Rows
+from tuner.core.task import Config, Task
+from tuner.search.sampler.gp.encoding import Columns, Encoding, Floats, Indices
+from tuner.search.sampler.gp.history import History, Record
+from tuner.search.sampler.gp.process import Covariance, Points, Posterior, Prediction
+from tuner.search.sampler.gp.trends import FailureTrend
+from tuner.search.sampler.pool import Pool
+
+# A fit sees this much at most, so that its cost does not grow with the trials or the tasks.
+_OWN_POINTS, _OTHER_POINTS, _ALL_POINTS, _OTHER_TASKS, _IN_FLIGHT = 200, 150, 260, 12, 48
+_RANDOM_FIRST = 4  # results before the model is used
+_RANDOM_ROWS = 300
+_SHORTLIST = 64
+_NEIGHBOUR_BONUS = 2.0  # favours configs one step from the best, which a noisy timing hides from the model
+_EARLY_FITS, _EARLY_STEPS = 250, 4
+
+# The posterior, the task's best result on its scale, and the loss that one unit of that scale stands for.
+_Fit = tuple[Posterior, float | None, float]
+
+
+@cache
+def _threads() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _expected_improvement(mean: Floats, deviation: Floats) -> Floats:
+    """How far a normal variable with mean `mean` is expected to rise above zero. Never quite zero, so that it ranks."""
+    z = mean / deviation
+    return np.asarray(
+        deviation * np.maximum(z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi), 1e-12 / (1 + z * z))
+    )
+
+
+@dataclass
+class Forecast:
+    """A task's most promising configs, to be drawn one by one until the next fit."""
+
+    rows: Rows
+    x: Columns
+    improvement: Floats  # the posterior mean of the gain over the best so far
+    covariance: Floats
+    noise: float
+    weight: Floats  # turns an expected improvement into a share of the latency; 0 once drawn
+
+    def gains(self, exploration: float) -> Floats:
+        """What each config is expected to save, with its standard deviation multiplied by `exploration`."""
+        deviation = exploration * np.sqrt(np.maximum(self.covariance.diagonal(), 0) + self.noise)
+        return _expected_improvement(self.improvement, deviation) * self.weight
+
+    def draw(self, place: int) -> None:
+        """Conditions on a trial of this config. Similar ones lose their variance, so a batch spreads out."""
+        column = self.covariance[place].copy()
+        self.covariance -= np.outer(column, column / (max(column[place], 0) + self.noise))
+        self.weight[place] = 0
+
+
+class Model:
+    def __init__(self, problems: Sequence[Problem], rng: np.random.Generator, scale: float | None) -> None:
+        self.encoding = Encoding([problem.domain for problem in problems], rng)
+        self._history = History(problems, self.encoding, scale)
+        self._covariance = Covariance(self.encoding.columns, self._history.gap_count)
+        self._failures = FailureTrend(self.encoding.columns)
+        self._rng, self._unit = rng, scale or 1.0
+        self._count = self._failures_due = self._fits = 0
+        self._shortlists: dict[Task, Rows] = {}
+
+    def observe(self, task: Task, config: Config, loss: float) -> None:
+        """Lower is better, and infinite is a failure."""
+        if config.keys() == set(self.encoding.names):
+            self._history.record(task).add(config, loss, self._rng.random())
+            self._count += 1
+
+    def forecast(self, task: Task, pool: Pool, in_flight: Sequence[Config], favoured: Rows) -> Forecast:
+        """Holds the best of `favoured` too, however they rank. Empty only if the pool is."""
+        own, rows = self._history.record(task), pool.sample(_RANDOM_ROWS)
+        training = self._training_set(own)
+        informed = self._count >= _RANDOM_FIRST and any(r.table().ok[kept].any() for r, kept in training)
+        if not informed or not len(rows):
+            return self._uninformed(pool.domain, rows[:_SHORTLIST])
+        leaders = self._leaders([own], pool.domain)
+        of_others = self._leaders([record for record, _ in training], pool.domain)
+        favoured = pool.untried(favoured)
+        known = [rows, self._shortlists.get(task, rows[:0]), pool.around(leaders), of_others]
+        rows = np.concatenate([favoured, pool.untried(np.concatenate(known), besides=favoured)])
+        # The matrices are small, and the other cores are compiling.
+        with _threads().limit(limits=1, user_api="blas"):
+            fit = self._fit(own, training, pool.domain, in_flight[-_IN_FLIGHT:])
+            forecast = self._shortlist(fit, pool, rows, len(favoured), leaders[:1])
+        self._shortlists[task] = forecast.rows
+        return forecast
+
+    def _shortlist(self, fit: _Fit, pool: Pool, rows: Rows, favoured: int, leader: Rows) -> Forecast:
+        """The best of `rows`, of their first `favoured`, and of the configs one step from the very best."""
+        posterior, best, unit = fit
+        x = self.encoding.of_rows(pool.domain, rows)
+        found = posterior.at(x)
+        level = found.mean.min() if best is None else best
+
+        def score(rows: Rows, x: Columns, found: Prediction) -> tuple[Floats, Floats]:
+            weight = unit * np.clip(1 - self._failures.chance(x) - found.failure_residual, 0.01, 1) ** 2
+            if len(leader):
+                weight[(rows != leader).sum(axis=1) == 1] *= _NEIGHBOUR_BONUS
+            return weight, weight * _expected_improvement(level - found.mean, np.sqrt(found.variance + posterior.noise))
+
+        top = np.argsort(-score(rows, x, found)[1])
+        keep = np.union1d(top[:_SHORTLIST], top[top < favoured][:_SHORTLIST])
+        # One step of hill climbing in each fit. The next fit starts from this shortlist.
+        rows = np.concatenate([rows[keep], pool.untried(pool.around(rows[top[:4]]), besides=rows)])
+        x = self.encoding.of_rows(pool.domain, rows)
+        found = posterior.at(x)
+        weight, gains = score(rows, x, found)
+        keep = np.union1d(np.arange(len(keep)), np.argsort(-gains)[:_SHORTLIST])
+        covariance = posterior.covariance(x[keep], found.explained[keep])
+        return Forecast(rows[keep], x[keep], level - found.mean[keep], covariance, posterior.noise, weight[keep])
+
+    def _uninformed(self, domain: Domain, rows: Rows) -> Forecast:
+        ones = np.ones(len(rows))
+        return Forecast(rows, self.encoding.of_rows(domain, rows), 0 * ones, np.diag(ones), 1.0, ones)
+
+    def _training_set(self, own: Record) -> list[tuple[Record, Indices]]:
+        """The task's own results, and those of the tasks most like it: the more alike, the more of them."""
+        records = self._history.records
+        self._covariance.set_task_count(len(records))
+        gaps = self._history.gaps(np.array([own.index]), np.arange(len(records)))[0]
+        correlations = self._covariance.correlations(own.index, gaps)
+        closest = (records[i] for i in np.argsort(-correlations) if i != own.index and records[i].configs)
+        others = [record for _, record in zip(range(_OTHER_TASKS), closest, strict=False)]
+        training = [(own, np.argsort(own.table().rank)[:_OWN_POINTS])] if own.configs else []
+        if others:
+            space = min(_OTHER_POINTS, _ALL_POINTS - min(len(own.configs), _OWN_POINTS))
+            ranks = [record.table().rank / (correlations[record.index] + 0.05) ** 3 for record in others]
+            cut = np.sort(np.concatenate(ranks))[:space][-1]
+            training += [(record, np.flatnonzero(rank <= cut)) for record, rank in zip(others, ranks, strict=True)]
+        return training
+
+    def _leaders(self, records: Sequence[Record], domain: Domain) -> Rows:
+        """The best few configs of each record, where the domain has them."""
+        best = [r.configs[i] for r in records if r.configs for i in r.table().best_first[:3] if r.table().ok[i]]
+        rows = [row for row in map(domain.encode, best) if row is not None]
+        return np.array(rows, np.int32).reshape(len(rows), len(domain.values))
+
+    def _fit(
+        self, own: Record, training: Sequence[tuple[Record, Indices]], domain: Domain, in_flight: Sequence[Config]
+    ) -> _Fit:
+        if self._count >= self._failures_due:
+            tables = [record.table() for record in self._history.records if record.configs]
+            self._failures.fit(np.concatenate([t.x for t in tables]), 1.0 - np.concatenate([t.ok for t in tables]))
+            self._failures_due = self._count + 1 + self._count // 25
+        tasks = list(dict.fromkeys([own.index, *(record.index for record, _ in training)]))
+        ok = np.concatenate([record.table().ok[kept] for record, kept in training])
+        order = np.argsort(~ok, kind="stable")
+        x = np.concatenate([record.table().x[kept] for record, kept in training])[order]
+        y = np.concatenate([record.table().y[kept] for record, kept in training])[ok]
+        slots = np.concatenate([np.full(len(kept), tasks.index(record.index)) for record, kept in training])[order]
+        residuals = ~ok[order] - self._failures.chance(x)
+        if in_flight:
+            x = np.concatenate([x, self.encoding.of_configs(domain, in_flight)])
+            slots = np.concatenate([slots, np.zeros(len(in_flight), np.intp)])
+        points = Points(x, slots, np.array(tasks), self._history.gaps(np.array(tasks), np.array(tasks)))
+        centre, spread = y.mean(), max(y.std(), 0.1)
+        y = (y - centre) / spread
+        self._fits += 1
+        # Early on the hyperparameters have far to go, and a step is cheap.
+        early = int(np.clip(_EARLY_STEPS * 40 / len(y), 1, _EARLY_STEPS))
+        for _ in range(early if self._fits < _EARLY_FITS else self._fits % 3 == 0):
+            self._covariance.fit_step(points.head(len(y)), y)
+        best = -centre / spread if own.configs and own.table().ok.any() else None
+        return Posterior(self._covariance, points, y, residuals), best, spread * self._unit
