@@ -53,7 +53,12 @@ def assert_only_the_baseline_fails(pool, name, cause):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("raises", "'no_such_method' (awkward.py, line"), ("raises_later", "ZeroDivisionError"), ("crashes", "SIGSEGV")],
+    [
+        ("raises", "'no_such_method' (awkward.py, line"),
+        ("raises_later", "ZeroDivisionError"),
+        ("crashes", "SIGSEGV"),
+        ("faults", "Error"),  # on a card, it breaks the CUDA context
+    ],
 )
 def test_a_broken_baseline_is_named_and_no_config_is_blamed(pool, name, cause):
     assert_only_the_baseline_fails(pool, name, cause)

@@ -80,7 +80,7 @@ def test_timings_from_a_bad_spell_are_taken_again(stream):
     assert (timings, complaint, len(runs)) == ([pytest.approx([7])], None, 2)
 
 
-def test_a_card_that_stays_unwell_is_reported(stream):
+def test_a_card_that_stays_slow_is_reported(stream):
     watch = stopwatch.Stopwatch(CARD, timeout_s=60)
     stream.slowdown = lambda: 4
     assert "4.0 times slower" in watch.time([lambda: stream.launch(7)], lambda: None, 1)[1]

@@ -39,6 +39,7 @@ calls = itertools.count()
 raises = template("raises", baseline=lambda x: x.no_such_method())(double)
 raises_later = template("raises_later", baseline=lambda x: 1 / (next(calls) % 2 - 1))(double)
 crashes = template("crashes", baseline=lambda x: ctypes.string_at(0))(double)
+faults = template("faults", baseline=lambda x: x[torch.tensor([10**6], device=x.device)])(double)
 hangs = template("hangs", baseline=lambda x: time.sleep(600))(double)
 autograd = template("autograd", reference=by_backward)(double)
 

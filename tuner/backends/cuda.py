@@ -21,7 +21,7 @@ from tuner.core.gpu import Gpu
 from tuner.runtime.device import gpu_of
 
 _compiling: Callable[[], AbstractContextManager[None]] = nullcontext
-_instead: Callable[["CudaSource", Mapping[str, Any]], None] | None = None
+_interceptor: Callable[["CudaSource", Mapping[str, Any]], None] | None = None
 
 
 class CudaSource(CudaFiles):
@@ -47,8 +47,8 @@ class CudaSource(CudaFiles):
 
     def __call__(self, /, *arguments: Any, **constants: Any) -> None:
         """Calls `launch` on the current stream of the tensors' card. Each keyword is a macro, so each set compiles."""
-        if _instead:
-            return _instead(self, constants)
+        if _interceptor:
+            return _interceptor(self, constants)
         for tensor in arguments:
             if isinstance(tensor, torch.Tensor):
                 break
@@ -102,18 +102,18 @@ def compile_within(context: Callable[[], AbstractContextManager[None]]) -> None:
 @contextmanager
 def offline(gpu: Gpu, build: Collection[str]) -> Iterator[dict[str, Binary | None]]:
     """Launches nothing, and collects each binary that would be launched, by id. Those in `build` are compiled."""
-    global _instead
-    met: dict[str, Binary | None] = {}
+    global _interceptor
+    found: dict[str, Binary | None] = {}
 
-    def meet(source: CudaSource, constants: Mapping[str, Any]) -> None:
-        if (name := source.recipe(constants, gpu).key[:12]) not in met:
-            met[name] = _build(source, constants, gpu) if name in build else None
+    def intercept(source: CudaSource, constants: Mapping[str, Any]) -> None:
+        if (name := source.recipe(constants, gpu).key[:12]) not in found:
+            found[name] = _build(source, constants, gpu) if name in build else None
 
-    _instead = meet
+    _interceptor = intercept
     try:
-        yield met
+        yield found
     finally:
-        _instead = None
+        _interceptor = None
 
 
 def _build(source: CudaSource, constants: Mapping[str, Any], gpu: Gpu) -> Binary:

@@ -60,10 +60,10 @@ def find_nvcc() -> Tool:
             "CUDA C++ needs nvcc, and there is none on PATH or in $CUDA_HOME/bin; install the CUDA Toolkit"
         )
     try:
-        said = subprocess.run([found, "--version"], capture_output=True, text=True, errors="replace").stdout
+        output = subprocess.run([found, "--version"], capture_output=True, text=True, errors="replace").stdout
     except OSError as error:
         raise TunerError(f"cannot run {found}: {error.strerror}") from None
-    if not (version := re.search(r"\bV(\d+(\.\d+)+)", said)):
+    if not (version := re.search(r"\bV(\d+(\.\d+)+)", output)):
         raise TunerError(f"{found} --version names no version; reinstall the CUDA Toolkit")
     return Tool(Path(found).absolute(), version[1])
 
@@ -165,14 +165,14 @@ class Recipe:
             except subprocess.TimeoutExpired:
                 raise CudaError("compile_error", f"compiling took over {LIMIT_S:g} s") from None
             log.seek(0)
-            said = log.read()
+            output = log.read()
         if code:
-            raise _failure(code, said)
+            raise _failure(code, output)
         return Report(
             round(time.perf_counter() - start, 3),
-            _most(r"Used (\d+) registers", said),
-            _most(r"(\d+) bytes spill stores", said) // 4,
-            _most(r"(\d+) bytes smem", said),
+            _most(r"Used (\d+) registers", output),
+            _most(r"(\d+) bytes spill stores", output) // 4,
+            _most(r"(\d+) bytes smem", output),
         )
 
 
@@ -192,13 +192,13 @@ def _most(pattern: str, text: str) -> int:
     return max(map(int, re.findall(pattern, text)), default=0)
 
 
-def _failure(code: int, said: str) -> CudaError:
+def _failure(code: int, output: str) -> CudaError:
     """C++ compilers put the cause first."""
-    lines = [" ".join(line.split()).removeprefix("source/") for line in said.splitlines() if line.strip()]
+    lines = [" ".join(line.split()).removeprefix("source/") for line in output.splitlines() if line.strip()]
     errors = (line for line in lines if _ERROR.search(line))
     cause = next(errors, lines[-1] if lines else f"nvcc ended with code {code}")
     too_large = re.search(r"uses too much|Insufficient registers|Register allocation failed", cause)
     # A kernel's mangled name can take pages.
     reason = re.sub(r"(\w{60})\w+", r"\1...", cause)[:400]
-    doubtful = code < 0 or bool(_MACHINES_FAULT.search(said))
+    doubtful = code < 0 or bool(_MACHINES_FAULT.search(output))
     return CudaError("out_of_resources" if too_large else "compile_error", reason, doubtful)

@@ -71,21 +71,21 @@ class OfflineCompiler:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._wanted: Collection[str] = ()
-        self._met: dict[str, Binary | None] = {}
+        self._found: dict[str, Binary | None] = {}
         triton.runtime.driver.set_active(_AbsentCard(gpu))
         JITFunction.run = lambda function, *args, warmup, **kwargs: _run(function, *args, warmup=True, **kwargs)
-        JITFunction._do_compile = lambda *args, **kwargs: self._meet(*args, **kwargs)
+        JITFunction._do_compile = lambda *args, **kwargs: self._intercept(*args, **kwargs)
 
     def binaries(self, call: Callable[[], object], build: Collection[str] = ()) -> dict[str, Binary | None]:
         """Every binary that the call would launch, by id. Only those in `build` are compiled."""
-        self._wanted, self._met = build, {}
+        self._wanted, self._found = build, {}
         call()
-        return self._met
+        return self._found
 
-    def _meet(self, function: Any, key: object, *args: Any, **kwargs: Any) -> None:
+    def _intercept(self, function: Any, key: object, *args: Any, **kwargs: Any) -> None:
         name = _binary_id(function, key)
-        if name not in self._met:
-            self._met[name] = self._build(function, key, *args, **kwargs) if name in self._wanted else None
+        if name not in self._found:
+            self._found[name] = self._build(function, key, *args, **kwargs) if name in self._wanted else None
 
     def _build(self, function: Any, *args: Any, **kwargs: Any) -> Binary:
         start = time.perf_counter()
@@ -97,7 +97,7 @@ class OfflineCompiler:
             status: Status = "out_of_resources" if isinstance(error, OutOfResources) else "compile_error"
             return Binary(status, summary(error), time.perf_counter() - start)
         finally:
-            function.device_caches[0][0].clear()  # a remembered kernel would not be met again
+            function.device_caches[0][0].clear()  # a remembered kernel would not reach `_do_compile` again
         seconds, shared = time.perf_counter() - start, kernel.metadata.shared
         if shared > self._gpu.shared_bytes:
             reason = f"needs {shared} bytes of shared memory, and the card has {self._gpu.shared_bytes}"

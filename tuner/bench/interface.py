@@ -38,7 +38,7 @@ class Race:
     failures: dict[int, Measurement] = field(default_factory=dict)  # by position
     baseline: list[float] = field(default_factory=list)
     traffic_bytes: int | None = None
-    warning: str | None = None  # the card stayed unwell while these were taken
+    warning: str | None = None  # the card was slowed or shared while these were taken
     ceilings: dict[str, float] = field(default_factory=dict)  # as in `Result`
     card: str = ""  # where a bench has several; samples from two cards must not be mixed
     baseline_error: str | None = None  # why the baseline has no timings, although it was asked for
@@ -69,7 +69,7 @@ class Bench(ABC):
     """Calls return at once. A config's failure is a result; a future raises only `Unmeasurable` or `TunerError`."""
 
     timing: str  # the regime: cold | interpreter | replay
-    rounds: int  # timings of each entrant in one heat of the finals; 0 where another timing says nothing new
+    rounds: int  # timings of each entrant in the first race of the finals; 0 where another timing says nothing new
 
     def trusts(self, trial: Trial) -> bool:
         """Whether a stored trial may stand in for a new one."""

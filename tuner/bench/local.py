@@ -64,12 +64,12 @@ class LocalBench(Bench):
         return serves(self._description.space, config, task.dtype, self._pool.card.gpu, shape)
 
     def trial(self, task: Task, config: Config) -> Future[Measurement]:
-        ticket = object()
-        self._unplanned.add(ticket)
-        future = self._pool.submit(self._trial(task, config, ticket))
+        token = object()
+        self._unplanned.add(token)
+        future = self._pool.submit(self._trial(task, config, token))
         self._trials.add(future)
         future.add_done_callback(self._trials.discard)
-        future.add_done_callback(lambda _: self._unplanned.discard(ticket))
+        future.add_done_callback(lambda _: self._unplanned.discard(token))
         return future
 
     def race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Future[Race]:
@@ -89,17 +89,17 @@ class LocalBench(Bench):
     def anticipate(self, task: Task, config: Config) -> None:
         self._pool.submit(self._build_for_check(task, config))
 
-    async def _trial(self, task: Task, config: Config, ticket: object) -> Measurement:
+    async def _trial(self, task: Task, config: Config, token: object) -> Measurement:
         prepared = self._prepare(task)
         names = await self._plan(task, config)
-        self._unplanned.discard(ticket)
+        self._unplanned.discard(token)
         self._compiling += 1
         try:
             binaries = await self._builds.build(self._target, task, config, names)
         finally:
             self._compiling -= 1
         await prepared
-        measurement = _unbuilt(binaries) or await self._measure("trial", task, config, names)
+        measurement = _compile_failure(binaries) or await self._measure("trial", task, config, names)
         if not binaries:
             return measurement
         return replace(
@@ -137,7 +137,7 @@ class LocalBench(Bench):
     async def _check(self, task: Task, config: Config) -> Measurement:
         binaries, near = await self._build_for_check(task, config)
         await self._prepare(task)
-        return _unbuilt(binaries) or await self._measure("check", task, config, near)
+        return _compile_failure(binaries) or await self._measure("check", task, config, near)
 
     async def _build_for_check(self, task: Task, config: Config) -> tuple[list[Binary], list[Shape]]:
         """The config's own binaries, and the neighbouring shapes, whose binaries are compiled too."""
@@ -183,6 +183,8 @@ def _most(*counts: int | None) -> int | None:
     return max((count for count in counts if count is not None), default=None)
 
 
-def _unbuilt(binaries: Sequence[Binary]) -> Measurement | None:
+def _compile_failure(binaries: Sequence[Binary]) -> Measurement | None:
     failed = next((binary for binary in binaries if binary.status != "ok"), None)
-    return failed and Measurement(failed.status, failed.reason, doubtful=failed.doubtful, gate_version=GATE_VERSION)
+    if failed is None:
+        return None
+    return Measurement(failed.status, failed.reason, doubtful=failed.doubtful, gate_version=GATE_VERSION)

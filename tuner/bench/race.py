@@ -42,4 +42,5 @@ def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     return bool(ours and theirs) and beyond_noise(median(ours), interval(ours), median(theirs), interval(theirs))
 
 
-Heat, middle = PendingRace, rounded_median
+Heat = PendingRace
+middle = rounded_median

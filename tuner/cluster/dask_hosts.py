@@ -80,7 +80,7 @@ class DaskHosts(Hosts):
         differences = [
             f"{'no ' + name if theirs is None else name + ' ' + theirs}, not {ours}"
             for (package, name), theirs in zip(_PACKAGES.items(), found, strict=True)
-            if (ours := _release(_installed(package))) and ours != _release(theirs)
+            if (ours := _own_release(package)) and ours != _release(theirs)
         ]
         if differences:
             raise TunerError(f"it has {'; '.join(differences)}")
@@ -109,9 +109,9 @@ class DaskHosts(Hosts):
                 await asyncio.wait_for(self._client.close(), 2.0)
 
 
-def _installed(package: str) -> str | None:
+def _own_release(package: str) -> str | None:
     try:
-        return version(package)
+        return _release(version(package))
     except PackageNotFoundError:
         return None
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tuner.cluster.node_client import NodeClient
-from tuner.core.task import Config, Key, Task, key_of
+from tuner.core.binaries import BinaryKey, BinaryKeys
+from tuner.core.task import Config, Task
 
 
 class Device(NamedTuple):
@@ -24,16 +25,16 @@ class Device(NamedTuple):
 class Placement:
     def __init__(self) -> None:
         self._sent: list[tuple[Config, NodeClient]] = []
-        self._holders: dict[Key, set[NodeClient]] = {}  # by the parameters that shape the binary
-        self._first_with: dict[str, Config] = {}  # by binary
-        self._run_time: set[str] = set()
+        self._keys: BinaryKeys | None = None  # made from the first config
+        self._holders: dict[BinaryKey, set[NodeClient]] = {}  # the nodes that have each binary, or soon will
         self._inputs: dict[Task, set[Device]] = {}
         self._finals_devices: dict[Task, Device] = {}
         self._fastest: dict[Task, tuple[float, Device]] = {}
 
     def for_trial(self, task: Task, config: Config, nodes: Sequence[NodeClient]) -> tuple[Device, bool]:
         """The card, and whether its node will have to compile."""
-        holders = self._holders.setdefault(self._shaping(config), set())
+        self._keys = self._keys or BinaryKeys(config)
+        holders = self._holders.setdefault(self._keys.key(config), set())
         warm = max((node for node in nodes if node in holders), key=lambda node: node.capacity().trials, default=None)
         node = warm
         if node is None or not node.capacity().trials:
@@ -60,18 +61,10 @@ class Placement:
     def learn(self, task: Task, config: Config, device: Device, binary: str | None, latency_us: float | None) -> None:
         if latency_us is not None and (task not in self._fastest or latency_us < self._fastest[task][0]):
             self._fastest[task] = latency_us, device
-        if binary is None:
-            return
-        # Two configs with one binary differ only in what is read at run time.
-        first = self._first_with.setdefault(binary, config)
-        if found := {name for name, value in config.items() if first.get(name) != value} - self._run_time:
-            self._run_time |= found
+        if binary and self._keys and self._keys.learn(task, config, binary):
             self._holders = {}
             for earlier, node in self._sent:
-                self._holders.setdefault(self._shaping(earlier), set()).add(node)
-
-    def _shaping(self, config: Config) -> Key:
-        return key_of({name: value for name, value in config.items() if name not in self._run_time})
+                self._holders.setdefault(self._keys.key(earlier), set()).add(node)
 
     def _card(self, task: Task, node: NodeClient) -> Device:
         """A card with capacity that has the task's inputs, or else the emptiest."""

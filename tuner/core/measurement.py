@@ -25,7 +25,7 @@ class Measurement:
     shared_bytes: int | None = None
     registers: int | None = None
     spills: int | None = None
-    doubtful: bool = False  # the machine may be at fault: the card was unwell, or short of memory
+    doubtful: bool = False  # the machine may be at fault: the card was slowed or shared, or short of memory
     neighbour: Shape | None = None  # where it failed, if not at the task's own shape
     limit_s: float | None = None  # the deadline that a `timeout` missed
     gate_version: int = 1  # of the gate that gave this verdict; the first stored none

@@ -46,13 +46,13 @@ class Health:
         """What is wrong with timings that were taken beside these timings of the canary."""
         now_us = statistics.median(canary_us)
         if len(canary_us) > 4:
-            self._usual_us = min(self._usual_us, now_us)  # the card may have been unwell from the start
+            self._usual_us = min(self._usual_us, now_us)  # the card may have been slow from the start
         if self._slowest_us and now_us > self._slowest_us:
             return f"cuBLAS ran at {_LEAST_SHARE_OF_PEAK * self._slowest_us / now_us:.0%} of the card's peak"
         if now_us > _DRIFT * self._usual_us:
             return f"a fixed kernel ran {now_us / self._usual_us:.1f} times slower than before"
         if self._handle and time.monotonic() - self._asked_at > _NVML_EVERY_S:
-            self._reported = _ask(_throttling, self._handle) or _ask(_neighbours, self._handle)
+            self._reported = _ask(_throttling, self._handle) or _ask(_other_processes, self._handle)
             self._asked_at = time.monotonic()
         return self._reported
 
@@ -71,7 +71,7 @@ def _throttling(handle: Any) -> str | None:
     return next((f"the card was throttled by {cause}" for bit, cause in _THROTTLES.items() if reasons & bit), None)
 
 
-def _neighbours(handle: Any) -> str | None:
+def _other_processes(handle: Any) -> str | None:
     # Inside a container NVML's process ids are not ours, so count: one busy process is this one. Idle ones do no harm.
     if len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)) < 2:
         return None

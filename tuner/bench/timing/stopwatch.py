@@ -1,4 +1,4 @@
-"""Interleaved rounds of timings, taken again while the card is unwell."""
+"""Interleaved rounds of timings, taken again while the card is slowed or shared."""
 
 import time
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ class Stopwatch:
         self._timeout_s = timeout_s
         self._timer = HostTimer() if card.index is None else ColdTimer(card)
         self._health = None
-        self._stays_unwell = False
-        self._well_until = 0.0
+        self._stays_unhealthy = False
+        self._healthy_until = 0.0
         self.ceilings: dict[str, float] = {}
         if card.index is not None:
             square = torch.randn(CANARY_SIZE, CANARY_SIZE, dtype=torch.float16, device="cuda")
@@ -40,17 +40,17 @@ class Stopwatch:
 
     def time(self, calls: Sequence[Call], restore: Call, rounds: int) -> tuple[list[list[float]], str | None]:
         """Each call's timings, and what was wrong with the card if it did not recover."""
-        if self._health is None or (rounds <= _FEW_ROUNDS and time.perf_counter() < self._well_until):
+        if self._health is None or (rounds <= _FEW_ROUNDS and time.perf_counter() < self._healthy_until):
             return self._rounds(calls, restore, rounds), None
-        # Waiting before every timing of a card that stays unwell would stall the search.
-        for pause in (*(() if self._stays_unwell else _PAUSES_S), None):
+        # Waiting before every timing of a card that stays unhealthy would stall the search.
+        for pause in (*(() if self._stays_unhealthy else _PAUSES_S), None):
             *timings, canary = self._rounds([*calls, self._canary], restore, rounds)
             complaint = self._health.complaint(canary)
             if complaint is None or pause is None:
                 break
             time.sleep(pause)
-        self._stays_unwell = complaint is not None
-        self._well_until = 0.0 if complaint else time.perf_counter() + _CANARY_EVERY_S
+        self._stays_unhealthy = complaint is not None
+        self._healthy_until = 0.0 if complaint else time.perf_counter() + _CANARY_EVERY_S
         return timings, complaint
 
     def _rounds(self, calls: Sequence[Call], restore: Call, rounds: int) -> list[list[float]]:

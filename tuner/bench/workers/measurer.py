@@ -7,9 +7,8 @@ import statistics
 import sys
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -42,13 +41,6 @@ _CASES_SHARE_OF_MEMORY = 0.65  # one that does not fit is built again for each o
 T = TypeVar("T")
 
 
-class _Failed(Exception):
-    """A config's call failed, and the process can go on."""
-
-    def __init__(self, measurement: Measurement) -> None:
-        self.measurement = measurement
-
-
 class Measurer:
     def __init__(self, card: Card, timeout_s: float, seed: int) -> None:
         self._card, self._timeout_s, self._seed = card, timeout_s, seed
@@ -74,25 +66,26 @@ class Measurer:
         return self._stopwatch.time([], lambda: None, 1)[1] if self._on_card else None
 
     def prepare(self, target: str, task: Task) -> None:
-        """Builds the inputs and the truth ahead of any config, which must not be blamed if that kills the process."""
+        """Builds the inputs and expected results before any trial, so that a crash here is not blamed on a config."""
         self._case(target, task)
 
     def trial(self, target: str, task: Task, config: Config, binaries: Sequence[str]) -> Measurement:
-        case, best_us = self._case(target, task), self._best_us.get((target, task), math.inf)
-        try:
-            with self._blamed():
-                verdict = case.check(self._guarded_call(target, config))
-                if not verdict.ok:
-                    return verdict
-                timings, complaint = [self._last_run_us], None
-                if self._on_card:
-                    calls = [self._bare_call(target, case, config)]
-                    (timings,), complaint = self._stopwatch.time(calls, case.restore, 1)
-                    if timings[0] < _CONTENDER * best_us:
-                        (more,), complaint = self._stopwatch.time(calls, case.restore, _REPEATS)
-                        timings += more
-        except _Failed as failure:
-            return failure.measurement
+        case = self._case(target, task)
+        return self._or_failure(partial(self._gate_and_time, target, task, case, config, binaries))
+
+    def _gate_and_time(
+        self, target: str, task: Task, case: Case, config: Config, binaries: Sequence[str]
+    ) -> Measurement:
+        verdict = case.check(self._guarded_call(target, config))
+        if not verdict.ok:
+            return verdict
+        timings, complaint, best_us = [self._last_run_us], None, self._best_us.get((target, task), math.inf)
+        if self._on_card:
+            calls = [self._bare_call(target, case, config)]
+            (timings,), complaint = self._stopwatch.time(calls, case.restore, 1)
+            if timings[0] < _CONTENDER * best_us:
+                (more,), complaint = self._stopwatch.time(calls, case.restore, _REPEATS)
+                timings += more
         latency = statistics.median(timings)
         self._best_us[target, task] = min(best_us, latency)
         registers, spills = self._kernels.registers_and_spills(binaries)
@@ -102,45 +95,31 @@ class Measurer:
     def race(
         self, target: str, task: Task, configs: Sequence[Config], rounds: int, baseline: bool
     ) -> Race | Measurement:
-        """The timings, or the failure of one of the configs."""
-        case, template = self._case(target, task), load(target).template
+        """The timings, or the failure of one of the calls."""
+        case = self._case(target, task)
         calls = [self._bare_call(target, case, config) for config in configs]
-        rival, error = self._baseline_call(template, case) if baseline else (None, None)
-        try:
-            with self._blamed():
-                if self._on_card:  # a replaced process has yet to load them
-                    self._stopwatch.time(calls, case.restore, 1)
-                timings, complaint = self._stopwatch.time([*calls, rival] if rival else calls, case.restore, rounds)
-        except _Failed as failure:
-            return failure.measurement
-        theirs = timings.pop() if rival else []
-        return Race(timings, {}, theirs, case.traffic_bytes, complaint, self._stopwatch.ceilings, baseline_error=error)
+        other, error = self._baseline_call(load(target).template, case) if baseline else (None, None)
+
+        def run() -> Race:
+            if self._on_card:  # a replaced process has yet to load the binaries
+                self._stopwatch.time(calls, case.restore, 1)
+            timings, warning = self._stopwatch.time([*calls, other] if other else calls, case.restore, rounds)
+            theirs, ceilings = timings.pop() if other else [], self._stopwatch.ceilings
+            return Race(timings, {}, theirs, case.traffic_bytes, warning, ceilings, baseline_error=error)
+
+        return self._or_failure(run)
 
     def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
         template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)
         allowed = partial(serves, template.space, config, task.dtype, self._card.gpu)
-        gate = partial(
-            full_gate,
-            template,
-            task.shape,
-            dtype,
-            self._device,
-            call,
-            self._seed,
-            neighbours,
-            allowed,
-            partial(self._blame_unless_default_fails, target, dtype),
-        )
-        try:
-            with self._blamed(passing=(Unmeasurable,)):
-                return self._with_room(gate)
-        except _Failed as failure:
-            return failure.measurement
+        blame = partial(self._blame_unless_default_fails, target, dtype)
+        arguments = template, task.shape, dtype, self._device, call, self._seed, neighbours, allowed, blame
+        return self._or_failure(lambda: self._freeing_memory(lambda: full_gate(*arguments)))
 
     def _blame_unless_default_fails(
         self, target: str, dtype: torch.dtype, case: Case, error: Exception
     ) -> Measurement | None:
-        """Exporting a config must not break a call that worked without it."""
+        """An error at a neighbouring shape counts against the config only if the default works there."""
         template = load(target).template
         try:
             default = template.default_for(case.shape, dtype, self._card.gpu)
@@ -154,14 +133,17 @@ class Measurer:
         key, template = (target, task), load(target).template
         if key not in self._cases:
             dtype = getattr(torch, task.dtype)
-            self._cases[key] = self._with_room(partial(Case, template, task.shape, dtype, self._device, self._seed))
+            self._cases[key] = self._freeing_memory(
+                partial(Case, template, task.shape, dtype, self._device, self._seed)
+            )
             budget = _CASES_SHARE_OF_MEMORY * self._card.memory_bytes
             while len(self._cases) > 1 and sum(case.nbytes for case in self._cases.values()) > budget:
                 self._cases.popitem(last=False)
         self._cases.move_to_end(key)
         return self._cases[key]
 
-    def _with_room(self, work: Callable[[], T]) -> T:
+    def _freeing_memory(self, work: Callable[[], T]) -> T:
+        """If it runs out of memory, drops the cached cases and runs it again."""
         for _ in range(2):
             try:
                 return work()
@@ -210,28 +192,27 @@ class Measurer:
                         torch.cuda.synchronize()
                 return call, None
             except TunerError as error:
-                self._exit_if_poisoned(error)
+                self._exit_if_context_broken(error)
                 reason = str(error)
         return None, reason
 
-    @contextmanager
-    def _blamed(self, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-        """Reports any exception as a failure of the config."""
+    def _or_failure(self, work: Callable[[], T]) -> T | Measurement:
+        """Reports any exception as a failure of the config, unless the template or the disk is at fault."""
         try:
-            yield
-        except passing:
+            return work()
+        except Unmeasurable:
             raise
         except triton_jit.AutotunerConflict as conflict:
             raise BrokenTemplate(str(conflict)) from None
         except Exception as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise TunerError(f"cannot write compiled kernels: {error}") from None
-            self._exit_if_poisoned(error)
+            self._exit_if_context_broken(error)
             if isinstance(error, OUT_OF_MEMORY):
-                raise _Failed(Measurement("out_of_resources", summary(error, 10_000)[:160], doubtful=True)) from None
-            raise _Failed(Measurement(triton_jit.status_of(error), summary(error))) from None
+                return Measurement("out_of_resources", summary(error, 10_000)[:160], doubtful=True)
+            return Measurement(triton_jit.status_of(error), summary(error))
 
-    def _exit_if_poisoned(self, error: Exception) -> None:
+    def _exit_if_context_broken(self, error: Exception) -> None:
         """After a fault, every later call on this CUDA context would fail too."""
         try:
             if self._on_card:
