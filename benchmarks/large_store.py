@@ -62,13 +62,13 @@ def made_up(count: int, trials: int) -> Iterator[tuple[Run, list[Trial]]]:
 
 def fill(store: Path, count: int, trials: int) -> None:
     os.environ.update(OFFLINE)  # before MLflow is imported
-    from tuner.tracking.client import connect, ensure_experiment
-    from tuner.tracking.delivery import deliver
+    from tuner.tracking.database import connect, ensure_experiment
+    from tuner.tracking.mlflow_worker import deliver
 
     store.mkdir(parents=True)
     with chdir(store):
         client, journal = connect(Address.of(store)), Journal(store)
-        experiment = ensure_experiment(client)
+        experiment = ensure_experiment(client, Address.of(store).experiment)
         for run, tried in made_up(count, trials):
             deliver(client, experiment, run, lambda: None)
             for trial in tried:

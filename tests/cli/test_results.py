@@ -9,9 +9,8 @@ from typer.testing import CliRunner
 from tuner.analysis.report import store_sections
 from tuner.cli.main import app
 from tuner.core.errors import TunerError
-from tuner.tracking.selection import standings
 
-from ..tracking.samples import H100, result, run, template_file
+from ..tracking.samples import H100, latest, result, run, template_file
 
 A100 = "NVIDIA A100"
 
@@ -20,7 +19,7 @@ A100 = "NVIDIA A100"
 def stored(monkeypatch, tmp_path):
     runs = []
     monkeypatch.chdir(tmp_path)
-    for module in ("tuner.api.export", "tuner.tracking.reader"):
+    for module in ("tuner.api.export", "tuner.api.records"):
         monkeypatch.setattr(f"{module}.read_runs", lambda *_: runs)
     return runs
 
@@ -85,5 +84,5 @@ def test_small_sections_leave_their_share_of_the_journal_to_large_ones(tmp_path,
     monkeypatch.setattr("tuner.analysis.report.read_trials", lambda _, tasks: asked.extend(tasks) or [])
     (tmp_path / "journal.log").touch()
     runs = [run(result(n, kernel)) for kernel, count in {"a": 2, "b": 4, "c": 200}.items() for n in range(count)]
-    store_sections(standings(runs, None, None), tmp_path, print)
+    store_sections(latest(runs, None, None), tmp_path, print)
     assert sorted(task.kernel for task in asked) == [*"aabbbb", *"c" * 90]

@@ -1,14 +1,14 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from tuner.core.errors import TunerError
-from tuner.export.configs import export_configs, folders_read
+from tuner.export.configs import Options, export_configs, folders_read
 from tuner.formats.config_file import config_path
-from tuner.tracking.selection import namesake_sources, standings
 
-from ..tracking.samples import H100, failure, result, run, template_file
+from ..tracking.samples import H100, failure, latest, result, run, template_file
 
 
 @pytest.fixture
@@ -19,11 +19,9 @@ def path(tmp_path):
 @pytest.fixture
 def export(path):
     def export(*runs, kernel="scale", replace=False, allow_unwell=False):
-        [standing] = standings(runs, kernel, None)
-        foreign = namesake_sources(runs, standing.owner)
-        return export_configs(
-            standing, path.parents[1], replace=replace, allow_unwell=allow_unwell, foreign_sources=foreign
-        )
+        [found], warnings = latest(runs, kernel), []
+        written = export_configs(found, path.parents[1], Options(replace, allow_unwell, warnings.append))
+        return SimpleNamespace(**vars(written[0]) if written else {"path": None}, warnings=warnings)
 
     return export
 
@@ -44,6 +42,7 @@ def test_the_file(export, path):
         "triton": "3.6.0",
         "arch": "sm_90",
         "template": "mine:scale",
+        "compiler_options": "enable_fp_fusion=true",
         "entries": [entry | {"run_id": winner.mlflow_id}],
     }
 
@@ -147,7 +146,7 @@ def test_concurrent_exports_lose_nothing(export, path):
 
 def test_the_default_folder(tmp_path, monkeypatch):
     def folders(each, target="scale"):
-        return folders_read(standings([each], target, None)[0].owner, target)
+        return folders_read(latest([each], target)[0].template)
 
     own = template_file(tmp_path)
     assert folders(run(file=own)) == folders(run(), f"{own}:scale") == [tmp_path / "configs"]

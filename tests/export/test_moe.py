@@ -5,10 +5,10 @@ import pytest
 
 from tuner.core.errors import TunerError
 from tuner.core.task import Task
+from tuner.export.configs import Options
 from tuner.export.moe import export_moe
-from tuner.tracking.selection import standings
 
-from ..tracking.samples import H100, Store, result, run
+from ..tracking.samples import H100, Store, latest, result, run
 
 NAME = "E=8,N=7168,device_name=NVIDIA_H100_80GB_HBM3.json"
 
@@ -24,8 +24,8 @@ def winner(M, rows=16, gpu=H100, dtype="bfloat16", **changes):
 
 
 def export(folder, *runs, engine="vllm", replace=False):
-    (standing,) = standings(runs, None, None)
-    return export_moe(standing, engine, folder, replace=replace, allow_unwell=False)
+    (found,), warnings = latest(runs), []
+    return export_moe(found, engine, folder, Options(replace, warn=warnings.append)), warnings
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_layers_that_share_a_name_are_never_mixed(tmp_path):
     (file,), warnings = export(tmp_path, winner(1), winner(2, K=2048))
     assert json.loads(file.path.read_text()).keys() == {"2"} and "left out E=8,N=7168,K=4096" in warnings[0]
     (file,), _ = export(tmp_path, winner(4, backend="vllm"), winner(8), replace=True)
-    assert json.loads(file.path.read_text()).keys() == {"4"} and file.backend == "vllm"
+    assert json.loads(file.path.read_text()).keys() == {"4"} and file.details["backend"] == "vllm"
 
 
 def test_an_existing_file_is_merged_into_or_kept(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.space import Space, serves
-from tuner.export.python_module import Tuned, module_path, module_text, read_module
+from tuner.export.python_module import GpuConfigs, module_path, module_text, read_module
 from tuner.formats.config_file import ConfigFile, Entry
 from tuner.runtime.lookup import nearest_first
 
@@ -33,7 +33,7 @@ ENTRIES = st.lists(st.builds(Entry, st.just("float16"), SHAPES, CONFIGS), unique
 
 
 def text_of(entries, card=CARD):
-    return module_text('"; raise 1', [Tuned(ConfigFile("k", GPU.name, entries, arch="sm_90"), card)], SPACE, ["G"])
+    return module_text('"; raise 1', [GpuConfigs(ConfigFile("k", GPU.name, entries, arch="sm_90"), card)], SPACE, ["G"])
 
 
 def loaded(entries, card=CARD):

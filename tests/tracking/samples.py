@@ -12,6 +12,7 @@ from tuner.core.result import Origin, Result
 from tuner.core.task import Task
 from tuner.tracking.address import Address
 from tuner.tracking.run import Run
+from tuner.tracking.selection import Selection
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="")
 
@@ -35,6 +36,10 @@ def run(found=None, **origin):
     return Run(f"{now:020}-abc", "search", replace(ORIGIN, **origin), found or result(), mlflow_id=f"run{now}")
 
 
+def latest(runs, kernel=None, gpu=None, warn=lambda text: None):
+    return Selection(runs, kernel, warn).latest(gpu)
+
+
 def template_file(folder, text=""):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "mine.py").write_text(text)
@@ -43,7 +48,7 @@ def template_file(folder, text=""):
 
 @cache
 def blank_database():
-    from tuner.tracking.client import connect
+    from tuner.tracking.database import connect
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         connect(Address("", Path(folder, "mlflow.db")))
@@ -63,7 +68,7 @@ class Store:
         self.experiment = self.client.get_experiment_by_name("tuner").experiment_id
 
     def add(self, *runs, progress=lambda: None):
-        from tuner.tracking.delivery import deliver
+        from tuner.tracking.mlflow_worker import deliver
 
         for each in runs:
             deliver(self.client, self.experiment, each, progress)

@@ -80,9 +80,9 @@ def test_a_search_killed_in_mid_delivery_leaves_no_process_and_loses_nothing(tmp
     with subprocess.Popen([sys.executable, "-c", IDLE_SEARCH, store.folder], stdin=subprocess.PIPE) as search:
         wait_for(lambda: len(outbox.waiting()) < 18)
         others = Path("/proc").glob("[0-9]*")
-        [courier] = [path.name for path in others if parent_of(path.name) == search.pid]
+        [worker] = [path.name for path in others if parent_of(path.name) == search.pid]
         search.kill()
-    wait_for(lambda: parent_of(courier) is None)
+    wait_for(lambda: parent_of(worker) is None)
     (outbox.folder / "0-damaged.json").write_text("{")
     warnings = []
     assert [back.result for back in read_runs(store.folder, warnings.append)] == [result(n) for n in range(20)]

@@ -3,19 +3,18 @@ from pathlib import Path
 import pytest
 
 from tuner.core.errors import TunerError
-from tuner.tracking.selection import standings
 
-from .samples import H100, result, run, template_file
+from .samples import H100, latest, result, run, template_file
 
 
 def chosen(runs, kernel, gpu=None):
-    return [each for standing in standings(runs, kernel, gpu) for each in standing.runs]
+    return [each for found in latest(runs, kernel, gpu) for each in found.runs]
 
 
 def test_the_source_searched_last_and_the_newest_run_of_each_shape():
     runs = [run(result(1)), run(result(2)), run(result(3), source="2"), run(result(1), triton="3.7.0")]
-    [standing] = standings(runs, "scale", None)
-    assert (standing.runs, standing.outdated) == ([runs[1], runs[3]], 1)
+    [found] = latest(runs, "scale", None)
+    assert (found.runs, len(found.old_source)) == ([runs[1], runs[3]], 1)
 
 
 def test_gpus():
@@ -37,7 +36,7 @@ def test_a_bare_name_means_the_built_in_wherever_it_is_installed(tmp_path):
 
 def test_two_files_of_one_name_never_mix(tmp_path):
     a, b, c = (template_file(tmp_path / name) for name in "abc")
-    runs = [run(file=a), run(file=b)]
+    runs = [run(file=a, source="a"), run(file=b, source="b")]
     assert [chosen(runs, f"{file}:scale") for file in (a, b, c)] == [runs[:1], runs[1:], []]
     for vague in ("scale", "mine:scale"):
         with pytest.raises(TunerError, match=f"name one of: {a}:scale, {b}:scale"):
@@ -48,7 +47,7 @@ def test_a_template_that_moved_keeps_its_runs(tmp_path):
     here = template_file(tmp_path)
     runs = [run(result(1)), run(result(2), file=here)]
     assert chosen(runs[:1], f"{here}:scale") == runs[:1]
-    assert [standing.owner.file for standing in standings(runs, "scale", None)] == [Path(here)]
+    assert [found.template.file for found in latest(runs, "scale", None)] == [Path(here)]
     assert chosen(runs, "scale") == runs
 
 

@@ -5,22 +5,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tuner.core.errors import TunerError
 from tuner.core.gpu import name_matches
-from tuner.core.result import Result
+from tuner.core.result import FORMAT, Result
 from tuner.core.stats import beyond_noise
 from tuner.core.task import Key, Task, Value, key_of
 from tuner.core.text import reading_order
 from tuner.formats.config_file import read_config_file
 from tuner.tracking.run import Run
-from tuner.tracking.selection import runs_of, standings
+from tuner.tracking.selection import Selection
 from tuner.workload.kernel_target import user_path
 
 _RECENT = {"latest": -1, "previous": -2}
 _LEAST_PREFIX = 4
 _MAX_LISTED = 5
+# Either way, for a time that came with no interval: one timing is usually within 7% of another.
+_ASSUMED_SPREAD = 0.035
+
+Verdict = Literal["faster", "slower", "same", "untimed", "fixed", "broken", "failed", "added", "removed"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Side:
         return self.gpus[0] if len(self.gpus) == 1 else None
 
 
-def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]) -> Side:
+def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]], warn: Callable[[str], None]) -> Side:
     """`stored` gives the store's runs, oldest first, and if asked the superseded ones too."""
     if text.lower().endswith(".json") or "/" in text:
         return _file(user_path(text, Path()))
@@ -51,21 +55,22 @@ def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]
         raise TunerError(f"{text} could be any of {', '.join(sorted(named))}; give the full name")
     if named:
         gpu = named.pop()
-        return _recorded("gpu", gpu, [run for s in standings(live, kernel, None) if s.gpu == gpu for run in s.runs])
+        found = Selection(live, kernel, warn).latest()
+        return _recorded("gpu", gpu, [run for latest in found if latest.gpu == gpu for run in latest.runs])
     searches: dict[str, list[Run]] = {}
-    for run in runs_of(stored(True), kernel):
+    for run in Selection(stored(True), kernel, warn).runs:
         searches.setdefault(run.search_id, []).append(run)
     if text in _RECENT:
         if len(searches) < -_RECENT[text]:
             held = ("only one search" if searches else "no search") + (f" of {kernel}" if kernel else "")
             raise TunerError(f"there is no {text} search: the store has {held}")
-        found = [list(searches)[_RECENT[text]]]
+        ids = [list(searches)[_RECENT[text]]]
     else:
-        found = [key for key in searches if key == text or (len(text) >= _LEAST_PREFIX and key.startswith(text))]
-    if len(found) != 1:
-        raise TunerError(f"{text} is no config file, and names no one GPU or search. {_offer(gpus, searches)}")
-    last = {(run.origin.template, run.result.task): run for run in searches[found[0]]}  # finals may have run twice
-    return _recorded("search", found[0], list(last.values()))
+        ids = [key for key in searches if key == text or (len(text) >= _LEAST_PREFIX and key.startswith(text))]
+    if len(ids) != 1:
+        raise TunerError(f"{text} is no config file, and names no one GPU or search. {_choices(gpus, searches)}")
+    last = {(run.origin.template, run.result.task): run for run in searches[ids[0]]}  # finals may have run twice
+    return _recorded("search", ids[0], list(last.values()))
 
 
 def _recorded(kind: Literal["gpu", "search"], name: str, runs: Sequence[Run]) -> Side:
@@ -91,18 +96,12 @@ def _time(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 1e-9 < value < 1e18 else None
 
 
-def _offer(gpus: set[str], searches: dict[str, list[Run]]) -> str:
+def _choices(gpus: set[str], searches: dict[str, list[Run]]) -> str:
     newest = [
         f"{key} ({runs[0].result.task.kernel}, {datetime.fromtimestamp(runs[0].recorded_ms / 1000):%Y-%m-%d %H:%M})"
         for key, runs in list(searches.items())[::-1][:_MAX_LISTED]
     ]
     return f"GPUs: {', '.join(sorted(gpus)) or 'none'}. Newest searches: {', '.join(newest) or 'none'}"
-
-
-# Either way, for a time that came with no interval: one timing is usually within 7% of another.
-_ASSUMED_SPREAD = 0.035
-
-Verdict = Literal["faster", "slower", "same", "untimed", "fixed", "broken", "failed", "added", "removed"]
 
 
 @dataclass(frozen=True)
@@ -166,6 +165,16 @@ class Change:
             **sides,
             "changed": self.parameters,
         } | found
+
+
+class Comparison(NamedTuple):
+    a: Side
+    b: Side
+    changes: list[Change]
+
+    def to_json(self) -> dict[str, Any]:
+        a, b = ({"kind": s.kind, "name": s.name, "gpu": s.gpu, "triton": s.triton} for s in (self.a, self.b))
+        return {"format": FORMAT, "a": a, "b": b, "results": [change.to_json() for change in self.changes]}
 
 
 def changes(a: Side, b: Side) -> list[Change]:

@@ -13,7 +13,7 @@ from tuner.core.text import reading_order
 from tuner.search.excerpt import read_trials
 from tuner.search.journal import FILE_NAME, comparable
 from tuner.tracking.run import Run
-from tuner.tracking.selection import Standing
+from tuner.tracking.selection import LatestRuns
 
 T = TypeVar("T")
 
@@ -35,31 +35,31 @@ class Section:
     notes: list[str] = field(default_factory=list)
 
 
-def store_sections(standings: Sequence[Standing], store: Path, warn: Callable[[str], None]) -> list[Section]:
+def store_sections(found: Sequence[LatestRuns], store: Path, warn: Callable[[str], None]) -> list[Section]:
     groups: list[tuple[Section, list[Run]]] = []
-    for standing in standings:
-        owner = standing.owner
-        shared = any(other.owner.kernel == owner.kernel and other.owner != owner for other in standings)
-        ordered = sorted(standing.runs, key=lambda run: reading_order(run.result.task))
+    for latest in found:
+        template = latest.template
+        shared = any(other.template.kernel == template.kernel and other.template != template for other in found)
+        ordered = sorted(latest.runs, key=lambda run: reading_order(run.result.task))
         for dtype in dict.fromkeys(run.result.task.dtype for run in ordered):
             runs = [run for run in ordered if run.result.task.dtype == dtype]
-            groups.append((_section(owner.target if shared else owner.kernel, runs), runs))
-    each = _allowance([len(runs) for _, runs in groups])
+            groups.append((_section(template.target if shared else template.kernel, runs), runs))
+    each = _shapes_per_section([len(runs) for _, runs in groups])
     detailed = [(section, spread(runs, each)) for section, runs in groups]
     journal: dict[tuple[tuple[str, ...], Task], list[Trial]] = {}
-    lack = "This store has no journal of these trials"
+    missing = "This store has no journal of these trials"
     try:
         if (store / FILE_NAME).exists():
             for origin, trial in read_trials(store, {run.result.task for _, runs in detailed for run in runs}):
                 journal.setdefault((comparable(origin), trial.task), []).append(trial)
     except TunerError as error:
         warn(str(error))
-        lack = "The journal could not be read"
+        missing = "The journal could not be read"
     for section, runs in detailed:
-        found = {run.result.task: journal.get((comparable(run.origin), run.result.task)) for run in runs}
-        section.trials = {task: trials for task, trials in found.items() if trials}
+        read = {run.result.task: journal.get((comparable(run.origin), run.result.task)) for run in runs}
+        section.trials = {task: trials for task, trials in read.items() if trials}
         if not section.trials:
-            section.notes.append(f"{lack}, so the charts of the parameters are left out.")
+            section.notes.append(f"{missing}, so the charts of the parameters are left out.")
         elif len(section.trials) < len(section.results):
             counts = f"{len(section.trials)} of the {len(section.results):,} shapes"
             section.notes.append(f"The charts of the parameters cover {counts}.")
@@ -83,7 +83,7 @@ def spread(items: Sequence[T], count: int) -> list[T]:
     return list(items) if len(items) <= count else [items[i * len(items) // count] for i in range(count)]
 
 
-def _allowance(sizes: Sequence[int]) -> int:
+def _shapes_per_section(sizes: Sequence[int]) -> int:
     """The most shapes that one section may detail. What small sections leave over goes to the large ones."""
     fitting = (most for most in range(1, _DETAILED_SHAPES + 1) if sum(min(most, n) for n in sizes) <= _DETAILED_SHAPES)
     return max(fitting, default=1)

@@ -2,29 +2,39 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
 
-from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Problem, Unmeasurable
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
-from tuner.bench.problems import load_workload
-from tuner.bench.race import Heat, loses, middle
+from tuner.bench.problems import Description, load_workload
+from tuner.bench.race import PendingRace, loses, rounded_median
 from tuner.capture.pin.files import stored_path
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Measurement
 from tuner.core.result import Rejection, Result
+from tuner.core.source_hash import same_source
 from tuner.core.space import facts_of
 from tuner.core.stats import interval
 from tuner.core.task import Config, Task, text_of
 from tuner.formats.capture import split_target
-from tuner.formats.config_file import ConfigFile, config_path, read_config_file
+from tuner.formats.config_file import ConfigFile, applicable_files, config_folders, read_config_file
 from tuner.workload.kernel_target import user_path
 from tuner.workload.plan import Job, Request
 from tuner.workload.retune import retune_job
 from tuner.workload.targets import read_plan
+
+_STALE = "it was tuned for other source code"
+
+Verdict = Literal["ok", "wrong", "invalid", "stale", "slower", "unmeasurable"]
+
+
+@dataclass(frozen=True)
+class Verified:
+    result: Result
+    verdict: Verdict
 
 
 class InUse(NamedTuple):
@@ -62,18 +72,16 @@ def files_in_use(pool: WorkerPool, target: str | None) -> list[InUse]:
 
 def _of_kernel(pool: WorkerPool, target: str) -> list[InUse]:
     description: Description = pool.ask("describe", target)
-    origin, chosen = description.origin, settings.config_dir()
-    directories = [*([user_path(chosen, Path()).resolve()] if chosen else []), Path(origin.file).parent / "configs"]
-    folders = [config_path(directory, description.name, "").parent for directory in dict.fromkeys(directories)]
-    if description.captured:
-        folders.append(stored_path(description.name, origin.source, "").parent)
-    files = [
-        (path, file)
-        for folder in folders
-        for path, file in _read(folder)
-        if file.entries and file.kernel == description.name and not file.is_foreign(origin.template, origin.source)
-    ]
-    return [InUse(path, file, target) for path, file in _for_card(files, pool.card.gpu)]
+    origin, gpu = description.origin, pool.card.gpu
+    folders = config_folders(Path(origin.file))
+    files = applicable_files(folders, description.name, origin.template, origin.source, gpu, _refuse)
+    if description.captured and (pins := stored_path(description.name, origin.source, gpu.name)).is_file():
+        files[pins] = read_config_file(pins)
+    return [InUse(path, file, target) for path, file in files.items() if file.entries]
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise TunerError(problem)
 
 
 def _read(folder: Path) -> list[tuple[Path, ConfigFile]]:
@@ -81,27 +89,16 @@ def _read(folder: Path) -> list[tuple[Path, ConfigFile]]:
 
 
 def _for_card(files: list[tuple[Path, ConfigFile]], gpu: Gpu) -> list[tuple[Path, ConfigFile]]:
-    """As the runtime chooses: the card's own, or else one for its architecture."""
+    """Of files that were named by their path: the card's own, or else one for its architecture."""
     own = [(path, file) for path, file in files if file.gpu == gpu.name]
     return own or [(path, file) for path, file in files if file.arch == gpu.arch][:1]
 
 
-_STALE = "it was tuned for other source code"
-
-Verdict = Literal["ok", "wrong", "invalid", "stale", "slower", "unmeasurable"]
-
-
-@dataclass(frozen=True)
-class Verified:
-    result: Result
-    verdict: Verdict
-
-
 def verify_file(pool: WorkerPool, target: str, file: ConfigFile) -> list[Verified]:
-    """Each entry's gravest fault. Stale entries are gated too, since the runtime still uses them."""
+    """The most serious fault of each entry. Stale entries are gated too, since the runtime still uses them."""
     requests = [Request(entry.shape, entry.dtype, entry.config) for entry in file.entries]
     description: Description = pool.ask("describe", target)
-    bench, stale = LocalBench(pool, description), file.source != description.origin.source
+    bench, stale = LocalBench(pool, description), not same_source(file.source, description.origin.source)
     try:
         workload = load_workload(pool, Job(target, requests))
     except TunerError as error:
@@ -119,11 +116,11 @@ def verify_file(pool: WorkerPool, target: str, file: ConfigFile) -> list[Verifie
         elif rule := description.space.broken_rule(config, facts_of(task.shape, task.dtype, pool.card.gpu)):
             found[task] = _failed(task, config, "invalid", f"it breaks the rule {rule!r}")
         else:
-            rival = bench.trial(task, problem.default) if problem.default else None
-            started.append((problem, config, bench.check(task, config), rival))
-    for problem, config, gate, rival in started:
+            default_trial = bench.trial(task, problem.default) if problem.default else None
+            started.append((problem, config, bench.check(task, config), default_trial))
+    for problem, config, gate, default_trial in started:
         try:
-            default = problem.default if rival and rival.result().ok else None
+            default = problem.default if default_trial and default_trial.result().ok else None
             found[problem.task] = judge(bench, problem, config, gate.result(), default)
         except Unmeasurable as error:
             found[problem.task] = _failed(problem.task, config, "unmeasurable", str(error))
@@ -136,26 +133,26 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
     task = problem.task
     if not gate.ok:
         return _wrong(task, config, gate)
-    heat = Heat(bench, task, [config, *([default] if default else [])], baseline=True)
-    if failure := heat.race.failures.get(heat.position(config)):
+    pending = PendingRace(bench, task, [config, *([default] if default else [])], baseline=True)
+    if failure := pending.race.failures.get(pending.position(config)):
         return _wrong(task, config, failure)
-    ours, theirs = heat.samples(config), heat.samples(default)
-    series = {"latency_us": ours, "default_us": theirs, "baseline_us": heat.race.baseline}
+    ours, theirs = pending.samples(config), pending.samples(default)
+    series = {"latency_us": ours, "default_us": theirs, "baseline_us": pending.race.baseline}
     result = Result(
         task,
         "ok",
         config,
-        latency_us=middle(ours),
-        default_us=middle(theirs),
-        baseline_us=middle(heat.race.baseline),
+        latency_us=rounded_median(ours),
+        default_us=rounded_median(theirs),
+        baseline_us=rounded_median(pending.race.baseline),
         timing=bench.timing,
-        warning=heat.race.warning,
+        warning=pending.race.warning,
         intervals={name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if samples},
         flops=problem.flops,
-        traffic_bytes=heat.race.traffic_bytes,
-        ceilings=heat.race.ceilings,
+        traffic_bytes=pending.race.traffic_bytes,
+        ceilings=pending.race.ceilings,
     )
-    # An unwell card ranks configs wrongly, so it convicts none.
+    # An unwell card ranks configs wrongly, so it fails none for being slow.
     if default and loses(ours, theirs) and not result.warning:
         reason = f"it loses to the default {text_of(default)}: {result.latency_us} us against {result.default_us} us"
         return Verified(replace(result, status="failed", reason=reason), "slower")

@@ -1,85 +1,114 @@
-"""Wires one export of winners together: the store, the files and the terminal."""
+"""Exporting a template's recorded winners, or its trials, in any of the formats."""
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import typer
-
-from tuner.cli.render.console import note, print_json, say, warn
+from tuner.api.observer import Observer
+from tuner.api.options import check_positive
+from tuner.api.records import SILENT, store_name
 from tuner.core import settings
-from tuner.core.errors import TunerError
-from tuner.core.gpu import INTERPRETER
-from tuner.core.result import FORMAT
-from tuner.export.configs import FALLBACK, Export, export_configs, folders_read, output_path
-from tuner.export.template import template_target
-from tuner.tracking.address import Address
+from tuner.core.errors import TunerError, choices
+from tuner.core.result import FORMAT, Origin
+from tuner.export.configs import Options, WrittenFile, export_configs, folders_read, output_path
+from tuner.export.moe import FOLDER_VARIABLES, export_moe
 from tuner.tracking.reader import read_runs
-from tuner.tracking.selection import namesake_sources, standings
+from tuner.tracking.selection import Selection
 
-if TYPE_CHECKING:
-    from tuner.cli.render.shares import Limiter
-
-
-@dataclass(frozen=True)
-class Options:
-    output: Path | None
-    as_python: bool
-    max_configs: int | None
-    replace: bool
-    allow_unwell: bool
-    as_json: bool
+FORMATS = ("tuner", "python", "vllm", "sglang", "landscape")
 
 
-def publish(kernel: str, gpu: str | None, options: Options) -> None:
-    store = settings.store_dir()
-    runs = read_runs(store, warn)
-    if not (found := standings(runs, kernel, gpu)):
-        raise TunerError(f"{kernel} has no results in {Address.of(store)}; first run: tuner search {kernel}")
-    owner, limiter = found[0].owner, None
-    read = folders_read(owner, kernel)
-    place = output_path(options.output or next(iter(read), FALLBACK))
-    if options.max_configs:
-        from tuner.cli.render.shares import Limiter  # Optuna and SciPy take a second that a plain export need not
+@dataclass
+class Export:
+    kernel: str
+    format: str
+    files: list[WrittenFile] = field(default_factory=list)  # empty if there was no winner
+    warnings: list[str] = field(default_factory=list)
+    hint: str | None = None  # the variable to set, if the files are not read where they are
 
-        limiter = Limiter(options.max_configs, template_target(owner, kernel), store, options.allow_unwell)
-    how: dict[str, Any] = {"replace": options.replace, "allow_unwell": options.allow_unwell, "limit": limiter}
-    if options.as_python:
+    @property
+    def paths(self) -> list[Path]:
+        return list(dict.fromkeys(file.path for file in self.files))
+
+    def to_json(self) -> dict[str, Any]:
+        files = [file.to_json() for file in self.files]
+        if self.format == "landscape":
+            files = [{"path": str(file.path), "trials": file.entries} for file in self.files]
+        return {"format": FORMAT, "kernel": self.kernel, "files": files, "warnings": self.warnings}
+
+
+def export_kernel(
+    kernel: str,
+    gpu: str | None = None,
+    *,
+    output: str | Path | None = None,
+    format: str = "tuner",
+    max_configs: int | None = None,
+    replace: bool = False,
+    allow_unwell: bool = False,
+    origin: Origin | None = None,
+    store: Path | None = None,
+    observer: Observer = SILENT,
+    on_file: Callable[[WrittenFile], None] = lambda file: None,
+) -> Export:
+    """Does what `tuner export` does, as in `export_kernel("softmax.py:softmax", output="configs").paths`.
+
+    An `origin` says exactly which template is meant. `kernel` is then only what workers load, if they need to.
+    """
+    _check(format, max_configs)
+    store, done = store or settings.store_dir(), Export(kernel, format)
+    typed = None if output is None else Path(output)
+
+    def warn(text: str) -> None:
+        done.warnings.append(text)
+        observer.warn(text)
+
+    def add(files: Iterable[WrittenFile]) -> None:
+        for file in files:
+            done.files.append(file)
+            on_file(file)
+
+    if format == "landscape":
+        from tuner.export.landscape import export_landscape  # Optuna and SciPy take a second that others need not
+
+        done.kernel, file = export_landscape(store, origin or kernel, gpu, typed, warn)
+        add([file])
+        return done
+    if not (found := Selection(read_runs(store, warn), origin or kernel, warn).latest(gpu)):
+        raise TunerError(f"{kernel} has no results in {store_name(store)}; first run: tuner search {kernel}")
+    template, options = found[0].template, Options(replace, allow_unwell, warn)
+    done.kernel, read = template.kernel, folders_read(template)
+    if format in FOLDER_VARIABLES:
+        place = output_path(typed or Path("moe-configs"))
+        add(file for latest in found for file in export_moe(latest, format, place, options))
+        done.hint = f"For {format} to use them: export {FOLDER_VARIABLES[format]}={shlex.quote(str(place))}"
+        return done
+    place = output_path(typed or next(iter(read), Path("configs")))
+    target = "" if format == "tuner" and not max_configs else kernel if origin else template.loadable(kernel)
+    if max_configs:
+        from tuner.export.max_configs import limit_configs
+
+        limit = partial(limit_configs, max_configs, target, store, options, observer.note)
+        options = Options(replace, allow_unwell, warn, limit)
+    if format == "python":
         from tuner.export.python_module import export_python, module_path
 
-        done = export_python(found, module_path(place, owner.kernel), template_target(owner, kernel), **how)
-        files = [_tell(export, limiter, options.as_json) for export in done]
+        add(export_python(found, module_path(place, template.kernel), target, options))
     else:
-        foreign, done, files = namesake_sources(runs, owner), [], []
-        for standing in found:
-            done.append(export_configs(standing, place, foreign_sources=foreign, **how))
-            files.append(_tell(done[-1], limiter, options.as_json))
-    if options.as_json:
-        warnings = [warning for export in done for warning in export.warnings]
-        print_json({"format": FORMAT, "kernel": owner.kernel, "files": [*filter(None, files)], "warnings": warnings})
-    if not any(files):
-        note(f"Nothing was exported: {kernel} has no winner to publish.")
-        raise typer.Exit(1)
-    if place not in read and not options.as_python:
-        note(f"For {owner.kernel} to use them: export TUNER_CONFIG_DIR={shlex.quote(str(place))}")
+        add(file for latest in found for file in export_configs(latest, place, options))
+        if place not in read:
+            done.hint = f"For {template.kernel} to use them: export TUNER_CONFIG_DIR={shlex.quote(str(place))}"
+    return done
 
 
-def _tell(done: Export, limiter: "Limiter | None", as_json: bool) -> dict[str, Any] | None:
-    """Says what was written for one GPU, and returns that for the JSON."""
-    if limiter and done.path:
-        done.warnings += limiter.warnings(done.gpu)
-    for warning in done.warnings:
-        warn(warning)
-    if done.path is None:
-        return None
-    if not as_json:
-        if limiter:
-            limiter.print(done.gpu)
-        kept = f" ({done.entries - done.exported} kept from the file)" if done.entries > done.exported else ""
-        whose = f" for {done.gpu}" if done.path.suffix == ".py" else ""
-        say(f"Wrote {done.entries} {'entry' if done.entries == 1 else 'entries'}{whose}{kept} to {done.path}")
-    if done.gpu == INTERPRETER.name:
-        note("Those were tuned on the interpreter, so no GPU will use them.")
-    file = {"path": str(done.path), "gpu": done.gpu, "entries": done.entries, "exported": done.exported}
-    return file | {"backup": done.backup and str(done.backup)} | (limiter.to_json(done.gpu) if limiter else {})
+def _check(format: str, max_configs: int | None) -> None:
+    if format not in FORMATS:
+        raise TunerError(f"unknown format {format!r:.60}; {choices(str(format), FORMATS)}")
+    check_positive("--max-configs", max_configs, whole=True)
+    if max_configs and format == "landscape":
+        raise TunerError("a landscape holds every trial, so --max-configs does not apply")
+    if max_configs and format in FOLDER_VARIABLES:
+        raise TunerError(f"--max-configs does not apply to --format {format}")

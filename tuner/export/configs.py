@@ -1,22 +1,190 @@
-"""Writing one template's winners on one GPU to its config file."""
+"""Writing one template's winners on one GPU to its config file, and what the other formats share with that."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
+from typing import Any, TypeVar
 
-from tuner.core import settings
+from tuner.bench.cards import Card, find_cards, interpreter_card
 from tuner.core.errors import TunerError
 from tuner.core.files import locked, write_atomically
-from tuner.core.task import Key, Task, key_of, text_of
-from tuner.formats.config_file import ConfigFile, Entry, config_path, read_config_file, write_config_file
-from tuner.tracking.owner import Owner
+from tuner.core.gpu import INTERPRETER
+from tuner.core.result import USUAL_COMPILER_OPTIONS
+from tuner.core.task import Key, key_of, text_of
+from tuner.formats.config_file import (
+    ConfigFile,
+    Entry,
+    config_folders,
+    config_path,
+    read_config_file,
+    write_config_file,
+)
 from tuner.tracking.run import Run
-from tuner.tracking.selection import Standing
-from tuner.workload.kernel_target import user_path
+from tuner.tracking.selection import LatestRuns
+from tuner.tracking.templates import TemplateId, reference_of, same_hash
 
-FALLBACK = Path("configs")
+T = TypeVar("T")
+
+_MAX_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Options:
+    replace: bool = False
+    allow_unwell: bool = False
+    warn: Callable[[str], None] = lambda text: None
+    # Applies `--max-configs` to a merged file. Returns the new file, and the `details` of what it chose.
+    limit: Callable[[LatestRuns, ConfigFile], tuple[ConfigFile, dict[str, Any]]] = lambda _, file: (file, {})
+
+
+@dataclass(frozen=True)
+class WrittenFile:
+    path: Path
+    gpu: str
+    entries: int  # in the file
+    exported: int  # of those, from the store
+    backup: Path | None
+    details: dict[str, Any] = field(default_factory=dict)  # the format's own keys of `--json`
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {"gpu": self.gpu, "entries": self.entries, "exported": self.exported}
+        return {"path": str(self.path), **counts, "backup": self.backup and str(self.backup), **self.details}
+
+
+def export_configs(latest: LatestRuns, directory: Path, options: Options) -> list[WrittenFile]:
+    """Writes nothing if there is no winner to add and no entry to drop."""
+    new = winners(latest, options)
+    path = config_path(directory, latest.template.kernel, latest.gpu)
+    if not new and not path.exists():
+        return []
+    with locked(path.parent):
+        old, problem = read_existing(path, lambda: _read_own(path, latest), options)
+        is_stale = old is not None and not same_hash(old.source, latest.origin.source)
+        kept = [] if old is None or is_stale else _still_valid(old, latest)
+        dropped = {*map(entry_key, old.entries if old else ())} - {*map(entry_key, kept)}
+        if not new and (is_stale or not dropped):
+            return []
+        file, details = options.limit(latest, merged(None if options.replace else old, latest, new))
+        if dropped and is_stale:
+            problem = f"dropped the entries of {path}, which were tuned for other source code"
+        elif dropped:
+            failed = dropped <= {run.result.task.key[2:] for run in latest.failed}
+            why = "whose shapes have failed since" if failed else "which were gated against an earlier reference"
+            problem = f"dropped {len(dropped)} of the entries of {path}, {why}"
+        backup = back_up(path, problem, options)
+        write_config_file(path, file)
+    return [WrittenFile(path, latest.gpu, len(file.entries), len(new), backup, details)]
+
+
+def _read_own(path: Path, latest: LatestRuns) -> ConfigFile:
+    old, template = read_config_file(path), latest.template
+    if (old.kernel, old.gpu) != (template.kernel, latest.gpu):
+        raise TunerError(f"{path} holds configs of {old.kernel} on {old.gpu}")
+    # A file beside the template is its own even if it was copied along with it from another project.
+    beside = template.file is not None and path.parents[1] == template.file.parent / "configs"
+    of_namesake = not beside and any(same_hash(old.source, source) for source in latest.foreign_sources)
+    if of_namesake or old.is_foreign(latest.origin.template, latest.origin.source):
+        raise TunerError(f"{path} belongs to another template named {old.kernel} ({old.template})")
+    return old
+
+
+def winners(latest: LatestRuns, options: Options) -> list[Run]:
+    """The runs to export. Warns of the shapes that are left out."""
+    passed = [run for run in latest.runs if run.result.status == "ok"]
+    unwell = [run for run in passed if run.result.warning]
+    warnings = [f"no winner for {_listed(latest.failed)}"] if latest.failed else []
+    if unwell and options.allow_unwell:
+        warnings.append(f"exported with a warning, as the card was unwell: {_listed(unwell)}")
+    elif unwell:
+        warnings.append(f"left out, as the card was unwell: {_listed(unwell)}. Search again, or pass --allow-unwell")
+    for warning in [*warnings, *(f"left out {shapes}" for shapes in latest.left_out())]:
+        options.warn(f"{latest.template.kernel} on {latest.gpu}: {warning}")
+    return [run for run in passed if options.allow_unwell or not run.result.warning]
+
+
+def _listed(runs: Sequence[Run]) -> str:
+    named = "; ".join(f"{text_of(run.result.task.shape)} {run.result.task.dtype}" for run in runs[:_MAX_LISTED])
+    return named + (f" and {len(runs) - _MAX_LISTED} more" if len(runs) > _MAX_LISTED else "")
+
+
+def merged(old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run]) -> ConfigFile:
+    """The winners in `new`, with the entries of the `old` file that still hold."""
+    origin = new[-1].origin if new else latest.origin
+    labels = {"triton": origin.triton, "compiler_options": origin.compiler_options}
+    entries: dict[tuple[str, Key], Entry] = {}
+    if old and same_hash(old.source, origin.source):
+        inherited = {
+            "triton": old.triton,
+            "compiler_options": old.notes.get("compiler_options", USUAL_COMPILER_OPTIONS),
+        }
+        entries = {entry_key(entry): _labelled(entry, inherited, labels) for entry in _still_valid(old, latest)}
+    for run in new:
+        result, earlier = run.result, entries.get(run.result.task.key[2:])
+        measured = {
+            "latency_us": result.latency_us,
+            "interval_us": list(result.intervals.get("latency_us", ())) or None,
+            "winner_us": None,  # only an entry that shares another shape's config has one
+            "run_id": run.mlflow_id,
+            "warning": result.warning,
+        }
+        notes = _updated(earlier.notes if earlier else {}, measured)
+        notes |= {"triton": run.origin.triton, "compiler_options": run.origin.compiler_options}
+        entry = Entry(result.task.dtype, result.task.shape, result.config or {}, notes)
+        entries[entry_key(entry)] = _labelled(entry, {}, labels)
+    own = {"reference": reference_of(latest.origin), "compiler_options": origin.compiler_options}
+    about = latest.origin.source, origin.triton, origin.arch, origin.template, _updated(old.notes if old else {}, own)
+    return ConfigFile(latest.template.kernel, latest.gpu, list(entries.values()), *about)
+
+
+def entry_key(entry: Entry) -> tuple[str, Key]:
+    return entry.dtype, key_of(entry.shape)
+
+
+def _still_valid(old: ConfigFile, latest: LatestRuns) -> list[Entry]:
+    """The entries that were gated against the current reference, and whose shapes have not failed since."""
+    current, named = reference_of(latest.origin), old.notes.get("reference")
+    if current and named and not same_hash(str(named), current):
+        return []
+    outdated = [] if current and named else latest.old_reference  # if the file names none, the store has to tell
+    dropped = {run.result.task.key[2:] for run in [*latest.failed, *outdated]}
+    return [entry for entry in old.entries if entry_key(entry) not in dropped]
+
+
+def _updated(notes: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A change to None removes the key."""
+    return {key: value for key, value in (notes | changes).items() if value is not None or key not in changes}
+
+
+def _labelled(entry: Entry, inherited: dict[str, Any], labels: dict[str, Any]) -> Entry:
+    """The entry with its own key for each label, such as `triton`, in which it differs from the file."""
+    notes = entry.notes | {key: value for key, value in inherited.items() if key not in entry.notes}
+    return replace(entry, notes={k: v for k, v in notes.items() if k not in labels or v != labels[k]})
+
+
+def read_existing(path: Path, read: Callable[[], T], options: Options) -> tuple[T | None, str | None]:
+    """What the file holds, or else why it cannot be merged into. Without `replace` that is an error."""
+    try:
+        return read() if path.exists() else None, None
+    except TunerError as error:
+        if options.replace:
+            return None, str(error)
+        raise TunerError(f"{error}. It was left alone; export elsewhere with -o, or over it with --replace") from None
+
+
+def back_up(path: Path, problem: str | None, options: Options) -> Path | None:
+    """If there is a `problem`, for which writing the file loses something, keeps a copy and warns."""
+    if problem is None:
+        return None
+    names = (path.with_name(f"{path.name}{f'.{number}' if number > 1 else ''}.bak") for number in count(1))
+    backup = next(name for name in names if not name.exists())
+    try:
+        write_atomically(backup, path.read_bytes())
+    except OSError as error:
+        raise TunerError(f"cannot keep a copy of {path}: {error.strerror}") from None
+    options.warn(f"{problem}; the old file is kept as {backup.name}")
+    return backup
 
 
 def output_path(typed: Path) -> Path:
@@ -29,164 +197,14 @@ def output_path(typed: Path) -> Path:
         raise TunerError(f"cannot write {typed}: {error.strerror}") from None
 
 
-def folders_read(owner: Owner, target: str) -> list[Path]:
+def folders_read(template: TemplateId) -> list[Path]:
     """Where the runtime looks for this template's configs and an export may write, best first."""
-    folders = [user_path(chosen, Path()).resolve()] if (chosen := settings.config_dir()) else []
-    place = target.rpartition(":")[0]
-    file = owner.file
-    if file is None and place.endswith(".py") and not owner.is_builtin:
-        file = user_path(place, Path()).resolve()  # searched on another machine, or before a move
     # An upgrade would wipe what is written into an installed package.
-    if file and file.is_file() and not {"site-packages", "dist-packages"} & set(file.parts):
-        folders.append(file.parent / "configs")
-    return folders
+    installed = template.file and {"site-packages", "dist-packages"} & set(template.file.parts)
+    return config_folders(None if installed else template.file)
 
 
-_MAX_LISTED = 3
-
-
-@dataclass(frozen=True)
-class Winners:
-    head: ConfigFile  # with no entries
-    runs: list[Run]
-    failed: list[Task]
-    warnings: list[str]  # of what is left out
-
-
-def winners_of(standing: Standing, allow_unwell: bool) -> Winners:
-    failed = [run.result.task for run in standing.runs if run.result.status != "ok"]
-    runs = [run for run in standing.runs if run.result.status == "ok"]
-    unwell = [run.result.task for run in runs if run.result.warning]
-    runs = [run for run in runs if allow_unwell or not run.result.warning]
-    origin = (runs or standing.runs)[-1].origin
-    head = ConfigFile(
-        standing.owner.kernel, standing.gpu, [], origin.source, origin.triton, origin.arch, origin.template
-    )
-    return Winners(head, runs, failed, _omissions(standing, failed, unwell, allow_unwell))
-
-
-def _omissions(standing: Standing, failed: Sequence[Task], unwell: Sequence[Task], allow_unwell: bool) -> list[str]:
-    warnings = []
-    if failed:
-        warnings.append(f"no winner for {_listed(failed)}")
-    if unwell and allow_unwell:
-        warnings.append(f"exported with a warning, as the card was unwell: {_listed(unwell)}")
-    elif unwell:
-        warnings.append(f"left out, as the card was unwell: {_listed(unwell)}. Search again, or pass --allow-unwell")
-    if standing.outdated:
-        warnings.append(f"left out {standing.outdated} of the shapes, which were searched only for earlier source code")
-    return [f"{standing.owner.kernel} on {standing.gpu}: {warning}" for warning in warnings]
-
-
-def _listed(tasks: Sequence[Task]) -> str:
-    named = "; ".join(f"{text_of(task.shape)} {task.dtype}" for task in tasks[:_MAX_LISTED])
-    return named + (f" and {len(tasks) - _MAX_LISTED} more" if len(tasks) > _MAX_LISTED else "")
-
-
-def merged(head: ConfigFile, old: ConfigFile | None, winners: Iterable[Run], failed: Iterable[Task]) -> ConfigFile:
-    """`head` with the winners, and those old entries that are of its source and have not failed since."""
-    entries: dict[tuple[str, Key], Entry] = {}
-    if old and old.source == head.source:
-        entries = {(entry.dtype, key_of(entry.shape)): _labelled(entry, old.triton, head) for entry in old.entries}
-    for task in failed:
-        entries.pop(task.key[2:], None)
-    for run in winners:
-        result, earlier = run.result, entries.get(run.result.task.key[2:])
-        ours = {
-            "latency_us": result.latency_us,
-            "interval_us": list(result.intervals.get("latency_us", ())) or None,
-            "winner_us": None,  # only an entry that shares another shape's config has one
-            "run_id": run.mlflow_id,
-            "warning": result.warning,
-        }
-        notes = (earlier.notes if earlier else {}) | ours | {"triton": run.origin.triton}
-        notes = {key: value for key, value in notes.items() if value is not None or key not in ours}
-        entry = Entry(result.task.dtype, result.task.shape, result.config or {}, notes)
-        entries[result.task.key[2:]] = _labelled(entry, None, head)
-    return replace(head, entries=list(entries.values()), notes=old.notes if old else {})
-
-
-def _labelled(entry: Entry, inherited: str | None, head: ConfigFile) -> Entry:
-    """With its own `triton` key exactly if its version is not the file's."""
-    notes = {**entry.notes, "triton": entry.notes.get("triton", inherited)}
-    if notes["triton"] == head.triton:
-        del notes["triton"]
-    return replace(entry, notes=notes)
-
-
-@dataclass
-class Export:
-    gpu: str
-    path: Path | None = None  # None if there was nothing to write
-    entries: int = 0  # in the file
-    exported: int = 0  # of those, from the store
-    backup: Path | None = None
-    warnings: list[str] = field(default_factory=list)
-
-
-def export_configs(
-    standing: Standing,
-    directory: Path,
-    *,
-    replace: bool,
-    allow_unwell: bool,
-    foreign_sources: Collection[str],
-    limit: Callable[[ConfigFile], ConfigFile] | None = None,
-) -> Export:
-    """`foreign_sources` are the hashes of other templates that share this one's name.
-
-    `limit` gets the merged file, so that it counts the entries that are kept too.
-    """
-    found = winners_of(standing, allow_unwell)
-    head, winners, failed = found.head, found.runs, found.failed
-    export = Export(standing.gpu, exported=len(winners), warnings=found.warnings)
-    path = config_path(directory, head.kernel, head.gpu)
-    if not winners and not path.exists():
-        return export
-    with locked(path.parent):
-        old, obstacle = _existing(path, head, foreign_sources)
-        if obstacle and not replace:
-            raise TunerError(f"{obstacle}. It was left alone; export elsewhere with -o, or over it with --replace")
-        stale = old is not None and old.source != head.source and bool(old.entries)
-        failed_keys = {task.key[2:] for task in failed}
-        withdrawn = sum((e.dtype, key_of(e.shape)) in failed_keys for e in old.entries) if old and not stale else 0
-        if not winners and not withdrawn:
-            return export
-        file = merged(head, None if replace else old, winners, failed)
-        file = limit(file) if limit else file
-        if obstacle or stale or withdrawn:
-            export.backup = back_up(path)
-            loss = obstacle or (
-                f"dropped {withdrawn} of the entries of {path}, whose shapes have failed since"
-                if withdrawn
-                else f"dropped the entries of {path}, which were tuned for other source code"
-            )
-            export.warnings.append(f"{loss}; the old file is kept as {export.backup.name}")
-        write_config_file(path, file)
-    export.path, export.entries = path, len(file.entries)
-    return export
-
-
-def _existing(path: Path, head: ConfigFile, foreign_sources: Collection[str]) -> tuple[ConfigFile | None, str | None]:
-    """The file that is there, or else why it cannot be merged into."""
-    if not path.exists():
-        return None, None
-    try:
-        old = read_config_file(path)
-    except TunerError as error:
-        return None, str(error)
-    if (old.kernel, old.gpu) != (head.kernel, head.gpu):
-        return None, f"{path} holds configs of {old.kernel} on {old.gpu}"
-    if old.is_foreign(str(head.template), str(head.source)) or old.source in foreign_sources:
-        return None, f"{path} belongs to another template named {old.kernel} ({old.template})"
-    return old, None
-
-
-def back_up(path: Path) -> Path:
-    names = (path.with_name(f"{path.name}{f'.{number}' if number > 1 else ''}.bak") for number in count(1))
-    backup = next(name for name in names if not name.exists())
-    try:
-        write_atomically(backup, path.read_bytes())
-    except OSError as error:
-        raise TunerError(f"cannot keep a copy of {path}: {error.strerror}") from None
-    return backup
+def card_named(name: str) -> Card | None:
+    """This machine's card of exactly that name. Every machine has the interpreter."""
+    cards = [interpreter_card()] if name == INTERPRETER.name else find_cards()
+    return next((card for card in cards if card.gpu.name == name), None)

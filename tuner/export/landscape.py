@@ -1,29 +1,33 @@
 """The journal's trials of one kernel, as a landscape that `tuner replay` can search."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-from tuner.core.measurement import Trial
+from tuner.core.errors import TunerError
 from tuner.core.result import Origin
+from tuner.export.configs import WrittenFile, folders_read, output_path
 from tuner.formats.config_file import config_path
-from tuner.search.journal import comparable
-from tuner.tracking.owner import Owner, Stamp, find_owner, owners
+from tuner.formats.landscape import write_landscape
+from tuner.search.journal import Journal, comparable
 from tuner.tracking.selection import matching_gpus
+from tuner.tracking.templates import TemplateIndex, same_hash
 
 
-def latest_trials(
-    journal: Sequence[tuple[Origin, Trial]], kernel: str, gpu: str | None
-) -> tuple[Owner | None, list[Trial]]:
-    """For each GPU, the trials that can be compared with its newest one."""
-    known = owners(Stamp.of(origin, trial.task) for origin, trial in journal)
-    owner = find_owner(kernel, known)
-    own = [(origin, trial) for origin, trial in journal if known[Stamp.of(origin, trial.task)] == owner]
-    latest = {trial.task.gpu: comparable(origin) for origin, trial in own}
+def export_landscape(
+    store: Path, kernel: str | Origin, gpu: str | None, output: Path | None, warn: Callable[[str], None]
+) -> tuple[str, WrittenFile]:
+    """Writes each GPU's trials that can be compared with its newest one. Returns the kernel's name and the file."""
+    journal = Journal(store).read() if store.is_dir() else []
+    if not (history := TemplateIndex((trial.task.kernel, origin) for origin, trial in journal).find(kernel, warn)):
+        name = kernel if isinstance(kernel, str) else kernel.template
+        raise TunerError(f"{name} has no trials in {store}; first run: tuner search {name}")
+    own = [(origin, trial) for origin, trial in journal if origin in history.origins]
+    current = [(origin, trial) for origin, trial in own if same_hash(origin.source, history.current.source)]
+    latest = {trial.task.gpu: comparable(origin) for origin, trial in own + current}
     gpus = matching_gpus(gpu, latest)
-    return owner, [t for origin, t in own if t.task.gpu in gpus and comparable(origin) == latest[t.task.gpu]]
-
-
-def landscape_path(output: Path, kernel: str) -> Path:
-    if output.name.lower().endswith((".csv", ".csv.gz")):
-        return output
-    return output / f"{config_path(output, kernel, '').parent.name}.csv.gz"
+    trials = [trial for origin, trial in own if trial.task.gpu in gpus and comparable(origin) == latest[trial.task.gpu]]
+    name, path = history.template.kernel, output or next(iter(folders_read(history.template)), Path("configs"))
+    if not path.name.lower().endswith((".csv", ".csv.gz")):
+        path /= f"{config_path(path, name, '').parent.name}.csv.gz"
+    write_landscape(path := output_path(path), trials)
+    return name, WrittenFile(path, "", len(trials), len(trials), None)

@@ -2,62 +2,78 @@
 
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TunerError
 from tuner.core.files import locked, read_text, write_atomically
 from tuner.core.task import Shape, text_of
-from tuner.export.configs import back_up, winners_of
+from tuner.export.configs import Options, WrittenFile, back_up, read_existing, winners
 from tuner.formats.config_file import MAX_BYTES
 from tuner.tracking.run import Run
-from tuner.tracking.selection import Standing
+from tuner.tracking.selection import LatestRuns
 
 PARAMETERS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 FOLDER_VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
 _DTYPE_SUFFIXES = {"bfloat16": "", "float16": "", "float32": ",dtype=float32"}
 
 
-@dataclass(frozen=True)
-class MoeFile:
-    path: Path
-    gpu: str
-    entries: int  # in the file
-    exported: int  # of those, from the store
-    backend: str | None  # the dimension of that name: whose kernel was measured
-    backup: Path | None
-
-
-def export_moe(
-    standing: Standing, engine: str, directory: Path, *, replace: bool, allow_unwell: bool
-) -> tuple[list[MoeFile], list[str]]:
-    """One file for each number of experts and intermediate size; and the warnings."""
-    found = winners_of(standing, allow_unwell)
-    by_path: dict[Path, list[Run]] = {}
-    for run in found.runs:
+def export_moe(latest: LatestRuns, engine: str, directory: Path, options: Options) -> list[WrittenFile]:
+    """One file for each number of experts and intermediate size."""
+    won: dict[Path, list[Run]] = {}
+    for run in winners(latest, options):
         _check(run, engine)
-        by_path.setdefault(directory / _place(run, engine), []).append(run)
-    files, warnings = [], list(found.warnings)
-    for path, runs in sorted(by_path.items()):
-        # A name holds less than a shape does. The newest layer has the file, unless vLLM's own kernel measured another.
-        layer = _layer(max(runs, key=lambda run: (run.result.task.shape.get("backend") == "vllm", run.id)))
-        for other in dict.fromkeys(text_of(_layer(run)) for run in runs if _layer(run) != layer):
-            warnings.append(f"{path.name} holds {text_of(layer)}; left out {other}, which has the same file name")
-        new = {int(run.result.task.shape["M"]): _values(run) for run in runs if _layer(run) == layer}
-        entries, backup = _write(path, new, replace, warnings)
-        backend = layer.get("backend")
-        files.append(MoeFile(path, standing.gpu, entries, len(new), None if backend is None else str(backend), backup))
-    return files, warnings
+        folder = "" if engine == "vllm" else f"configs/triton_{re.sub(r'[./]', '_', run.origin.triton)}"
+        won.setdefault(directory / folder / _file_name(run, engine), []).append(run)
+    lost: dict[Path, list[Run]] = {}
+    for run in filter(_is_moe, [*latest.failed, *latest.old_source, *latest.old_reference]):
+        # SGLang falls back on the files of other Triton versions, so the shape leaves those too.
+        for folder_path in [directory] if engine == "vllm" else directory.glob("configs/triton_*"):
+            if (path := folder_path / _file_name(run, engine)).is_file():
+                lost.setdefault(path, []).append(run)
+    paths = sorted(won.keys() | lost.keys())
+    return [file for path in paths for file in _write(path, latest, won.get(path, []), lost.get(path, []), options)]
+
+
+def _write(path: Path, latest: LatestRuns, won: list[Run], lost: list[Run], options: Options) -> list[WrittenFile]:
+    # A name holds less than a shape does. The newest layer gets the file, unless vLLM's own kernel measured another.
+    layer = _layer(max(won or lost, key=lambda run: (run.result.task.shape.get("backend") == "vllm", run.id)))
+    for other in dict.fromkeys(text_of(_layer(run)) for run in won if _layer(run) != layer):
+        options.warn(f"{path.name} holds {text_of(layer)}; left out {other}, which has the same file name")
+    new = {_tokens(run): _values(run) for run in won if _layer(run) == layer}
+    with locked(path.parent):
+        existing, problem = read_existing(path, lambda: _read(path), options)
+        old, failed = existing or {}, {run.id for run in latest.failed}
+        # The file does not say what it was tuned for, so an outdated entry is known by its config.
+        withdrawn = {_tokens(run) for run in lost if run.id in failed or old.get(_tokens(run)) == run.result.config}
+        if dropped := (withdrawn & old.keys()) - new.keys():
+            problem = f"dropped {len(dropped)} of the entries of {path}, whose shapes have failed since or are outdated"
+        elif not new:
+            return []
+        kept = {} if options.replace and new else {tokens: old[tokens] for tokens in old.keys() - dropped}
+        entries, backup = dict(sorted((kept | new).items())), back_up(path, problem, options)
+        # SGLang takes every key for a token count, so the file can carry no version or note.
+        write_atomically(path, (json.dumps(entries, indent=4) + "\n").encode())
+    backend = str(layer["backend"]) if "backend" in layer else None  # whose kernel was measured
+    return [WrittenFile(path, latest.gpu, len(entries), len(new), backup, {"backend": backend})]
+
+
+def _is_moe(run: Run) -> bool:
+    task = run.result.task
+    return task.dtype in _DTYPE_SUFFIXES and all(type(task.shape.get(name)) is int for name in ("M", "E", "N"))
 
 
 def _check(run: Run, engine: str) -> None:
     task, config = run.result.task, run.result.config or {}
-    if config.keys() != set(PARAMETERS) or any(type(task.shape.get(name)) is not int for name in ("M", "E", "N")):
+    if task.dtype not in _DTYPE_SUFFIXES and config.keys() == set(PARAMETERS):
+        raise TunerError(f"--format {engine} takes {', '.join(_DTYPE_SUFFIXES)}, not {task.dtype}")
+    if config.keys() != set(PARAMETERS) or not _is_moe(run):
         needs = f"the dimensions M, E and N and the parameters {', '.join(PARAMETERS)}"
         raise TunerError(f"--format {engine} is for a mixture of experts with {needs}, and {task.kernel} is not one")
-    if task.dtype not in _DTYPE_SUFFIXES:
-        raise TunerError(f"--format {engine} takes {', '.join(_DTYPE_SUFFIXES)}, not {task.dtype}")
+
+
+def _tokens(run: Run) -> int:
+    return int(run.result.task.shape["M"])
 
 
 def _layer(run: Run) -> Shape:
@@ -69,32 +85,12 @@ def _values(run: Run) -> dict[str, Any]:
     return {name: (run.result.config or {})[name] for name in PARAMETERS}
 
 
-def _place(run: Run, engine: str) -> Path:
+def _file_name(run: Run, engine: str) -> str:
     task = run.result.task
     device = re.sub(r"[\s/]+", "_", task.gpu)
     if engine == "vllm" and "H200" in device.split("_"):  # it has one name for all of that family
         device = "NVIDIA_H200"
-    name = f"E={task.shape['E']},N={task.shape['N']},device_name={device}{_DTYPE_SUFFIXES[task.dtype]}.json"
-    version = re.sub(r"[./]", "_", run.origin.triton)
-    return Path(name) if engine == "vllm" else Path("configs", f"triton_{version}", name)
-
-
-def _write(path: Path, new: dict[int, Any], replace: bool, warnings: list[str]) -> tuple[int, Path | None]:
-    with locked(path.parent):
-        old, backup = {}, None
-        try:
-            old = _read(path) if path.exists() else {}
-        except TunerError as error:
-            if not replace:
-                raise TunerError(
-                    f"{error}. It was left alone; export elsewhere with -o, or over it with --replace"
-                ) from None
-            backup = back_up(path)
-            warnings.append(f"{error}; the old file is kept as {backup.name}")
-        entries = dict(sorted((new if replace else old | new).items()))
-        # SGLang takes every key for a token count, so the file can carry no version or note.
-        write_atomically(path, (json.dumps(entries, indent=4) + "\n").encode())
-    return len(entries), backup
+    return f"E={task.shape['E']},N={task.shape['N']},device_name={device}{_DTYPE_SUFFIXES[task.dtype]}.json"
 
 
 def _read(path: Path) -> dict[int, Any]:

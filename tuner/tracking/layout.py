@@ -17,10 +17,10 @@ from tuner.core.result import Rejection
 from tuner.core.task import Value, text_of
 from tuner.tracking.run import Run
 
-EXPERIMENT = "tuner"
 ID_TAG = "tuner.id"
 SLOT_TAG = "tuner.slot"
 RECORD_TAG = "tuner.record."
+Records = dict[str, dict[str, str]]  # the record tags of each run, by MLflow's id
 
 # Under MLflow's limits of 6,000 characters for a param, 8,000 for a tag and 250 for a key or a run's name.
 _MAX_VALUE = 5000
@@ -30,7 +30,7 @@ MAX_REJECTED_CHARACTERS = 6000
 
 
 def name_of(run: Run) -> str:
-    """Whole enough to tell apart the runs of a chart's legend."""
+    """Enough to tell apart the runs of a chart's legend."""
     task = run.result.task
     return _storable(f"{task} on {task.gpu}, Triton {run.origin.triton}")[:_MAX_NAME]
 
@@ -70,11 +70,12 @@ def tags_of(run: Run) -> dict[str, str]:
         "dtype": task.dtype,
         "shape": text_of(task.shape),
         **{f"shape.{name}": value for name, value in task.shape.items()},
-        **vars(run.origin),
+        **{name: value for name, value in vars(run.origin).items() if value and isinstance(value, str)},
         "search_id": run.search_id,
         "status": result.status,
         "reason": result.reason,
         "warning": result.warning,
+        "baseline_error": result.baseline_error,
         "rejected": ", ".join(f"{number} {cause}" for cause, number in causes.most_common()) or None,
         "rejected_omitted": omitted or None,
     }
@@ -91,16 +92,16 @@ def run_from_tags(tags: Mapping[str, str], mlflow_id: str) -> Run:
 
 
 def _sample(rejected: list[Rejection]) -> list[Rejection]:
-    """As many as fit, in their order. Causes take turns, so that one wrong result outlives a thousand spills."""
+    """As many as fit, in their order. Causes alternate, so that a rare one is kept beside a common one."""
     seen: Counter[str] = Counter()
     turns = []
     for position, rejection in enumerate(rejected):
         seen[rejection.status] += 1
         turns.append((seen[rejection.status], position))
-    room, kept = MAX_REJECTED_CHARACTERS, []
+    space, kept = MAX_REJECTED_CHARACTERS, []
     for _, position in sorted(turns):
-        if (size := len(json.dumps(vars(rejected[position])))) <= room:
-            room -= size
+        if (size := len(json.dumps(vars(rejected[position])))) <= space:
+            space -= size
             kept.append(position)
     return [rejected[position] for position in sorted(kept)]
 
@@ -110,7 +111,7 @@ def _ratio(above: float | None, below: float | None) -> float | None:
 
 
 def _key(name: str) -> str:
-    """The name if MLflow takes it, else a likeness that no other name has."""
+    """The name if MLflow takes it, else a similar one that no other name maps to."""
     if re.fullmatch(rf"\w[\w.\- ]{{0,{_MAX_NAME}}}", name):
         return name
     digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:8]

@@ -1,64 +1,61 @@
 """A command's handle on the process that talks to MLflow for it.
 
-A process, not a thread: importing MLflow and migrating a new store would hold the search's interpreter lock for
-seconds, and a thread that is stuck on a socket cannot be stopped.
+It is a process because importing MLflow and creating a database would hold the search's interpreter lock for
+seconds, because both change logging and the environment, and because a thread stuck on a socket cannot be stopped.
 """
 
-import json
 import os
-import select
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
+from multiprocessing import Pipe
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
+from typing import IO, Any
 
 from tuner.core.errors import TunerError
 from tuner.tracking.address import Address
 from tuner.tracking.outbox import Outbox
 
 # For work on this machine: starting MLflow, creating a database, waiting for another command's write.
-_LOCAL_PATIENCE_S = 120.0
+_LOCAL_TIMEOUT_S = 120.0
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 _ENVIRONMENT = OFFLINE | {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the outbox is the retry
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # what fails stays in the outbox
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
     "OPENBLAS_NUM_THREADS": "1",
 }
+# Garbage collection would only slow the imports.
+_START = "import gc; gc.disable(); from tuner.tracking.mlflow_worker import main; main()"
 
 
 class MlflowProxy:
-    def __init__(self, store: Path) -> None:
-        self._address = Address.of(store)
-        self._outbox = Outbox(store)
-        self._process = subprocess.Popen(
-            # -P: a user's `random.py` or `mlflow/` in the working folder must not be imported.
-            [sys.executable, "-P", "-m", "tuner.tracking.mlflow_worker", str(store)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | _ENVIRONMENT,
-            bufsize=0,
-            start_new_session=True,  # Ctrl-C is for the command, which may still want its results delivered
-        )
-        assert self._process.stdin and self._process.stdout
-        self._orders, self._reports = self._process.stdin.fileno(), self._process.stdout.fileno()
-        os.set_blocking(self._orders, False)
-        self._unread = b""
-        self._started = self._silent = False
+    def __init__(self, store: Path, timeout_s: float, writer: bool = False) -> None:
+        """`timeout_s` is for one answer of a server. A `writer` opens the store at once, and watches the outbox."""
+        self._address, self._outbox, self._timeout_s = Address.of(store), Outbox(store.resolve()), timeout_s
+        self._started = self._timed_out = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
+        self._pipe, workers_end = Pipe()
+        with workers_end:
+            self._pipe.send((store.resolve(), writer))
+            self._process = subprocess.Popen(
+                # -P: a user's `random.py` or `mlflow/` in the working folder must not be imported.
+                [sys.executable, "-P", "-c", _START, str(workers_end.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=self._log,
+                pass_fds=[workers_end.fileno()],
+                env=os.environ | _ENVIRONMENT,
+                start_new_session=True,  # after Ctrl-C the command may still want its results delivered
+            )
 
-    def nudge(self) -> None:
-        """Have the outbox delivered, without waiting."""
-        with suppress(OSError):
-            os.write(self._orders, b"n")
-
-    def flush(self, patience_s: float) -> str | None:
-        """Waits until the outbox is delivered, or a server has been silent for `patience_s`. Says what is left."""
+    def flush(self) -> str | None:
+        """Waits until the outbox is delivered, or the store stops answering. Returns a warning of what is left."""
         try:
             if self._outbox.waiting():
-                self._ask(b"d", patience_s)
+                self.call("deliver")
         except TunerError as error:
             if count := len(self._outbox.waiting()):
                 results = "1 result has" if count == 1 else f"{count} results have"
@@ -68,44 +65,38 @@ class MlflowProxy:
                 )
         return None
 
-    def fetch(self, patience_s: float, superseded: bool) -> dict[str, dict[str, str]]:
-        """The record tags of every live run, and if asked of the deleted ones, by run id."""
-        return dict(self._ask(b"a" if superseded else b"f", patience_s))
-
-    def share_view(self, patience_s: float) -> str:
-        """Stores the view of the runs table, and returns the experiment's id."""
-        return str(self._ask(b"v", patience_s))
-
-    def close(self) -> None:
-        with self._process:
-            self._process.kill()
-
-    def _ask(self, order: bytes, patience_s: float) -> Any:
-        with suppress(OSError):  # if it has died, the next report says so
-            os.write(self._orders, order)
+    def call(self, method: str, *arguments: object) -> Any:
+        """Calls a method of `mlflow_worker.Worker`."""
+        with suppress(OSError):  # if the worker has ended, receiving says so
+            if not self._timed_out:
+                self._pipe.send((method, arguments))
         waiting = self._outbox.waiting()
-        while not self._silent:  # after a silence, a late answer would pass for the answer to the next order
+        while not self._timed_out:  # after a timeout, a late answer would pass for that of the next call
             on_server = self._started and not self._address.database
-            report = self._next_report(patience_s if on_server else _LOCAL_PATIENCE_S)
-            if report is None:
-                # Another command may have the turn, and be getting answers.
+            if self._pipe.poll(self._timeout_s if on_server else _LOCAL_TIMEOUT_S):
+                kind, value = self._receive()
+                if kind == "answer":
+                    return value
+                if kind == "error":
+                    raise TunerError(shorten(self._address.scrub(value), 500))
+            else:
+                # Another command may hold the outbox's lock, and be getting answers.
                 before, waiting = waiting, [path for path in waiting if path.exists()]
-                self._silent = waiting == before
-            elif "error" in report:
-                raise TunerError(shorten(self._address.scrub(report["error"]), 400))
-            elif "answer" in report:
-                return report["answer"]
+                self._timed_out = waiting == before
             self._started = True
         raise TunerError("it does not answer")
 
-    def _next_report(self, patience_s: float) -> Any:
-        pieces = [self._unread]
-        while b"\n" not in pieces[-1]:
-            if not select.select([self._reports], [], [], patience_s)[0]:
-                self._unread = b"".join(pieces)
-                return None
-            pieces.append(os.read(self._reports, 2**16))
-            if not pieces[-1]:
-                raise TunerError(f"its client stopped with exit code {self._process.wait()}")
-        line, _, self._unread = b"".join(pieces).partition(b"\n")
-        return json.loads(line)
+    def close(self) -> None:
+        with self._log, self._pipe, self._process:
+            self._process.kill()
+
+    def _receive(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            return "error", f"its client stopped with exit code {self._process.wait()}: {last_line(self._log)}"
+
+
+def last_line(log: IO[bytes]) -> str:
+    log.seek(0)
+    return log.read().decode(errors="replace").strip().rpartition("\n")[2] or "it said nothing"

@@ -10,24 +10,22 @@ from tuner.tracking.mlflow_proxy import MlflowProxy
 from tuner.tracking.outbox import Outbox
 from tuner.tracking.run import Run
 
-_PATIENCE_S = 2.0  # for one answer of a server, once the search is over
+_TIMEOUT_S = 2.0  # for one answer of a server, once the search is over
 
 
 class Recorder:
     def __init__(self, store: Path) -> None:
         """Starts to open the MLflow store in the background, and to deliver what earlier commands left."""
         self._outbox = Outbox(store)
-        self._courier = MlflowProxy(store)
-        self._courier.nudge()
+        self._mlflow = MlflowProxy(store, _TIMEOUT_S, writer=True)
         self._last_ns = 0
 
     def record(self, origin: Origin, result: Result, search_id: str) -> None:
         """The result is safe on disk when this returns, and reaches MLflow later."""
         self._last_ns = max(time.time_ns(), self._last_ns + 1)
         self._outbox.put(Run(f"{self._last_ns:020}-{uuid.uuid4().hex[:12]}", search_id, origin, result))
-        self._courier.nudge()
 
     def close(self) -> str | None:
-        """Waits for delivery, and returns a warning if some results stay in the outbox."""
-        with closing(self._courier):
-            return self._courier.flush(_PATIENCE_S)
+        """Waits for delivery and ends the worker. Returns a warning if some results stay in the outbox."""
+        with closing(self._mlflow):
+            return self._mlflow.flush()

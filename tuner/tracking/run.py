@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from tuner.core.files import check_format
-from tuner.core.result import Origin, Rejection, Result
+from tuner.core.result import USUAL_COMPILER_OPTIONS, Origin, Rejection, Result
 from tuner.core.task import Task
 
 FORMAT = 1
@@ -29,9 +29,11 @@ class Run:
 
     @property
     def slot(self) -> str:
-        """Equal for runs of which only the newest should stand."""
+        """Equal for runs of which the newest supersedes the others."""
         origin = self.origin
         key = [origin.template, origin.source, origin.triton, origin.timing, self.result.task.key]
+        if origin.compiler_options != USUAL_COMPILER_OPTIONS:  # so that runs recorded without them keep their slots
+            key.append(origin.compiler_options)
         return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
     def to_json(self) -> dict[str, Any]:
@@ -49,7 +51,8 @@ class Run:
         """Raises one of `DAMAGE` for what `to_json` did not write, or `TunerError` for a newer format."""
         check_format("it", data["format"], FORMAT)
         result = result_from_json(data["result"])
-        origin = Origin(**{key: value for key, value in data["origin"].items() if key in _ORIGIN_KEYS})
+        known = {key: value for key, value in data["origin"].items() if key in _ORIGIN_KEYS}
+        origin = Origin(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})
         return cls(data["id"], data["search_id"], origin, result, data["rejected_omitted"], mlflow_id)
 
 

@@ -1,63 +1,104 @@
-"""Which runs speak for a kernel today."""
+"""Which of the recorded runs are a template's current results."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tuner.core.errors import TunerError
 from tuner.core.gpu import name_matches
+from tuner.core.result import Origin, Result
+from tuner.core.text import reading_order
 from tuner.formats.capture import read_capture, split_target
-from tuner.tracking.owner import Owner, Stamp, find_owner, owners
 from tuner.tracking.run import Run
+from tuner.tracking.templates import History, TemplateId, TemplateIndex, same_hash, same_reference, same_version
 from tuner.workload.kernel_target import user_path
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One template on one GPU: the newest run of each dtype and shape, for the source that was searched last."""
+class LatestRuns:
+    """One template on one GPU: the newest run of each dtype and shape."""
 
-    owner: Owner
+    template: TemplateId
     gpu: str
-    runs: list[Run]  # oldest first
-    outdated: int  # shapes that were searched only for earlier source
+    origin: Origin  # of the newest run on this GPU, but with the current reference
+    runs: list[Run]  # those of the current source and reference, oldest first
+    old_source: list[Run]  # of shapes that were searched only for other source code
+    old_reference: list[Run]  # of shapes that were searched for this source, but only against another reference
+    foreign_sources: set[str]  # the hashes of other templates of the same name
+
+    @property
+    def failed(self) -> list[Run]:
+        return [run for run in self.runs if run.result.status != "ok"]
+
+    def results(self) -> list[tuple[Result, dict[str, Any]]]:
+        """In reading order, each with what its run adds to it."""
+        return [
+            (
+                run.result,
+                {"target": self.template.target, "source": run.origin.source, "triton": run.origin.triton}
+                | {"run_id": run.mlflow_id, "search_id": run.search_id, "rejected_omitted": run.rejected_omitted},
+            )
+            for run in sorted(self.runs, key=lambda run: reading_order(run.result.task))
+        ]
+
+    def check_current(self, loaded: Origin) -> None:
+        """Raises unless these runs are of the template as it was just loaded."""
+        if not same_version(loaded, self.origin):
+            kernel = self.template.kernel
+            raise TunerError(f"{kernel} was edited after its last search on {self.gpu}; search again first")
+
+    def left_out(self) -> list[str]:
+        causes = {"for earlier source code": self.old_source, "against an earlier reference": self.old_reference}
+        return [f"{len(runs)} of the shapes, which were searched only {why}" for why, runs in causes.items() if runs]
 
 
-def standings(runs: Sequence[Run], kernel: str | None, gpu: str | None) -> list[Standing]:
-    """From runs that are oldest first. With no `kernel`, of all kernels; with a capture, of its own."""
-    groups: dict[tuple[Owner, str], list[Run]] = {}
-    for owner, run in _owned(runs, kernel):
-        groups.setdefault((owner, run.result.task.gpu), []).append(run)
-    gpus = matching_gpus(gpu, {name for _, name in groups})
-    found = [_standing(owner, name, group) for (owner, name), group in groups.items() if name in gpus]
-    return sorted(found, key=lambda standing: (standing.owner.kernel, standing.owner.target, standing.gpu))
+class Selection:
+    """The runs of one template, of a capture's kernels, or with no `kernel` of all templates."""
 
+    def __init__(self, runs: Sequence[Run], kernel: str | Origin | None, warn: Callable[[str], None]) -> None:
+        """`runs` are oldest first."""
+        if isinstance(kernel, str) and (captured := split_target(kernel)):
+            capture = read_capture(user_path(captured[0], Path()))
+            kernels = capture.kernels if captured[1] is None else [capture.kernel(captured[1])]
+            own = {(each.identity, each.source) for each in kernels}
+            runs, kernel = [run for run in runs if (run.origin.template, run.origin.source) in own], None
+        self._index = TemplateIndex((run.result.kernel, run.origin) for run in runs)
+        self._histories = self._index.all() if kernel is None else [*filter(None, [self._index.find(kernel, warn)])]
+        wanted = {(history.template.kernel, origin) for history in self._histories for origin in history.origins}
+        # Whatever their source, and however old.
+        self.runs = [run for run in runs if kernel is None or (run.result.kernel, run.origin) in wanted]
 
-def runs_of(runs: Sequence[Run], kernel: str | None) -> list[Run]:
-    """Whatever their source, and however old."""
-    return [run for _, run in _owned(runs, kernel)]
+    def latest(self, gpu: str | None = None) -> list[LatestRuns]:
+        found = []
+        gpus = matching_gpus(gpu, {run.result.gpu for run in self.runs})
+        for history in sorted(self._histories, key=lambda history: (history.template.kernel, history.template.target)):
+            kernel = history.template.kernel
+            own = [run for run in self.runs if run.result.kernel == kernel and run.origin in history.origins]
+            for name in sorted(gpus):
+                if runs := [run for run in own if run.result.gpu == name]:
+                    found.append(self._latest(history, name, runs))
+        return found
 
-
-def _owned(runs: Sequence[Run], kernel: str | None) -> list[tuple[Owner, Run]]:
-    stamps = [Stamp.of(run.origin, run.result.task) for run in runs]
-    known = owners(stamps)
-    owned = [(known[stamp], run) for stamp, run in zip(stamps, runs, strict=True)]
-    if kernel is None:
-        return owned
-    if captured := split_target(kernel):
-        capture = read_capture(user_path(captured[0], Path()))
-        kernels = capture.kernels if captured[1] is None else [capture.kernel(captured[1])]
-        own = {(each.identity, each.source) for each in kernels}
-        return [(owner, run) for owner, run in owned if (run.origin.template, run.origin.source) in own]
-    wanted = find_owner(kernel, known)
-    return [(owner, run) for owner, run in owned if owner == wanted]
-
-
-def namesake_sources(runs: Sequence[Run], owner: Owner) -> set[str]:
-    """The source hashes that only other templates of this one's name have."""
-    named = {(Stamp.of(run.origin, run.result.task), run.origin.source) for run in runs}
-    known = owners(stamp for stamp, _ in named if stamp.kernel == owner.kernel)
-    own = {source for stamp, source in named if known.get(stamp) == owner}
-    return {source for stamp, source in named if stamp in known} - own
+    def _latest(self, history: History, gpu: str, runs: list[Run]) -> LatestRuns:
+        """A GPU that was not searched for the current source keeps the results of the source that it had last."""
+        of_source = [run for run in runs if same_hash(run.origin.source, history.current.source)]
+        of_source = of_source or [run for run in runs if same_hash(run.origin.source, runs[-1].origin.source)]
+        # Without a hash of the reference alone, another GPU's `harness` may differ only by its version of nvcc.
+        newest = history.current if history.current.reference else of_source[-1].origin
+        current = {run.result.task: run for run in of_source if same_reference(run.origin, newest)}
+        old_reference = {run.result.task: run for run in of_source if run.result.task not in current}
+        searched = current | old_reference
+        old_source = {run.result.task: run for run in runs if run.result.task not in searched}
+        return LatestRuns(
+            history.template,
+            gpu,
+            replace(of_source[-1].origin, reference=newest.reference, older_hashes=newest.older_hashes),
+            sorted(current.values(), key=lambda run: run.id),
+            list(old_source.values()),
+            list(old_reference.values()),
+            self._index.foreign_sources(history),
+        )
 
 
 def matching_gpus(wanted: str | None, names: Collection[str]) -> set[str]:
@@ -68,9 +109,3 @@ def matching_gpus(wanted: str | None, names: Collection[str]) -> set[str]:
     if names and not matches:
         raise TunerError(f"there are no results for --gpu {wanted}, only for: {', '.join(sorted(names))}")
     return matches
-
-
-def _standing(owner: Owner, gpu: str, runs: list[Run]) -> Standing:
-    newest = {run.result.task: run for run in runs if run.origin.source == runs[-1].origin.source}
-    outdated = {run.result.task for run in runs} - newest.keys()
-    return Standing(owner, gpu, sorted(newest.values(), key=lambda run: run.id), len(outdated))

@@ -1,11 +1,12 @@
 """`tuner compare`."""
 
-from functools import cache
 from typing import Annotated
 
 import typer
 
 from tuner.cli.options import Json
+from tuner.cli.render.console import print_json
+from tuner.cli.render.progress import Progress
 from tuner.core.errors import TunerError
 
 _SIDE = "A config file, a GPU such as h100, a search's id, or the search that is latest or previous."
@@ -21,20 +22,13 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Show what changed from A to B, and whether it is beyond noise."""
-    from tuner.analysis.compare import changes, read_side
+    from tuner.api.records import compare_results
     from tuner.cli.render.changes import print_changes
-    from tuner.cli.render.console import print_json, warn
-    from tuner.core import settings
-    from tuner.core.result import FORMAT
-    from tuner.tracking.reader import read_runs
 
     if markdown and as_json:
         raise TunerError("give only one of --markdown and --json")
-    stored = cache(lambda superseded: read_runs(settings.store_dir(), warn, superseded))
-    old, new = read_side(a, kernel, stored), read_side(b, kernel, stored)
-    found = changes(old, new)
+    comparison = compare_results(a, b, kernel, Progress())
     if as_json:
-        about = [{"kind": s.kind, "name": s.name, "gpu": s.gpu, "triton": s.triton} for s in (old, new)]
-        print_json({"format": FORMAT, "a": about[0], "b": about[1], "results": [each.to_json() for each in found]})
+        print_json(comparison.to_json())
     else:
-        print_changes(old, new, found, markdown)
+        print_changes(*comparison, markdown)

@@ -1,17 +1,19 @@
 """`tuner export`: winners to config files or a Python module, or trials to a landscape."""
 
-import shlex
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tuner.cli.commands.show import GpuFilter
-from tuner.cli.options import Json, check_positive
-from tuner.cli.render.console import note, print_json, say, warn
-from tuner.core import settings
-from tuner.core.errors import TunerError
+from tuner.cli.options import Json
+from tuner.cli.render.console import note, print_json, say
+from tuner.cli.render.progress import Progress
+from tuner.core.gpu import INTERPRETER
+
+if TYPE_CHECKING:
+    from tuner.export.configs import WrittenFile
 
 
 class Format(StrEnum):
@@ -52,75 +54,41 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a kernel's winners to the JSON files that it reads when it is called."""
-    check_positive("--max-configs", max_configs)
-    if form is Format.landscape:
-        if max_configs:
-            raise TunerError("a landscape holds every trial, so --max-configs does not apply")
-        _landscape(kernel, gpu, output, as_json)
-    elif form in (Format.vllm, Format.sglang):
-        if max_configs:
-            raise TunerError(f"--max-configs does not apply to --format {form}")
-        _moe(kernel, gpu, form.value, output or Path("moe-configs"), replace, allow_unwell, as_json)
-    else:
-        from tuner.api.export import Options, publish
+    from tuner.api.export import export_kernel
 
-        publish(kernel, gpu, Options(output, form is Format.python, max_configs, replace, allow_unwell, as_json))
-
-
-def _moe(
-    kernel: str, gpu: str | None, engine: str, output: Path, replace: bool, allow_unwell: bool, as_json: bool
-) -> None:
-    from tuner.core.gpu import INTERPRETER
-    from tuner.core.result import FORMAT
-    from tuner.export.configs import output_path
-    from tuner.export.moe import FOLDER_VARIABLES, export_moe
-    from tuner.tracking.address import Address
-    from tuner.tracking.reader import read_runs
-    from tuner.tracking.selection import standings
-
-    store, folder = settings.store_dir(), output_path(output)
-    if not (found := standings(read_runs(store, warn), kernel, gpu)):
-        raise TunerError(f"{kernel} has no results in {Address.of(store)}; first run: tuner search {kernel}")
-    files, warnings = [], []
-    for standing in found:
-        written, problems = export_moe(standing, engine, folder, replace=replace, allow_unwell=allow_unwell)
-        files += written
-        warnings += problems
-        for problem in problems:
-            warn(problem)
-        for file in () if as_json else written:
-            kept = f" ({file.entries - file.exported} kept from the file)" if file.entries > file.exported else ""
-            whose = "vLLM's own kernel" if file.backend == "vllm" else f"{kernel}'s own kernel, not on {engine}'s"
-            say(f"Wrote {file.entries} {'entry' if file.entries == 1 else 'entries'}{kept} to {file.path}")
-            say(f"Measured on {whose}.")
-        if written and standing.gpu == INTERPRETER.name:
-            note("Those were tuned on the interpreter, so no GPU will use them.")
+    done = export_kernel(
+        kernel,
+        gpu,
+        output=output,
+        format=form.value,
+        max_configs=max_configs,
+        replace=replace,
+        allow_unwell=allow_unwell,
+        observer=Progress(),
+        on_file=lambda file: None if as_json else _print_file(file, kernel, form),
+    )
+    if any(file.gpu == INTERPRETER.name for file in done.files):
+        note("Those were tuned on the interpreter, so no GPU will use them.")
     if as_json:
-        listed = [vars(file) | {"path": str(file.path), "backup": file.backup and str(file.backup)} for file in files]
-        print_json({"format": FORMAT, "kernel": found[0].owner.kernel, "files": listed, "warnings": warnings})
-    if not files:
+        print_json(done.to_json())
+    if not done.files:
         note(f"Nothing was exported: {kernel} has no winner to publish.")
         raise typer.Exit(1)
-    note(f"For {engine} to use them: export {FOLDER_VARIABLES[engine]}={shlex.quote(str(folder))}")
+    if done.hint:
+        note(done.hint)
 
 
-def _landscape(kernel: str, gpu: str | None, output: Path | None, as_json: bool) -> None:
-    from tuner.core.result import FORMAT
-    from tuner.export.configs import FALLBACK, folders_read, output_path
-    from tuner.export.landscape import landscape_path, latest_trials
-    from tuner.formats.landscape import write_landscape
-    from tuner.search.journal import Journal
-    from tuner.tracking.reader import deliver_waiting
+def _print_file(file: "WrittenFile", kernel: str, form: Format) -> None:
+    if form is Format.landscape:
+        say(f"Wrote {file.entries} {'trial' if file.entries == 1 else 'trials'} to {file.path}")
+        return
+    if "configs" in file.details:
+        from tuner.cli.render.shares import print_shares
 
-    store = settings.store_dir()
-    deliver_waiting(store, warn)
-    owner, trials = latest_trials(Journal(store).read() if store.is_dir() else [], kernel, gpu)
-    if owner is None:
-        raise TunerError(f"{kernel} has no trials in {store}; first run: tuner search {kernel}")
-    path = output_path(landscape_path(output or next(iter(folders_read(owner, kernel)), FALLBACK), owner.kernel))
-    write_landscape(path, trials)
-    if as_json:
-        files = [{"path": str(path), "trials": len(trials)}]
-        print_json({"format": FORMAT, "kernel": owner.kernel, "files": files, "warnings": []})
-    else:
-        say(f"Wrote {len(trials)} {'trial' if len(trials) == 1 else 'trials'} to {path}")
+        print_shares(file.gpu, file.details)
+    kept = f" ({file.entries - file.exported} kept from the file)" if file.entries > file.exported else ""
+    whose = f" for {file.gpu}" if form is Format.python else ""
+    say(f"Wrote {file.entries} {'entry' if file.entries == 1 else 'entries'}{whose}{kept} to {file.path}")
+    if "backend" in file.details and file.exported:
+        own = file.details["backend"] == "vllm"
+        say("Measured on vLLM's own kernel." if own else f"Measured on {kernel}'s own kernel, not on {form}'s.")

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from tuner.cli import options
+from tuner.cli.render.console import note
+from tuner.cli.render.progress import Progress
 
 
 def verify(
@@ -19,26 +21,18 @@ def verify(
     gpu: options.Gpu = "auto",
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
+    jobs: options.Jobs = None,
     as_json: options.Json = False,
 ) -> None:
     """Gate and time exported configs again, on this card and Triton.
 
     Exits 1 if an entry is wrong, was tuned for other source code, or loses to the default. Nothing is stored.
     """
-    from tuner.analysis.verify import files_in_use, verify_file
-    from tuner.bench.cards import choose_card
-    from tuner.bench.pool import WorkerPool
-    from tuner.cli.render.console import note
+    from tuner.api.verify import verify_configs
     from tuner.cli.render.table import Row, print_rows
 
-    options.check_positive("--timeout", timeout)
-    card = choose_card(gpu)
-    rows = []
-    with WorkerPool(card, timeout, seed) as pool:
-        for path, file, template in files_in_use(pool, target):
-            note(f"Verifying {path} on {card.gpu.name}")
-            for each in verify_file(pool, template, file):
-                rows.append(Row(each.result, {"verdict": each.verdict, "file": str(path)}))
+    found = verify_configs(target, gpu, seed=seed, timeout=timeout, jobs=jobs, observer=Progress())
+    rows = [Row(each.result, {"verdict": each.verdict, "file": str(path)}) for path, each in found]
     print_rows(rows, as_json)
     faults = Counter(row.extra["verdict"] for row in rows if row.result.status == "failed")
     if not faults:

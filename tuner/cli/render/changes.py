@@ -68,9 +68,9 @@ def _escaped(text: str) -> str:
 
 def _summary(a: Side, b: Side, changes: Sequence[Change]) -> Iterator[str]:
     counts = Counter(change.verdict for change in changes)
-    tally = ", ".join(f"{count} {_WORDS.get(verdict, verdict)}" for verdict, count in counts.most_common())
+    totals = ", ".join(f"{count} {_WORDS.get(verdict, verdict)}" for verdict, count in counts.most_common())
     ratios = [change.speedup for change in changes if change.speedup]
-    yield f"{tally}." + (f" B has {geometric_mean(ratios):.2f}x the speed of A (geometric mean)." if ratios else "")
+    yield f"{totals}." + (f" B has {geometric_mean(ratios):.2f}x the speed of A (geometric mean)." if ratios else "")
     if assumed := sum(change.noise_is_assumed for change in changes):
         yield f"For {assumed} of the shapes a time has no interval, and is taken as good to 3.5%."
     if unwell := sum(any(result and result.warning for result in (change.a, change.b)) for change in changes):

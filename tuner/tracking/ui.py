@@ -1,6 +1,7 @@
-"""MLflow's own server on a store, for this machine alone."""
+"""MLflow's UI: its server on a store, for this machine alone, and the addresses of its pages."""
 
 import ctypes
+import json
 import os
 import signal
 import socket
@@ -8,25 +9,75 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Self
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from tuner.core.errors import TunerError
 from tuner.tracking.address import Address
-from tuner.tracking.mlflow_proxy import OFFLINE
+from tuner.tracking.mlflow_proxy import OFFLINE, MlflowProxy, last_line
+from tuner.tracking.reader import TIMEOUT_S
+from tuner.tracking.run import Run
 
 HOST = "127.0.0.1"
 _USUAL_PORT = 5000
-_PATIENCE_S = 180.0
+_START_TIMEOUT_S = 180.0
 _PR_SET_PDEATHSIG = 1
 _ENVIRONMENT = OFFLINE | {
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # several more processes, for features that we do not use
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "PYTHONSAFEPATH": "1",  # nothing is imported from a store, which may have come from anywhere
 }
+_MAX_COMPARED = 6  # more do not fit side by side
+
+# The runs table shows no tag or metric until someone picks columns, so the experiment carries a view that has them.
+_VIEW_TAG = "mlflow.sharedViewState.tuner"
+_TAGS = ("shape", "gpu", "triton")
+_METRICS = ("latency_us", "speedup_default", "speedup_baseline")
+_VIEW = json.dumps(
+    {"selectedColumns": [*(f"metrics.`{key}`" for key in _METRICS), *(f"tags.`{key}`" for key in _TAGS)]}
+)
+
+
+def prepare_store(store: Path) -> str:
+    """Checks the schema, which MLflow's server would migrate, and stores the view. Returns the experiment's id."""
+    try:
+        with closing(MlflowProxy(store, TIMEOUT_S, writer=True)) as mlflow:
+            return str(mlflow.call("tag_experiment", _VIEW_TAG, _VIEW))
+    except TunerError as error:
+        raise TunerError(f"cannot open MLflow at {Address.of(store)}: {error}") from None
+
+
+def links(base: str, experiment: str, runs: Sequence[Run]) -> dict[str, str]:
+    """The runs table, and for a few of the runs their comparison and their best-so-far curves."""
+    mode = {"workflowType": "machine_learning"}  # or the UI opens on its GenAI pages
+    chosen = {"runs": _json([run.mlflow_id for run in _comparable(runs)]), "experiments": _json([experiment])}
+    curves = {"metric": _json("best_us"), "plot_metric_keys": _json(["best_us"]), "x_axis": "step"}
+    pages = {
+        "runs": (f"experiments/{quote(experiment)}/runs", {"viewStateShareKey": _VIEW_TAG.rpartition(".")[2]} | mode),
+        "compare": ("compare-runs", chosen | mode),
+        "curves": ("metric", chosen | curves | mode),
+    }
+    return {name: f"{base}/#/{page}?{urlencode(query, quote_via=quote)}" for name, (page, query) in pages.items()}
+
+
+def _comparable(runs: Sequence[Run]) -> list[Run]:
+    """The newest shape that was tuned on several GPUs or versions; failing that, the newest kernel's shapes."""
+    runs = [run for run in runs if run.mlflow_id]  # the others still wait in the outbox
+    winners = [run for run in runs if run.result.status == "ok"] or runs
+    by_shape: dict[object, list[Run]] = {}
+    for run in reversed(winners):
+        by_shape.setdefault((run.origin.template, run.result.task.key[2:]), []).append(run)
+    alike = [run for run in reversed(winners) if run.origin.template == winners[-1].origin.template]
+    return next((group for group in by_shape.values() if group[1:]), alike)[:_MAX_COMPARED]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
 
 
 class Server:
@@ -51,7 +102,7 @@ class Server:
         )
 
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _START_TIMEOUT_S
         while not self._answers():
             if self._process.poll() is not None or time.monotonic() > deadline:
                 raise self._failure("did not start")
@@ -80,9 +131,8 @@ class Server:
             connection.close()
 
     def _failure(self, what: str) -> TunerError:
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines() or ["it said nothing"]
-        return TunerError(f"MLflow's server {what} on {self._address}: {self._address.scrub(lines[-1])[:400]}")
+        cause = self._address.scrub(last_line(self._log))[:400]
+        return TunerError(f"MLflow's server {what} on {self._address}: {cause}")
 
 
 def _free_port(wanted: int | None) -> int:
@@ -98,6 +148,6 @@ def _free_port(wanted: int | None) -> int:
 
 
 def _end_with_parent() -> None:
-    """Even one that is killed outright. MLflow passes the signal on to its worker."""
+    """Also if the parent is killed. MLflow passes the signal on to its worker."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -1,0 +1,55 @@
+"""Looking at recorded results: what `tuner show`, `tuner compare` and `tuner ui` do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from tuner.analysis.compare import Comparison, changes, read_side
+from tuner.api.observer import Observer
+from tuner.core import settings
+from tuner.core.errors import TunerError
+from tuner.tracking.address import Address
+from tuner.tracking.reader import read_runs
+from tuner.tracking.selection import LatestRuns, Selection
+from tuner.tracking.ui import Server, links, prepare_store
+
+SILENT = Observer()
+
+
+def store_name(store: Path | None = None) -> str:
+    return str(Address.of(store or settings.store_dir()))
+
+
+def latest_results(kernel: str | None = None, gpu: str | None = None, observer: Observer = SILENT) -> list[LatestRuns]:
+    """The current runs of each template and GPU, as in `latest_results("matmul", "h100")[0].runs`."""
+    return Selection(read_runs(settings.store_dir(), observer.warn), kernel, observer.warn).latest(gpu)
+
+
+def compare_results(a: str, b: str, kernel: str | None = None, observer: Observer = SILENT) -> Comparison:
+    """Compares two config files, GPUs or searches, as in `compare_results("previous", "latest").changes`."""
+    stored = cache(lambda superseded: read_runs(settings.store_dir(), observer.warn, superseded))
+    old, new = (read_side(text, kernel, stored, observer.warn) for text in (a, b))
+    return Comparison(old, new, changes(old, new))
+
+
+@contextmanager
+def open_ui(
+    port: int | None = None, observer: Observer = SILENT
+) -> Iterator[tuple[dict[str, str], Path, Server | None]]:
+    """Gives the links into MLflow's UI, the journal's path, and the server if one had to be started."""
+    from tuner.search.journal import FILE_NAME  # imports Optuna
+
+    store = settings.store_dir()
+    address, runs = Address.of(store), read_runs(store, observer.warn)
+    if not runs:
+        raise TunerError(f"there are no results in {address} yet; first run: tuner search KERNEL")
+    experiment = prepare_store(store)
+    if address.uri.startswith(("http://", "https://")):
+        observer.note("MLFLOW_TRACKING_URI names a server, which has its own UI.")
+        yield links(str(address).rstrip("/"), experiment, runs), store / FILE_NAME, None
+        return
+    with Server(address, port) as server:
+        observer.note(f"Starting MLflow on {address}")
+        server.wait_until_ready()
+        yield links(server.url, experiment, runs), store / FILE_NAME, server

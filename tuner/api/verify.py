@@ -1,0 +1,30 @@
+"""Gating and timing exported configs again."""
+
+from pathlib import Path
+
+from tuner.analysis.verify import Verified, files_in_use, verify_file
+from tuner.api.observer import Observer
+from tuner.api.options import check_positive
+from tuner.api.records import SILENT
+from tuner.bench.cards import choose_card
+from tuner.bench.pool import WorkerPool
+
+
+def verify_configs(
+    target: str | None,
+    gpu: str = "auto",
+    *,
+    seed: int = 0,
+    timeout: float | None = None,
+    jobs: int | None = None,
+    observer: Observer = SILENT,
+) -> list[tuple[Path, Verified]]:
+    """Each entry's file and verdict, as in `all(v.verdict == "ok" for _, v in verify_configs("configs"))`."""
+    check_positive("--timeout", timeout)
+    check_positive("--jobs", jobs, whole=True)
+    card, found = choose_card(gpu), list[tuple[Path, Verified]]()
+    with WorkerPool(card, timeout, seed, jobs) as pool:
+        for path, file, template in files_in_use(pool, target):
+            observer.note(f"Verifying {path} on {card.gpu.name}")
+            found += [(path, verified) for verified in verify_file(pool, template, file)]
+    return found
