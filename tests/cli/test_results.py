@@ -81,8 +81,7 @@ def test_a_report_makes_its_folder_and_gives_a_winning_default_no_whiskers(store
 
 def test_small_sections_leave_their_share_of_the_journal_to_large_ones(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr("tuner.analysis.report.read_trials", lambda _, tasks: asked.extend(tasks) or [])
-    (tmp_path / "journal.log").touch()
+    monkeypatch.setattr("tuner.search.journal.Journal.read", lambda _, tasks: asked.extend(tasks) or [])
     runs = [run(result(n, kernel)) for kernel, count in {"a": 2, "b": 4, "c": 200}.items() for n in range(count)]
     store_sections(latest(runs, None, None), tmp_path, print)
     assert sorted(task.kernel for task in asked) == [*"aabbbb", *"c" * 90]

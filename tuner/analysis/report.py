@@ -7,11 +7,10 @@ from typing import TypeVar
 
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Trial
-from tuner.core.result import Result
+from tuner.core.result import Origin, Result
 from tuner.core.task import Task
 from tuner.core.text import reading_order
-from tuner.search.excerpt import read_trials
-from tuner.search.journal import FILE_NAME, comparable
+from tuner.search.journal import Journal, stands_in
 from tuner.tracking.run import Run
 from tuner.tracking.selection import LatestRuns
 
@@ -46,18 +45,18 @@ def store_sections(found: Sequence[LatestRuns], store: Path, warn: Callable[[str
             groups.append((_section(template.target if shared else template.kernel, runs), runs))
     each = _shapes_per_section([len(runs) for _, runs in groups])
     detailed = [(section, spread(runs, each)) for section, runs in groups]
-    journal: dict[tuple[tuple[str, ...], Task], list[Trial]] = {}
+    journal: dict[Task, list[tuple[Origin, Trial]]] = {}
     missing = "This store has no journal of these trials"
     try:
-        if (store / FILE_NAME).exists():
-            for origin, trial in read_trials(store, {run.result.task for _, runs in detailed for run in runs}):
-                journal.setdefault((comparable(origin), trial.task), []).append(trial)
+        for origin, trial in Journal(store).read(tasks={run.result.task for _, runs in detailed for run in runs}):
+            journal.setdefault(trial.task, []).append((origin, trial))
     except TunerError as error:
         warn(str(error))
         missing = "The journal could not be read"
     for section, runs in detailed:
-        read = {run.result.task: journal.get((comparable(run.origin), run.result.task)) for run in runs}
-        section.trials = {task: trials for task, trials in read.items() if trials}
+        for run in runs:
+            if trials := [trial for origin, trial in journal.get(run.result.task, []) if stands_in(origin, run.origin)]:
+                section.trials[run.result.task] = trials
         if not section.trials:
             section.notes.append(f"{missing}, so the charts of the parameters are left out.")
         elif len(section.trials) < len(section.results):

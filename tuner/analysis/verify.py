@@ -23,8 +23,7 @@ from tuner.formats.capture import split_target
 from tuner.formats.config_file import ConfigFile, applicable_files, config_folders, read_config_file
 from tuner.workload.kernel_target import user_path
 from tuner.workload.plan import Job, Request
-from tuner.workload.retune import retune_job
-from tuner.workload.targets import read_plan
+from tuner.workload.targets import read_plan, retune_job
 
 _STALE = "it was tuned for other source code"
 

@@ -9,6 +9,7 @@ from tuner.analysis.compare import Comparison, changes, read_side
 from tuner.api.observer import Observer
 from tuner.core import settings
 from tuner.core.errors import TunerError
+from tuner.search.journal import FILE_NAME
 from tuner.tracking.address import Address
 from tuner.tracking.reader import read_runs
 from tuner.tracking.selection import LatestRuns, Selection
@@ -38,8 +39,6 @@ def open_ui(
     port: int | None = None, observer: Observer = SILENT
 ) -> Iterator[tuple[dict[str, str], Path, Server | None]]:
     """Gives the links into MLflow's UI, the journal's path, and the server if one had to be started."""
-    from tuner.search.journal import FILE_NAME  # imports Optuna
-
     store = settings.store_dir()
     address, runs = Address.of(store), read_runs(store, observer.warn)
     if not runs:

@@ -8,7 +8,7 @@ from tuner.core.result import Origin
 from tuner.export.configs import WrittenFile, folders_read, output_path
 from tuner.formats.config_file import config_path
 from tuner.formats.landscape import write_landscape
-from tuner.search.journal import Journal, comparable
+from tuner.search.journal import Journal, stands_in
 from tuner.tracking.selection import matching_gpus
 from tuner.tracking.templates import TemplateIndex, same_hash
 
@@ -17,15 +17,15 @@ def export_landscape(
     store: Path, kernel: str | Origin, gpu: str | None, output: Path | None, warn: Callable[[str], None]
 ) -> tuple[str, WrittenFile]:
     """Writes each GPU's trials that can be compared with its newest one. Returns the kernel's name and the file."""
-    journal = Journal(store).read() if store.is_dir() else []
+    journal = Journal(store).read()
     if not (history := TemplateIndex((trial.task.kernel, origin) for origin, trial in journal).find(kernel, warn)):
         name = kernel if isinstance(kernel, str) else kernel.template
         raise TunerError(f"{name} has no trials in {store}; first run: tuner search {name}")
     own = [(origin, trial) for origin, trial in journal if origin in history.origins]
     current = [(origin, trial) for origin, trial in own if same_hash(origin.source, history.current.source)]
-    latest = {trial.task.gpu: comparable(origin) for origin, trial in own + current}
+    latest = {trial.task.gpu: origin for origin, trial in own + current}
     gpus = matching_gpus(gpu, latest)
-    trials = [trial for origin, trial in own if trial.task.gpu in gpus and comparable(origin) == latest[trial.task.gpu]]
+    trials = [trial for origin, trial in own if trial.task.gpu in gpus and stands_in(origin, latest[trial.task.gpu])]
     name, path = history.template.kernel, output or next(iter(folders_read(history.template)), Path("configs"))
     if not path.name.lower().endswith((".csv", ".csv.gz")):
         path /= f"{config_path(path, name, '').parent.name}.csv.gz"

@@ -24,7 +24,7 @@ from tuner.core.space import serves
 from tuner.core.task import Config, Key, Task, key_of
 from tuner.export.configs import Options, card_named
 from tuner.formats.config_file import ConfigFile, Entry
-from tuner.search.journal import Journal, comparable
+from tuner.search.journal import Journal, stands_in
 from tuner.tracking.selection import LatestRuns
 from tuner.workload.plan import Job, Request
 
@@ -117,8 +117,7 @@ def _measure_shares(
             return whole and serves(description.space, config, task.dtype, card.gpu, task.shape)
 
         origin = description.origin
-        stored = [(o, t) for o, t in Journal(store).read(origin.template) if t.task in winners]
-        trials = [trial for other, trial in stored if comparable(other) == comparable(origin)]
+        trials = [trial for other, trial in Journal(store).read(origin.template, winners) if stands_in(other, origin)]
         size = max(_CANDIDATES_EACH * limit, _PAIRS[pool.on_card] // len(winners))
         candidates = shortlist(workload.problems, winners, trials, allowed, size)
         note(f"Timing {len(candidates)} configs on {len(winners)} shapes on {file.gpu}, to choose {limit}")

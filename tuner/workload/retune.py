@@ -1,3 +1,0 @@
-from tuner.workload.targets import retune_job
-
-__all__ = ["retune_job"]
