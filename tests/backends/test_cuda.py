@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import runpy
 import shutil
 import subprocess
@@ -208,3 +209,13 @@ def test_a_constant_that_cannot_be_a_key_is_named():
 def test_an_include_may_leave_its_folder_and_come_back(tmp_path):
     source = CudaSource(written(tmp_path, {"csrc/k.cu": '#include "../csrc/h.cuh"', "csrc/h.cuh": ""}))
     assert list(source.texts) == ["csrc/k.cu", "csrc/h.cuh"]  # as nvcc finds them, in a copy
+
+
+def test_a_source_that_has_run_pickles_with_its_text(tmp_path):
+    (tmp_path / "k.cu").write_text("// k")
+    source = cuda.CudaSource(tmp_path / "k.cu")
+    source._loaded[0,] = lambda: "as unpicklable as a loaded library"
+    pickled = pickle.dumps(source)
+    (tmp_path / "k.cu").unlink()
+    assert pickle.loads(pickled).texts == {"k.cu": "// k"}
+    assert source._loaded

@@ -55,7 +55,7 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-def run_search(fleet, each_trial=lambda count: None, stored=(), log=None):
+def run_search(manager, each_trial=lambda count: None, stored=(), log=None):
     """Every config of the hill. Returns the results, each trial as it was recorded, and the group."""
     from tuner.search.loop import Budget, Listener, Search
     from tuner.search.studies import Studies
@@ -68,7 +68,7 @@ def run_search(fleet, each_trial=lambda count: None, stored=(), log=None):
             log.append(trial)
             each_trial(len(log))
 
-    (group,) = fleet.groups(dict.fromkeys(fleet.kinds(), 10.0), 0, [])
+    (group,) = manager.groups(dict.fromkeys(manager.kinds(), 10.0), 0, [])
     workload = group.load(Job("replay:hill"))
     bench, problems = group.bench(workload.description), workload.problems
     search = Search(bench, problems, Studies(problems, "exhaustive"), Budget(exhaustive=True), Log())

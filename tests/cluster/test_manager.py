@@ -9,7 +9,6 @@ import pytest
 from tuner.api.observer import Observer
 from tuner.api.scheduling import run_jobs
 from tuner.bench.workers.client import WorkerDied
-from tuner.cluster import manager as fleet_module
 from tuner.cluster.hosts import ThisMachine
 from tuner.cluster.manager import ClusterManager
 from tuner.core.errors import TunerError
@@ -54,14 +53,14 @@ class Machines(ThisMachine):
 
 @pytest.fixture
 def machines(tmp_path, monkeypatch):
-    monkeypatch.setattr(fleet_module, "_ROLL_CALL_S", 0.02)
+    monkeypatch.setattr("tuner.cluster.manager._POLL_S", 0.02)
     return Machines(write_hill(tmp_path / "hill.csv", (H100, A100)))
 
 
 def search(machines, wanted="h100", **options):
     told = []
-    with ClusterManager(machines, wanted, told.append) as fleet:
-        results, log, _ = run_search(fleet, **options)
+    with ClusterManager(machines, wanted, told.append) as manager:
+        results, log, _ = run_search(manager, **options)
     return results, log, told
 
 
@@ -179,8 +178,8 @@ def test_which_kinds_are_meant(machines):
     machines.add("a", (A100, 1.0), (H100, 1.0), (H100, 1.0))
 
     def kinds(wanted):
-        with ClusterManager(machines, wanted, print) as fleet:
-            return [card.gpu.name for card in fleet.kinds()]
+        with ClusterManager(machines, wanted, print) as manager:
+            return [card.gpu.name for card in manager.kinds()]
 
     assert [kinds("auto"), kinds("a100"), kinds("all")] == [[H100], [A100], [H100, A100]]
     with pytest.raises(TunerError, match=f"--gpu b200 matches no card of the test's machines; found {H100}, {A100}"):
@@ -195,8 +194,8 @@ def test_each_kind_gets_its_own_results_and_resumes(machines, tmp_path, monkeypa
     machines.add("b", (H100, 1.05))
 
     def tune(trials):
-        with ClusterManager(machines, "all", print) as fleet:
-            jobs = dict.fromkeys(fleet.groups(dict.fromkeys(fleet.kinds(), 10.0), 0, []), [Job("replay:hill")])  # noqa: RUF024
+        with ClusterManager(machines, "all", print) as manager:
+            jobs = dict.fromkeys(manager.groups(dict.fromkeys(manager.kinds(), 10.0), 0, []), [Job("replay:hill")])  # noqa: RUF024
             results = run_jobs(jobs, Budget(trials), "random", 0, Observer()).results
         assert all(result.status == "ok" for result in results)
         return [(result.task.gpu, result.trials, result.reused) for result in results]
@@ -211,8 +210,8 @@ def test_each_kind_gets_its_own_results_and_resumes(machines, tmp_path, monkeypa
 def test_what_the_full_gate_needs_is_compiled_ahead_where_the_finals_will_be(machines):
     for host in "ab":
         machines.add(host, (H100, 1.0))
-    with ClusterManager(machines, "h100", print) as fleet:
-        (group,) = fleet.groups(dict.fromkeys(fleet.kinds(), 10.0), 0, [])
+    with ClusterManager(machines, "h100", print) as manager:
+        (group,) = manager.groups(dict.fromkeys(manager.kinds(), 10.0), 0, [])
         workload = group.load(Job("replay:hill"))
         bench, task = group.bench(workload.description), workload.tasks[0]
         bench.anticipate(task, WINNERS[0])

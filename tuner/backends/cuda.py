@@ -45,6 +45,10 @@ class CudaSource(CudaFiles):
         self._cutlass, self._flags = cutlass, tuple(flags)
         self._loaded: dict[tuple[Any, ...], Library] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With the files' texts, which another machine may lack, and without the libraries loaded in this process."""
+        return vars(self) | {"texts": self.texts, "_loaded": {}}
+
     def __call__(self, /, *arguments: Any, **constants: Any) -> None:
         """Calls `launch` on the current stream of the tensors' card. Each keyword is a macro, so each set compiles."""
         if _interceptor:

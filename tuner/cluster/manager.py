@@ -21,7 +21,7 @@ from tuner.core.errors import TunerError, summary
 from tuner.core.gpu import name_matches
 
 _SURVEY_S = 120.0
-_ROLL_CALL_S = 0.25  # between questions to the scheduler
+_POLL_S = 0.25  # between questions to the scheduler
 _WORKER_WAIT_S = 600.0  # with no worker; a queue such as Slurm's may be slow to give one
 _MAX_FAULTS = 4  # of a node that stays reachable; a config that breaks it costs two
 # A report costs this process about a millisecond, so with many nodes each reports less often.
@@ -81,7 +81,7 @@ class CardSurvey:
         while not hosts:
             if time.monotonic() > give_up:
                 raise TunerError(f"no worker joined {self._hosts.name} in {_WORKER_WAIT_S:.0f} s")
-            await asyncio.sleep(_ROLL_CALL_S)
+            await asyncio.sleep(_POLL_S)
             hosts = await self._hosts.present()
         return list(hosts)
 
@@ -153,7 +153,7 @@ class ClusterManager:
                         served_at[kind] = time.monotonic()
                     else:
                         self._fail_if_unserved(group, time.monotonic() - served_at[kind])
-                await asyncio.sleep(_ROLL_CALL_S)
+                await asyncio.sleep(_POLL_S)
         except Exception as error:
             for group in self._groups.values():
                 group.failure = str(error) if isinstance(error, TunerError) else summary(error)
