@@ -8,15 +8,18 @@ from tuner.core.errors import NoValidConfig, TunerError
 if TYPE_CHECKING:
     from tuner.backends.cuda import CudaSource
     from tuner.capture.pin.pinning import pin
+    from tuner.interactive import check, tune
     from tuner.runtime.device import gpu_of
     from tuner.runtime.kernel import template
 
-__version__ = "0.1.0"
-__all__ = ["CudaSource", "NoValidConfig", "TunerError", "gpu_of", "pin", "template"]
+__version__ = "0.2.0"
+__all__ = ["CudaSource", "NoValidConfig", "TunerError", "check", "gpu_of", "pin", "template", "tune"]
 
 # Most of these need torch, which takes seconds to import and which the command's own process never uses.
 _LAZY = {
     "CudaSource": "tuner.backends.cuda",
+    "check": "tuner.interactive",
+    "tune": "tuner.interactive",
     "gpu_of": "tuner.runtime.device",
     "pin": "tuner.capture.pin.pinning",
     "template": "tuner.runtime.kernel",

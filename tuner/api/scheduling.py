@@ -64,7 +64,8 @@ def run_jobs(
         budget = Budget(_INTERPRETER_TRIALS)
     error = None
     with Recording(sampler, seed, observer) as recording:
-        loaded = {group: [(w, KernelOutcome(w.description)) for w in map(group.load, jobs[group])] for group in jobs}
+        workloads = {group: [group.load(job) for job in own] for group, own in jobs.items()}
+        loaded = {group: [(w, KernelOutcome(w.description)) for w in workloads[group] if w.tasks] for group in jobs}
         if interpreted:
             observer.note("Running on Triton's interpreter: results are checked, but these are not GPU timings.")
         queues = [(group, queue) for group, own in loaded.items() for queue in _queues(own, group.at_once)]
@@ -119,6 +120,8 @@ class _Scheduler:
         outcome.results = [results[task] for task in workload.tasks]
         for text in disagreements(workload, found):
             self.observer.warn(text)
+        if error := next((result.baseline_error for result in found if result.baseline_error), None):
+            self.observer.warn(f"{workload.description.name} has no baseline: {error}")
 
 
 def disagreements(workload: Workload, results: Sequence[Result]) -> Iterator[str]:

@@ -71,7 +71,7 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
         ForkServer.prestart(given.gpu)  # it imports torch while this process finds the card and imports the rest
     from tuner.bench.device_group import LocalDeviceGroup
     from tuner.bench.pool import WorkerPool, default_timeout
-    from tuner.workload.duration import parse_duration
+    from tuner.workload.plan import parse_duration
 
     trials, seconds = given.trials, None if given.time is None else parse_duration(str(given.time))
     with ExitStack() as stack:

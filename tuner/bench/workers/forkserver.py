@@ -29,7 +29,7 @@ _PR_SET_PDEATHSIG = 1
 
 def _preload() -> None:
     gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
-    from tuner.backends import cuda, interpreter, meta_kernels, triton_jit
+    from tuner.backends import cuda, interpreter, meta_device, triton_jit
 
     sys.setswitchinterval(1e-4)  # the hashing thread needs the interpreter lock after each megabyte
     hashing = threading.Thread(target=triton_jit.hash_installation)
@@ -38,7 +38,7 @@ def _preload() -> None:
     import_module("tuner.bench.workers.compiler")
     import_module("tuner.bench.workers.measurer")
     cuda.compile_within(lambda: deadline(IDLE_LIMIT_S))  # nvcc has a limit of its own
-    meta_kernels.set_aside()
+    meta_device.set_aside()
     if hashing.ident:
         hashing.join()
     gc.freeze()  # or each worker's collector would copy every page

@@ -45,6 +45,7 @@ def load(target: str) -> Kernel | Captured:
         return Captured(Path(place), name)
     if place.endswith(".pickle") and Path(place).is_absolute():
         with users_code(f"cannot load {name} in a worker process"):
+            sys.path.append(str(Path.cwd()))  # where a cluster's node has unpacked the user's modules
             kernel: Kernel = pickle.loads(Path(place).read_bytes())
         return kernel
     with users_code(f"cannot import {place}"):

@@ -1,9 +1,10 @@
-"""Results on stdout: the JSON object, or one table for each kernel, GPU and dtype."""
+"""Results as the JSON object, or as one table for each kernel, GPU and dtype."""
 
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from html import escape
 from statistics import geometric_mean
 from textwrap import wrap
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from tuner.cli.render.columns import Cell, Column, Line, lines_of, panels, width
 from tuner.cli.render.console import console, print_json, printable
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import FORMAT, Result
-from tuner.core.task import Config, Value, text_of
+from tuner.core.task import Config, Task, Value, text_of
 from tuner.core.text import common_values, ratio_text, time_text, value_text
 
 _NOISE = 0.02  # a speed-up closer to 1 than this gets no colour
@@ -32,18 +33,46 @@ def print_results(results: Sequence[Result], as_json: bool) -> None:
 def print_rows(rows: Sequence[Row], as_json: bool) -> None:
     if as_json:
         print_json({"format": FORMAT, "results": [row.result.to_json() | dict(row.extra) for row in rows]})
-        return
+    else:
+        print_lines(_lines(rows))
+
+
+def results_text(results: Sequence[Result]) -> str:
+    return "\n".join("".join(text for text, _ in line) for line in _lines([Row(result, {}) for result in results]))
+
+
+def results_html(results: Sequence[Result]) -> str:
+    """For a notebook, which gives the tables their style."""
+    parts = []
+    for name, rows in _groups([Row(result, {}) for result in results]):
+        own = [row.result for row in rows]
+        common = common_values([result.task.shape for result in own])
+        winners = _winner_columns([result.config or {} for result in own], {})
+        columns = [*_key_columns(own, common), *(replace(c, heading=["_".join(c.heading)]) for c in winners)]
+        columns += _figure_columns(rows)
+        head = "".join(f"<th>{escape(' '.join(column.heading))}</th>" for column in columns)
+        cells = zip(*(column.cells for column in columns), strict=True)
+        body = "".join(f"<tr>{''.join(f'<td>{escape(text)}</td>' for text, _ in row)}</tr>" for row in cells)
+        parts.append(f"<p><b>{escape(name)}</b>{escape(_title(own[0].task, common))}</p>")
+        parts.append(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
+        parts += [f"<p>{escape(text)}</p>" for ((text, _),) in _notes(own, common)]
+    return "".join(parts)
+
+
+def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
+    """Each table's rows, and its kernel's name. Templates that share a name go by their targets."""
     groups: dict[tuple[str, str, str, str], list[Row]] = {}
     for row in rows:
         task = row.result.task
         groups.setdefault((task.kernel, row.extra.get("target", ""), task.gpu, task.dtype), []).append(row)
-    shared = {(kernel, target) for kernel, target, _, _ in groups}
-    width = console().width if sys.stdout.isatty() else None
-    lines: list[Line] = []
+    templates = {(kernel, target) for kernel, target, _, _ in groups}
     for (kernel, target, _, _), group in groups.items():
-        name = target if sum(other == kernel for other, _ in shared) > 1 else kernel
-        lines += [*([[]] if lines else []), *_table(name, group, width)]
-    print_lines(lines)
+        yield target if sum(other == kernel for other, _ in templates) > 1 else kernel, group
+
+
+def _lines(rows: Sequence[Row]) -> list[Line]:
+    width = console().width if sys.stdout.isatty() else None
+    return [line for name, group in _groups(rows) for line in [[], *_table(name, group, width)]][1:]
 
 
 def print_lines(lines: Sequence[Line]) -> None:
@@ -58,11 +87,9 @@ def print_lines(lines: Sequence[Line]) -> None:
 def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
     """`width` is the terminal's. Without one, a result is one line."""
     results = [row.result for row in rows]
-    task, shapes = results[0].task, [result.task.shape for result in results]
-    common = common_values(shapes)
-    title = f" on {task.gpu}, {task.dtype}" + (f", {text_of(common, ' ')}" if common else "")
-    yield [(plain(name), "bold cyan"), (plain(title), "bold")]
-    keys = [_value_column(dimension, shapes, "") for dimension in _names(shapes) if dimension not in common]
+    common = common_values([result.task.shape for result in results])
+    yield [(plain(name), "bold cyan"), (plain(_title(results[0].task, common)), "bold")]
+    keys = _key_columns(results, common)
     figures = _figure_columns(rows)
     configs = [result.config or {} for result in results]
     if width is None:
@@ -72,6 +99,15 @@ def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
     else:
         yield from _fitted(keys, configs, figures, width)
     yield from _notes(results, common)
+
+
+def _title(task: Task, common: Mapping[str, Value]) -> str:
+    return f" on {task.gpu}, {task.dtype}" + (f", {text_of(common, ' ')}" if common else "")
+
+
+def _key_columns(results: Sequence[Result], common: Mapping[str, Value]) -> list[Column]:
+    shapes = [result.task.shape for result in results]
+    return [_value_column(dimension, shapes, "") for dimension in _names(shapes) if dimension not in common]
 
 
 def _fitted(keys: list[Column], configs: list[Config], figures: list[Column], width: int) -> Iterator[Line]:

@@ -1,0 +1,220 @@
+"""`tuner.tune` and `tuner.check`: the API for Python callers, with progress and tables in a terminal or a notebook."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from tuner.api.options import Shapes
+from tuner.api.tune import SearchOptions
+from tuner.api.tune import tune as search
+from tuner.bench.workers.client import WORKER_VARIABLE, ForkServer
+from tuner.cli.render import table
+from tuner.cli.render.console import in_notebook
+from tuner.cli.render.progress import Progress
+from tuner.core import settings
+from tuner.core.errors import TunerError
+from tuner.core.result import Result
+
+if TYPE_CHECKING:
+    from optuna import Study
+    from optuna.samplers import BaseSampler
+
+    from tuner.api.scheduling import KernelOutcome
+
+Target = Callable[..., Any] | str | os.PathLike[str]
+
+
+class Results(Sequence[Result]):
+    """One result for each shape and dtype, in the order asked for. It prints as a table.
+
+    A result's attributes are the keys of `--json`, such as `shape`, `config`, `latency_us` and `rejected`.
+    """
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._results = list(results)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every shape has a winner, or passed its check."""
+        return all(result.status == "ok" for result in self._results)
+
+    def __bool__(self) -> bool:
+        return self.ok  # or `assert tuner.check(...)` could never fail
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @overload
+    def __getitem__(self, index: int) -> Result: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Result]: ...
+    def __getitem__(self, index: int | slice) -> Result | list[Result]:
+        return self._results[index]
+
+    def __repr__(self) -> str:
+        return table.results_text(self._results)
+
+    def _repr_html_(self) -> str:
+        return table.results_html(self._results)
+
+
+class SearchResults(Results):
+    """What `tuner.tune` found. `studies` holds the `optuna.Study` behind each result, in the same order."""
+
+    def __init__(self, target: Target | None, kernels: Sequence["KernelOutcome"]) -> None:
+        super().__init__(result for kernel in kernels for result in kernel.results)
+        self.studies: list[Study] = [kernel.studies[result.task] for kernel in kernels for result in kernel.results]
+        self._target, self._store = target, settings.store_dir()
+        self._winners = [kernel.description for kernel in kernels if any(r.status == "ok" for r in kernel.results)]
+
+    def export(
+        self,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        format: str = "tuner",
+        max_configs: int | None = None,
+        replace: bool = False,
+        allow_unwell: bool = False,
+    ) -> list[Path]:
+        """Writes the recorded winners of these kernels as `tuner export -o OUTPUT` does, and returns the files.
+
+        Kernels in this process read the new files at their next call. With no `output`, the files go where the
+        kernel looks for them: $TUNER_CONFIG_DIR, else `configs` beside the template or the notebook.
+
+        Example:
+            >>> tuner.tune(softmax, shapes=[{"M": 16, "N": 1003}]).export()
+            [PosixPath('/project/configs/softmax/NVIDIA_H100_80GB_HBM3.json')]
+        """
+        from tuner.api.export import export_kernel
+
+        if not self._winners:
+            raise TunerError("there is nothing to export: no shape has a winner")
+        paths: list[Path] = []
+        with _Display() as display, _target_text(self._target if callable(self._target) else None) as own:
+            for description in {each.origin.template: each for each in self._winners}.values():
+                done = export_kernel(
+                    own or description.target,
+                    output=output and Path(output),
+                    format=format,
+                    max_configs=max_configs,
+                    replace=replace,
+                    allow_unwell=allow_unwell,
+                    origin=description.origin,
+                    store=self._store,
+                    observer=display,
+                )
+                paths += done.paths
+                if done.hint:
+                    display.note(done.hint)
+        if runtime := sys.modules.get("tuner.runtime.kernel"):
+            runtime.forget_configs()
+        return paths
+
+
+def tune(
+    target: Target | None = None,
+    *,
+    shapes: Shapes = None,
+    dtypes: Any = None,
+    gpu: str = "auto",
+    trials: int | None = None,
+    time: str | float | None = None,
+    exhaustive: bool = False,
+    sampler: "str | BaseSampler" = "surrogate",
+    seed: int = 0,
+    timeout: float | None = None,
+    jobs: int | None = None,
+    devices: str | Iterable[int] | None = None,
+    cluster: str | None = None,
+    model: str | os.PathLike[str] | None = None,
+    tp: int | None = None,
+    tokens: str | int | Iterable[int] | None = None,
+) -> SearchResults:
+    """Finds the fastest correct config for each shape, and records it, as `tuner search` does.
+
+    Args:
+        target: a template, or any text that the command takes, such as "matmul" or "study.toml".
+        shapes: dicts of dimensions, in which a list of values gives a shape for each; or the path of a shape file.
+        dtypes: names or torch dtypes. With no `shapes` or `dtypes`, the template's own are tuned.
+        gpu: the card to insist on, such as "h100"; "auto"; "all", for every kind; or "cpu" for Triton's interpreter.
+        trials: the configs to try for each shape. With no budget, the search stops when more trials stop paying.
+        time: a budget for the whole call, in seconds or as "2m".
+        exhaustive: tries every config.
+        sampler: "surrogate", the name of one of Optuna's such as "tpe", or any `optuna.samplers.BaseSampler`.
+        seed: seeds the inputs, and a sampler that is given by name.
+        timeout: the seconds that one run of one config may take.
+        jobs: the number of compiling processes.
+        devices: the cards of this machine to use together, or "all".
+        cluster: the address of a Dask scheduler whose workers' cards to use.
+        model: a Hugging Face `config.json`, whose operators give the kernels and shapes.
+        tp: the model's tensor-parallel size.
+        tokens: the model's numbers of tokens in a step.
+
+    Raises:
+        TunerError: for bad input. A shape with no winner does not raise; its result has `status == "failed"`.
+
+    Example:
+        >>> results = tuner.tune(softmax, shapes=[{"M": 16, "N": 1003}], dtypes=["float32"], trials=20)
+        >>> results[0].config
+        {'BLOCK': 1024, 'num_warps': 4}
+        >>> results.export()
+    """
+    given = SearchOptions(**{name: value for name, value in locals().items() if name != "target"})
+    with _Display() as display, _target_text(target) as text:
+        outcome = search(text, given, display)
+    if outcome.error:
+        raise outcome.error
+    return SearchResults(target, outcome.kernels)
+
+
+def check(
+    target: Target,
+    *,
+    shapes: Shapes = None,
+    dtypes: Any = None,
+    gpu: str = "auto",
+    exhaustive: bool = False,
+    seed: int = 0,
+    timeout: float | None = None,
+    jobs: int | None = None,
+) -> Results:
+    """Runs the full gate on the config that a call would use, or with `exhaustive` on all, as `tuner check` does.
+
+    Nothing is timed or stored. The arguments are those of `tuner.tune`.
+
+    Example:
+        >>> def test_softmax():
+        ...     assert tuner.check(softmax, shapes=[{"M": 3, "N": 1003}], exhaustive=True).ok
+    """
+    from tuner.api.check import check as run_gate
+
+    with _Display() as display, _target_text(target) as text:
+        if text is None:
+            raise TunerError("name a template to check")
+        return Results(run_gate(text, gpu, shapes, dtypes, exhaustive, seed, timeout, jobs, display))
+
+
+def _target_text(target: Target | None) -> AbstractContextManager[str | None]:
+    if WORKER_VARIABLE in os.environ:  # each worker would start workers of its own
+        raise TunerError('it tunes or checks while it is imported; put that call under `if __name__ == "__main__":`')
+    ForkServer.keep_idle = True
+    if target is None or isinstance(target, str | os.PathLike):
+        return nullcontext(None if target is None else os.fspath(target))
+    from tuner.api.templates import target_of
+
+    return target_of(target)
+
+
+class _Display(Progress):
+    """Shows progress only to a person who is watching. Warnings are Python's own, so that a program can filter them."""
+
+    def note(self, text: str) -> None:
+        if sys.stderr.isatty() or in_notebook():
+            super().note(text)
+
+    def warn(self, text: str) -> None:
+        warnings.warn(f"tuner: {text}", stacklevel=1)

@@ -1,3 +1,0 @@
-from tuner.workload.plan import parse_duration
-
-__all__ = ["parse_duration"]
