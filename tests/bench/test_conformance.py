@@ -45,8 +45,8 @@ def subject(request, tmp_path_factory):
             cluster = stack.enter_context(launcher.LoopbackCluster(os.environ))
             cluster.add_worker("--no-nanny")
             cluster.wait_for(1)
-            fleet = stack.enter_context(ClusterManager(DaskHosts(cluster.address), "cpu", print))
-            (group,) = fleet.groups(dict.fromkeys(fleet.kinds(), 60.0), 0, [TARGET])
+            manager = stack.enter_context(ClusterManager(DaskHosts(cluster.address), "cpu", print))
+            (group,) = manager.groups(dict.fromkeys(manager.kinds(), 60.0), 0, [TARGET])
         workload = group.load(Job(TARGET))
         yield group.bench(workload.description), workload.problems
 
@@ -56,7 +56,7 @@ def bench(subject):
     return subject[0]
 
 
-def test_an_idle_bench_has_room_and_names_its_regime(bench):
+def test_an_idle_bench_has_capacity_and_names_its_regime(bench):
     wait_until(lambda: bench.capacity().trials)
     assert 0 < bench.capacity().new_configs <= bench.capacity().trials
     assert bench.timing in ("cold", "interpreter", "replay")
@@ -86,7 +86,7 @@ def test_the_full_gate(bench):
     assert [bench.check(TASK, config).result().status for config in (FAST, WRONG)] == ["ok", "wrong"]
 
 
-def test_cancelled_trials_give_their_room_back(bench):
+def test_cancelled_trials_give_their_capacity_back(bench):
     futures = [bench.trial(TASK, SLOW) for _ in range(200)]
     for future in futures[1:]:
         future.cancel()

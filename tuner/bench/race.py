@@ -40,7 +40,3 @@ def rounded_median(samples: Sequence[float]) -> float | None:
 def loses(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     """Whether the first series is slower beyond noise."""
     return bool(ours and theirs) and beyond_noise(median(ours), interval(ours), median(theirs), interval(theirs))
-
-
-Heat = PendingRace
-middle = rounded_median

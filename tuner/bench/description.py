@@ -1,5 +1,0 @@
-"""Moved to problems.py."""
-
-from tuner.bench.problems import Description, Resolved
-
-__all__ = ["Description", "Resolved"]
