@@ -24,7 +24,7 @@ def exported() -> Linear:
 
 def autotune() -> Linear:
     """Our masked-pointer kernel, under a list of 16 configs such as people write."""
-    from tuner.kernels._products import by_pointers
+    from tuner.kernels._matmul.products import by_pointers
 
     tiles = [
         (128, 256, 8),

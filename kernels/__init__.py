@@ -1,4 +1,8 @@
-"""The built-in kernels. They use only the public API, as anyone's own would."""
+"""The built-in kernels. They use only the public API, as anyone's own would.
+
+Each template has a module here, beside `configs/`, and that module's name is part of its identity. What a family of
+kernels shares is in `_matmul/`, `_convolution/` and `_rows/`.
+"""
 
 import sys
 from importlib import import_module

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ._follow import follow, lead
-from ._products import corner
+from ._dependent_launch import follow, lead
+from ._matmul.products import corner
 
 # Stands for the peak of no scores. With minus infinity, a row that has met no key yet would turn to NaN.
 _NO_PEAK = tl.constexpr(-1e30)

@@ -7,7 +7,7 @@ import torch
 import tuner
 
 from ._checks import check_tensors
-from ._pointwise import ACTIVATIONS, activate, check_kind
+from ._rows.pointwise import ACTIVATIONS, activate, check_kind
 
 
 def _inputs(N: int, dtype: torch.dtype, device: torch.device, kind: str = "gelu") -> tuple[torch.Tensor, str]:

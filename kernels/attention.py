@@ -11,9 +11,9 @@ import tuner
 
 from ._attention import attend, merge
 from ._checks import check_tensors
-from ._follow import can_follow
+from ._dependent_launch import can_follow
+from ._matmul.tiles import addressable, describe
 from ._sizes import cdiv, power_of_2
-from ._tiles import addressable, describe
 
 _MAX_D = 256
 _MAX_SPLITS = 64

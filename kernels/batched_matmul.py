@@ -7,9 +7,9 @@ import torch
 
 import tuner
 
-from ._batched import default_tiles, multiply
 from ._checks import check_tensors
-from ._tiles import check_indices
+from ._matmul.batched import default_tiles, multiply
+from ._matmul.tiles import check_indices
 
 _MAX_GROUPS = 4095  # every program holds the offsets in registers
 

@@ -9,13 +9,13 @@ import triton.language as tl
 
 import tuner
 
-from ._batched import default_tiles, multiply
 from ._checks import check_tensors
-from ._convolution import correlate, gather
-from ._follow import can_follow
-from ._geometry import Geometry, Pair, channels_last, empty_image, geometry, random_image, sides
+from ._convolution.geometry import Geometry, Pair, channels_last, empty_image, geometry, random_image, sides
+from ._convolution.implicit_gemm import correlate, gather
+from ._dependent_launch import can_follow
+from ._matmul.batched import default_tiles, multiply
+from ._matmul.split_k import sum_splits
 from ._sizes import cdiv
-from ._splits import sum_splits
 
 Tensor = torch.Tensor
 Sizes = Sequence[int]

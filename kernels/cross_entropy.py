@@ -10,11 +10,21 @@ from torch import Tensor
 import tuner
 
 from ._checks import check_placement, check_tensors
-from ._exponentials import MINUS_INFINITY, fold_exponentials
-from ._follow import can_follow, follow, lead
-from ._rows import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
+from ._dependent_launch import can_follow, follow, lead
+from ._rows.addressing import (
+    as_rows,
+    bodies,
+    body_tile,
+    edge_tile,
+    eviction,
+    is_ragged,
+    load_tile,
+    share_of,
+    split_tile,
+)
+from ._rows.exponentials import MINUS_INFINITY, fold_exponentials
+from ._rows.two_pass import empty_summary
 from ._sizes import cdiv, power_of_2
-from ._sweep import empty_summary
 
 _REDUCTIONS = ("mean", "sum", "none")
 

@@ -7,9 +7,9 @@ import torch
 import tuner
 
 from ._checks import check_placement
-from ._matrices import product_sizes, random_matrix
+from ._matmul.operands import product_sizes, random_matrix
+from ._matmul.tiles import addressable
 from ._sizes import cdiv
-from ._tiles import addressable
 
 _gemm = tuner.CudaSource("cutlass_matmul.cu", cutlass=True)
 _ALIGNMENT = 8  # TMA addresses rows that start on 16 bytes

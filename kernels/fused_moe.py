@@ -11,9 +11,9 @@ from torch.nn import functional
 import tuner
 
 from ._checks import check_tensors
-from ._experts import run_experts
+from ._matmul.experts import run_experts
+from ._matmul.tiles import check_indices, needs_small_tiles
 from ._sizes import power_of_2
-from ._tiles import check_indices, needs_small_tiles
 
 Tensor = torch.Tensor
 # Imported by name, so that this template's source hash is the same with vLLM and without it.

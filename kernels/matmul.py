@@ -8,9 +8,9 @@ import triton
 import tuner
 
 from ._checks import FLOATS, check_placement
-from ._epilogue import FP8, Optional, activated, epilogue_of, finishing, random_extras, result_dtype
-from ._launches import is_row_major, launch
-from ._matrices import product_sizes, random_matrix
+from ._matmul.epilogue import FP8, Optional, activated, epilogue_of, finishing, random_extras, result_dtype
+from ._matmul.launches import is_row_major, launch
+from ._matmul.operands import product_sizes, random_matrix
 
 
 def _layout(x: torch.Tensor) -> str:

@@ -11,12 +11,12 @@ import triton.language as tl
 import tuner
 
 from ._checks import check_placement, check_tensors
-from ._follow import can_follow, lead
-from ._nibbles import LEVELS, check_format, pack_w4, unpack_w4, unpacking_ptx
-from ._products import corner
+from ._dependent_launch import can_follow, lead
+from ._matmul.four_bit import LEVELS, check_format, pack_w4, unpack_w4, unpacking_ptx
+from ._matmul.products import corner
+from ._matmul.split_k import sum_splits
+from ._matmul.tiles import steps_over
 from ._sizes import cdiv, power_of_2
-from ._splits import sum_splits
-from ._tiles import steps_over
 
 __all__ = ["matmul_w4a16", "pack_w4"]
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 import tuner
 
-from . import _sweep
 from ._checks import check_tensors
-from ._rows import as_rows, eviction, rows_shape
+from ._rows import two_pass as _sweep
+from ._rows.addressing import as_rows, eviction, rows_shape
+from ._rows.two_pass import SIZES, sweep
 from ._sizes import power_of_2
-from ._sweep import SIZES, sweep
 
 Block = tuple[int, int] | None
 

@@ -12,8 +12,19 @@ from torch import Tensor
 import tuner
 
 from ._checks import check_tensors
-from ._follow import can_follow, follow, lead
-from ._rows import VECTOR, as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, share_of, split_tile
+from ._dependent_launch import can_follow, follow, lead
+from ._rows.addressing import (
+    VECTOR,
+    as_rows,
+    bodies,
+    body_tile,
+    edge_tile,
+    eviction,
+    is_ragged,
+    load_tile,
+    share_of,
+    split_tile,
+)
 from ._sizes import cdiv, power_of_2
 
 _OPS: dict[str, Callable[[Tensor, int], Tensor]] = {"sum": torch.sum, "max": torch.amax, "argmax": torch.argmax}

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import tuner
 
-from ._norms import Normed, norm_shape, normalise
-from ._sweep import SIZES, default, sweep
+from ._rows.norms import Normed, norm_shape, normalise
+from ._rows.two_pass import SIZES, default, sweep
 
 
 @triton.jit

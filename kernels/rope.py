@@ -10,7 +10,7 @@ from torch import Tensor
 import tuner
 
 from ._checks import check_tensors
-from ._rows import eviction
+from ._rows.addressing import eviction
 from ._sizes import power_of_2
 
 _WIDEST = 1024

@@ -10,8 +10,8 @@ import triton.language as tl
 import tuner
 
 from ._checks import check_tensors
-from ._exponentials import MINUS_INFINITY, exp, fold_exponentials
-from ._sweep import SIZES, default, launch, sweep
+from ._rows.exponentials import MINUS_INFINITY, exp, fold_exponentials
+from ._rows.two_pass import SIZES, default, launch, sweep
 
 
 @triton.jit

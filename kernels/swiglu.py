@@ -8,8 +8,8 @@ from torch import Tensor
 import tuner
 
 from ._checks import check_tensors
-from ._pointwise import ACTIVATIONS, activate, check_kind
-from ._rows import plain_tile, rows_shape
+from ._rows.addressing import plain_tile, rows_shape
+from ._rows.pointwise import ACTIVATIONS, activate, check_kind
 
 
 def _shape(gate: Tensor, up: Tensor, kind: str) -> dict[str, Any]:

@@ -48,3 +48,9 @@ def test_bad_spaces(values):
 )
 def test_card_names(wanted, name, matches):
     assert name_matches(wanted, name) is matches
+
+
+def test_equal_values_of_two_types_are_not_dropped_silently():
+    with pytest.warns(UserWarning, match="equal values 1 and (1.0|True); only 1 is tried") as caught:
+        assert repr(Space.parse({"P": [1, 1.0, True, 2, 2]}).values["P"]) == "(1, 2)"
+    assert len(caught) == 2

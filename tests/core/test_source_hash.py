@@ -1,3 +1,4 @@
+import linecache
 import runpy
 import sys
 from importlib import import_module
@@ -5,7 +6,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from tuner.core.source_hash import source_hash
+from tuner.core.source_hash import code_hash, same_source, source_hash
 
 SOURCE = """
 import os
@@ -154,3 +155,143 @@ def host():
         (tmp_path / "k.cu").write_text(f"int x = {number};")
         hashes.add(hash_of(text, tmp_path / "a.py"))
     assert len(hashes) == 2
+
+
+@pytest.fixture
+def host_with(tmp_path_factory, monkeypatch):
+    """Imports a module with a function `host`, beside a module `tables`."""
+
+    def load(tables, text):
+        folder = tmp_path_factory.mktemp("project")
+        (folder / "tables.py").write_text(tables)
+        (folder / "relay.py").write_text("from tables import *")
+        (folder / "user.py").write_text(text)
+        monkeypatch.syspath_prepend(folder)
+        forget()
+        return import_module("user").host
+
+    def forget():
+        for name in ("tables", "relay", "user"):
+            sys.modules.pop(name, None)
+
+    yield load
+    forget()
+
+
+USES = [
+    "from tables import T\ndef host():\n    return T",
+    "from tables import T as U\ndef host():\n    return U",
+    "from relay import T\ndef host():\n    return T",
+    "import tables\ndef host():\n    return tables.T",
+    "import tables\nU = tables.T\ndef host():\n    return U",
+    "def host():\n    from tables import T\n    return T",
+    "def host():\n    import tables\n    return tables.T",
+    "from tables import T\ndef host(T=T):\n    return T",
+]
+TABLES = [
+    "T = {'a': @}",
+    "T = [1, @]",
+    "T = {1, @}",
+    "T = ({'a': [@]}, 1)",
+    "N = @\nT = {'a': N}",
+    "T = {}\nT[@] = 1",
+    "T = {}\nT.update(a=@)",
+    "T = []\nfor i in range(@):\n    T.append(i)",
+    "T = {}\ndef register(n):\n    T[n] = n\nregister(@)",
+    "import types\nT = types.SimpleNamespace(a=@)",
+    "import torch\nT = torch.tensor([@])",
+    "class C:\n    def __init__(self, a):\n        self.a = a\nT = C(@)",
+    "class C:\n    pass\nT = C()\nT.a = @",
+    "class T:\n    sizes = {'a': @}",
+    "class T:\n    sizes = []\nT.sizes.append(@)",
+    "import enum\nclass T(enum.Enum):\n    A = [@]",
+    "class T:\n    class Inner:\n        size = @",
+    "def make(sizes):\n    return lambda: sizes\nT = make([@])",
+    "import functools\nT = functools.partial(max, [@])",
+]
+
+
+@pytest.mark.parametrize("tables", TABLES)
+def test_another_modules_data_counts_however_it_is_reached(host_with, tables):
+    for use in USES:
+        first, again, edited = (source_hash(host_with(tables.replace("@", n), use)) for n in "223")
+        assert first == again, use
+        assert not same_source(first, edited), use
+
+
+@pytest.mark.parametrize("use", [USES[0], USES[3]])
+@pytest.mark.parametrize("change", ["{}.update(a=@)", "{}[@] = 1"])
+def test_a_change_that_the_importing_module_makes_counts(host_with, use, change):
+    text = f"{use}\n{change.format(use.split()[-1])}"
+    assert len({source_hash(host_with("T = {}", text.replace("@", n))) for n in "23"}) == 2
+
+
+@pytest.mark.parametrize("tables", ["T = {}", "T = {0: 1}", "class C:\n    cache = {}\nT = C.cache"])
+def test_a_cache_that_fills_does_not_count(host_with, tables):
+    for use in USES:
+        host = host_with(tables, use)
+        before = source_hash(host)
+        host()["filled"] = 1
+        assert source_hash(host) == before, use
+
+
+def test_a_closures_cache_does_not_count_and_its_table_does():
+    class Counter:
+        def __init__(self, step):
+            self.step, self.total = step, 0
+
+        def add(self):
+            self.total += self.step
+
+    def make(size, step=1):
+        cache, table, counter = {}, {"sizes": {size}}, Counter(step)
+        return lambda key: (cache.setdefault(key, table), counter.add())
+
+    host = make(1)
+    host("filled")
+    assert source_hash(host) == source_hash(make(1))
+    assert len({source_hash(each) for each in (host, make(2), make(1, step=2))}) == 3
+
+
+def test_the_first_digits_are_those_that_stored_files_hold(host_with):
+    host = host_with("T = {'a': 1}", USES[0])
+    assert code_hash(host) == "97fd50c719d83684"
+    assert source_hash(host) == "97fd50c719d836843cfd6627"
+    assert same_source(code_hash(host), source_hash(host))
+
+
+@pytest.mark.parametrize(
+    ("line", "variable", "counts"),
+    [
+        ("T = tl.constexpr(int(os.environ['GROUP']))", "GROUP", True),
+        ("RAW = os.getenv('GROUP')\nT = int(RAW)", "GROUP", True),
+        ("def setting(name):\n    return os.environ.get(name)\nT = setting('GROUP')", "GROUP", True),
+        ("T = int(os.environ.get('LOCAL_RANK', 0))", "LOCAL_RANK", False),
+    ],
+)
+def test_a_setting_from_the_environment_counts(host_with, monkeypatch, line, variable, counts):
+    hashes = set()
+    for value in ("64", "256"):
+        monkeypatch.setenv(variable, value)
+        hashes.add(source_hash(host_with("", f"import os, triton.language as tl\n{line}\ndef host():\n    return T")))
+    assert len(hashes) == 1 + counts
+
+
+@pytest.mark.parametrize("keeps_text", [True, False], ids=["notebook", "prompt"])
+def test_cells_hash_alike_in_every_run_and_see_each_other(monkeypatch, keeps_text):
+    def run(*cells):
+        scope = {"__name__": "__main__"}
+        for cell in cells:
+            name = f"<cell {len(linecache.cache)}>"
+            lines = cell.splitlines(keepends=True) if keeps_text else []
+            monkeypatch.setitem(linecache.cache, name, (len(cell), None, lines, name))
+            exec(compile(cell, name, "exec"), scope)
+        return source_hash(scope["host"])
+
+    cells = [
+        "SIZES = [2]\nCACHE = {}\ndef helper():\n    return 3\n",
+        "SCALE = 4\ndef host():\n    CACHE[0] = SIZES, SCALE, helper(), 5\n",
+    ]
+    assert run(*cells) == run(*cells, "host()")
+    edits = [[cell.replace(digit, "9") for cell in cells] for digit in "2345"]
+    assert len({run(*each) for each in [cells, *edits, [*cells, "SCALE = 7"], [*cells, "SIZES.append(1)"]]}) == 7

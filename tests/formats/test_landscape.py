@@ -1,6 +1,10 @@
+import csv
 import gzip
+import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement, Trial
@@ -84,3 +88,39 @@ def test_the_size_limit_holds_after_unzipping(tmp_path, monkeypatch):
     monkeypatch.setattr(landscape, "MAX_BYTES", 2**20)
     with pytest.raises(TunerError, match="limit of 1 MiB"):
         read(tmp_path, gzip.compress(b"\n" * 2**21))
+
+
+SPREADSHEET = """kernel,gpu,dtype,dim.causal,dim.N,param.BLOCK,param.EVEN,param.SCALE,status,latency_us
+k,g,FP32,TRUE,4 096,128.0,FALSE,1,ok,10.5
+k,g,FP32,TRUE,4096.00,2.56E+02,TRUE,5E-01,ok,12.5
+"""
+
+
+@pytest.mark.parametrize("text", [SPREADSHEET, re.sub(r"(?<=\d)\.", ",", SPREADSHEET.replace(",", ";"))])
+def test_a_spreadsheets_spellings_are_flags_and_numbers(tmp_path, text):
+    trials = read(tmp_path, text)
+    assert repr({trial.task for trial in trials}) == repr({Task("k", "g", "float32", {"causal": True, "N": 4096})})
+    configs = [{"BLOCK": 128, "EVEN": False, "SCALE": 1}, {"BLOCK": 256, "EVEN": True, "SCALE": 0.5}]
+    assert repr([trial.config for trial in trials]) == repr(configs)
+
+
+@pytest.mark.parametrize(("cell", "message"), [('"1,024"', "may be a fraction"), ("#N/A", "where a value should be")])
+def test_a_doubtful_cell_is_refused_by_line(tmp_path, cell, message):
+    with pytest.raises(TunerError, match=f"line 3: param.B .*{message}"):
+        read(tmp_path, TEXT.replace("32,auto", f"{cell},auto"))
+
+
+@pytest.mark.parametrize("count", [1001, 100_000])
+def test_columns_are_limited(tmp_path, count):
+    with pytest.raises(TunerError, match="line 1: more than the limit of 1,000 columns"):
+        read(tmp_path, HEADER.strip() + "".join(f",param.P{i}" for i in range(count)))
+
+
+@given(st.text("=+-@#'\" \t\n,;.1eE", max_size=4) | st.sampled_from(["TRUE", "None", "128.0", "=1+1", "#N/A", "1,024"]))
+def test_text_is_never_a_formula_and_reads_back_unchanged(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "texts.csv"
+    trial = Trial(Task(text or "k", "g", "int8", {"mode": text}), {"P": text}, Measurement("wrong", text or None))
+    write_landscape(path, [trial])
+    assert read_landscape(path) == [trial]
+    with path.open(newline="") as file:
+        assert not any(cell.startswith((*"=+-@\t",)) for row in csv.reader(file) for cell in row)

@@ -10,7 +10,8 @@ from tuner import kernels
 from tuner.bench.workers.loading import load
 from tuner.core.space import serves
 from tuner.formats.config_file import read_config_file
-from tuner.kernels import _launches, matmul
+from tuner.kernels import matmul
+from tuner.kernels._matmul import launches
 from tuner.workload.targets import builtin_kernels
 
 from .tile_tools import CARDS
@@ -49,9 +50,9 @@ def test_a_tile_of_two_parts(b_layout):
     ("M", "N", "K", "splits"), [(72, 136, 1104, 4), (72, 88, 1304, 2), (40, 88, 1304, 0), (24, 136, 8200, 4)]
 )
 def test_stream_k_splits_the_last_wave(M, N, K, splits, monkeypatch):
-    summed, add_up = [], _launches.sum_last_tiles
+    summed, add_up = [], launches.sum_last_tiles
     monkeypatch.setattr(
-        _launches, "sum_last_tiles", lambda parts, *rest: (summed.append(len(parts)), add_up(parts, *rest))
+        launches, "sum_last_tiles", lambda parts, *rest: (summed.append(len(parts)), add_up(parts, *rest))
     )
     (a, b), bias = operands(M, N, K, torch.float16), torch.randn(N).half()
     config = {**TILES, "BLOCK_K": 256, "ALGORITHM": "stream_k", "SPLIT_K": 1}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tuner.kernels._nibbles import LEVELS, unpack_w4, unpacking_ptx
+from tuner.kernels._matmul.four_bit import LEVELS, unpack_w4, unpacking_ptx
 from tuner.kernels.matmul_w4a16 import matmul_w4a16, pack_w4
 
 from .tile_tools import check_defaults, close, gated, misaligned, same_layout, strided

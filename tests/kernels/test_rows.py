@@ -137,7 +137,7 @@ def test_views_and_sizes_0_and_1(x):
 
 
 def test_more_strided_rows_than_a_side_of_the_grid_holds(monkeypatch):
-    monkeypatch.setattr("tuner.kernels._pointwise._GRID_SIDE", 3)
+    monkeypatch.setattr("tuner.kernels._rows.pointwise._GRID_SIDE", 3)
     check(swiglu, *torch.randn(7, 80).chunk(2, 1), config={"ROWS": 1, "BLOCK": 32, **PLAIN})
 
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 import runpy
 import shutil
@@ -10,6 +11,7 @@ import tuner
 from tuner.core.gpu import Gpu
 from tuner.formats.config_file import ConfigFile, Entry, config_path, write_config_file
 from tuner.kernels import matmul
+from tuner.runtime.kernel import forget_configs
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "softmax.py"
@@ -177,3 +179,110 @@ def test_a_call_follows_a_change_of_the_config_dir(softmax, tmp_path, monkeypatc
     assert softmax(x) == 256
     monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "mine"))
     assert softmax(x) == 4096
+
+
+def test_equal_values_of_two_types_are_told_apart():
+    @tuner.template(
+        space={"seen": [""]},
+        default=lambda N: {"seen": repr(N)},
+        shape=lambda a, b=None: {"N": a if type(a) in (int, bool) and b is None else repr((a, b))},
+        inputs=lambda: (),
+        reference=lambda a, b: a,
+    )
+    def kernel(a, b=None, *, config):
+        return config["seen"]
+
+    values = [
+        1,
+        1.0,
+        True,
+        0,
+        0.0,
+        -0.0,
+        False,
+        (1,),
+        (1.0,),
+        (True,),
+        (0.0,),
+        (-0.0,),
+        torch.Size([1]),
+        ((1,),),
+        ((1.0,),),
+    ]
+    for _ in range(2):
+        seen = [*map(kernel, values), *(kernel(2, b=value) for value in values), kernel("a", 1), kernel(a="a", b=2)]
+        assert len(set(seen)) == len(seen)
+        assert kernel(a=1) == "1"
+
+
+def edited(softmax, folder, change, name="softmax/cpu-interpreter.json"):
+    export(softmax, folder, {250: (1024, 8)})
+    data = json.loads((folder / "softmax/cpu-interpreter.json").read_text())
+    shutil.rmtree(folder)
+    change(data, data["entries"][0])
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_text(json.dumps(data))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda file, entry: entry["shape"].update(N="250"),
+        lambda file, entry: entry.update(shape={"m": " 2", "n": "250.0"}),
+        lambda file, entry: entry.update(config={"block": "1024", "num_warps": 8.0}),
+        lambda file, entry: file.update(kernel="Softmax"),
+    ],
+)
+def test_an_entry_typed_by_hand_is_used(softmax, tmp_path, change):
+    edited(softmax, tmp_path / "configs", change)
+    assert repr(softmax.config_for(torch.empty(2, 250))) == "{'BLOCK': 1024, 'num_warps': 8}"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda file, entry: entry["shape"].pop("M"), "dimensions are N, not M, N"),
+        (lambda file, entry: entry["shape"].update(K=1), "dimensions are M, N, K"),
+        (lambda file, entry: entry["shape"].update(M="1,024"), "M is '1,024'"),
+        (lambda file, entry: entry["shape"].update(M="any"), "M is 'any'"),
+        (lambda file, entry: entry.update(dtype="flaot32"), "'flaot32' is not a dtype"),
+        (lambda file, entry: entry["config"].update(BLOCK=128), "break 'BLOCK >= N'"),
+        (lambda file, entry: entry["config"].clear(), "the config is empty"),
+        (lambda file, entry: file.update(kernel="other"), "its kernel is 'other'"),
+        (
+            lambda file, entry: file["entries"].insert(0, {**entry, "config": {"BLOCK": 256, "num_warps": 4}}),
+            "two entries",
+        ),
+    ],
+)
+def test_an_entry_that_can_never_apply_is_named_once(softmax, tmp_path, change, cause):
+    edited(softmax, tmp_path / "configs", change)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        assert picked(softmax, 250) == picked(softmax, 251) == (256, 4)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", ["Softmax/cpu-interpreter.json", "softmax/cpu.JSON", "cpu-interpreter.json"])
+def test_a_misplaced_file_is_named(softmax, tmp_path, name):
+    edited(softmax, tmp_path / "configs", lambda file, entry: None, name)
+    with pytest.warns(UserWarning, match=r"move it to .*softmax/cpu-interpreter\.json"):
+        assert picked(softmax, 250) == (256, 4)
+
+
+def test_a_template_without_a_file_reads_the_folder_that_it_was_defined_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "space.toml").write_text("[values]\nBLOCK = [256, 1024]\nnum_warps = [4, 8]")
+    scope = {"__name__": "__main__", "tuner": tuner}
+    exec(
+        "@tuner.template(space='space.toml', default={'BLOCK': 256, 'num_warps': 4}, inputs=len, reference=len,"
+        "                shape=lambda x: dict(zip('MN', x.shape)))\n"
+        "def softmax(x, *, config): return config['BLOCK']",
+        scope,
+    )
+    monkeypatch.chdir("/")
+    kernel, x = scope["softmax"], torch.empty(2, 250)
+    assert (kernel.template.identity, kernel.template.file) == ("__main__:softmax", tmp_path / "<cell>")
+    assert kernel(x) == 256
+    export(kernel, tmp_path / "configs", {250: (1024, 8)})
+    forget_configs()
+    assert kernel(x) == 1024

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tuner.core.errors import TunerError
@@ -159,3 +160,11 @@ def test_an_old_winner_goes_first_only_at_its_own_dtype_and_shape():
 def test_a_config_file_without_a_template_says_what_to_add():
     with pytest.raises(TunerError, match='add "template"'):
         plan(config_file("configs", "scale", None))
+
+
+def test_shapes_from_python_may_be_dicts_of_numpy_integers_and_ranges():
+    [job] = read_plan("matmul", "cpu", [{"M": range(1, 3), "N": np.int64(4), "dtype": "torch.half"}], None, []).jobs
+    assert repr(job.requests) == repr([Request({"M": m, "N": 4}, "float16") for m in (1, 2)])
+    for bad, message in [({1: 2}, "cannot name a dimension"), ((16, 4), "must be a dict"), ({"M": None}, "M is None")]:
+        with pytest.raises(TunerError, match=message):
+            read_plan("matmul", "cpu", [bad], None, [])

@@ -14,7 +14,7 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -102,7 +102,7 @@ class _Walk:
         self._caches: set[str] = set()  # the variables and attributes that functions change
         for root in roots:
             self.value(root, root=True)
-            self.hold(root)
+            self._hold(root)
 
     def remaining_data(self) -> list[str]:
         self.parts = []
@@ -111,13 +111,14 @@ class _Walk:
                 self._deferred.pop(0)()
             else:  # last, when all the caches are known
                 name, value = self._held.pop(0)
-                self.parts.append("cache" if name in self._caches else self._contents(value, ()))
+                is_cache = name in self._caches and isinstance(value, dict | list | set)
+                self.parts.append("cache" if is_cache else self._contents(value, ()))
         return self.parts
 
     def _defer(self, step: Callable[..., None], *args: Any) -> None:
         self._deferred.append(partial(step, *args))
 
-    def hold(self, value: Any, name: str = "") -> None:
+    def _hold(self, value: Any, name: str = "") -> None:
         """Counts data that no module's text shows by its contents."""
         if not _is_simple(value):
             self._held.append((name, value))
@@ -180,11 +181,11 @@ class _Walk:
         if "<locals>" in code.co_qualname:  # a factory's own variables may be its defaults
             self.value(defaults)
             for name, parameter in inspect.signature(function).parameters.items():
-                self.hold(parameter.default, name)
+                self._hold(parameter.default, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not yet assigned
                 self.value(cell.cell_contents)
-                self.hold(cell.cell_contents, name)
+                self._hold(cell.cell_contents, name)
 
     def _bytecode(self, code: CodeType, scope: _Scope) -> None:
         self._caches |= syntax.changed_names_in_bytecode(code)
@@ -249,7 +250,8 @@ class _Walk:
             self.value(scope[name])
         else:
             self.value(_cuda_files_in(scope[name]))
-        if assigned or not _is_simple(scope[name]):
+        is_users_module = isinstance(scope[name], ModuleType) and _is_users(scope[name].__name__)
+        if assigned or not _is_simple(scope[name]) or (is_users_module and name in syntax.writers(module)):
             self._defer(self._global_data, name, scope, module)
 
     def _global_data(self, name: str, scope: _Scope, module: ast.Module) -> None:
@@ -269,20 +271,23 @@ class _Walk:
         """The attributes of a class that are more than simple constants."""
         scope = getattr(sys.modules.get(kind.__module__), "__dict__", {})
         module = syntax.tree_of(scope.get("__file__") or "", scope)
-        written = [node for node in module.body if isinstance(node, ast.ClassDef) and node.name == kind.__qualname__]
-        for name, item in vars(kind).items():
-            if name.startswith("__") or (name.startswith("_") and name.endswith("_")) or name == "_field_defaults":
+        bodies = [
+            node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name == kind.__qualname__
+        ]
+        written = syntax.writers(ast.Module(bodies[-1], [])) if bodies else None
+        members = {name: member.value for name, member in kind.__members__.items()} if issubclass(kind, Enum) else {}
+        for name, item in sorted((dict(vars(kind)) | members).items()):
+            is_pythons = (name.startswith("_") and name.endswith("_")) or name == "_field_defaults"
+            if is_pythons or hasattr(item, "__get__") or (_is_setting(name, item) and _is_simple(item)):
                 continue
-            item = item.value if isinstance(item, Enum) and type(item) is kind else item
             if isinstance(item, type):
                 self.value(item)
-            elif hasattr(item, "__get__") or (_is_setting(name, item) and _is_simple(item)):
-                continue
-            elif written:
-                for statement in syntax.writers(ast.Module(written[-1].body, [])).get(name, []):
-                    self._code(statement, scope, module, set())
-            else:
+            elif written is None:
                 self._held.append((name, item))
+            elif name in written:
+                self._code(written[name], scope, module, set())
+        if changes := syntax.writers(module).get(kind.__qualname__):  # such as `Settings.sizes.append(8)`
+            self._code(changes, scope, module, set())
 
     def _contents(self, value: Any, inside: tuple[int, ...]) -> str:
         """Data as text. `inside` has the containers that hold it, so that a cycle ends."""
@@ -293,14 +298,15 @@ class _Walk:
         if id(value) in inside or len(inside) > 8:
             return "..."
         text = partial(self._contents, inside=(*inside, id(value)))
-        if isinstance(value, Mapping):
-            return f"{{{','.join(f'{text(key)}:{text(item)}' for key, item in value.items())}}}"
+        if isinstance(value, dict):
+            return f"{{{','.join(f'{text(key)}:{text(item)}' for key, item in dict.items(value))}}}"
         if isinstance(value, list | tuple | set | frozenset):
             return f"[{','.join(map(text, value) if isinstance(value, list | tuple) else sorted(map(text, value)))}]"
         self.value(value)
         if isinstance(value, partial):
             return text((value.args, value.keywords))
-        return text({name: item for name, item in _attributes(value).items() if name not in self._caches})
+        state = _attributes(value) if self._first_visit(("state", id(value))) else {}
+        return text({name: item for name, item in state.items() if name not in self._caches})
 
 
 def _is_users(module: str | None) -> bool:

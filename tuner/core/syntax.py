@@ -9,8 +9,7 @@ from types import CodeType
 from typing import Any
 
 _UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
-_ADDING = {"add", "append", "appendleft", "extend", "insert", "setdefault", "update"}
-_MUTATING = {*_ADDING, "clear", "discard", "pop", "popitem", "remove", "reverse", "sort"}
+_MUTATING = ("add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "sort", "update")
 
 
 def tree_of(file: str, scope: dict[str, Any]) -> ast.Module:
@@ -99,7 +98,7 @@ def changed_names(tree: Any) -> set[str]:
 def changed_names_in_bytecode(code: CodeType) -> set[str]:
     """As `changed_names`, for a function whose text is lost. `cache[key] = value` starts where `cache` does."""
     steps = [(step, step.positions[::2]) for step in dis.get_instructions(code) if step.positions]
-    starts = {start for step, start in steps if step.opname == "STORE_SUBSCR" or step.argrepr.endswith((*_MUTATING,))}
+    starts = {start for step, start in steps if step.opname == "STORE_SUBSCR" or step.argrepr.endswith(_MUTATING)}
     return {step.argval for step, start in steps if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and start in starts}
 
 

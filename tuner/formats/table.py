@@ -39,7 +39,7 @@ def clean(text: str) -> str:
 
 def read_rows(text: str, delimiter: str, tidy: Callable[[str], str] = clean) -> Iterator[Row]:
     """The rows that are neither empty nor comments, with `tidy` applied to each cell."""
-    reader = csv.reader(_lines(text, delimiter), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for written in reader:
@@ -54,10 +54,10 @@ def read_rows(text: str, delimiter: str, tidy: Callable[[str], str] = clean) -> 
         raise TunerError(f"line {line}: {error}") from None
 
 
-def _lines(text: str, delimiter: str) -> Iterator[str]:
+def _lines(text: str) -> Iterator[str]:
     """Refuses a very wide row before the parser makes a list of its cells."""
     for line in io.StringIO(text):
-        if line.count(delimiter) > _SHEET_COLUMNS:
+        if len(line) > _SHEET_COLUMNS and max(map(line.count, _DELIMITERS)) > _SHEET_COLUMNS:
             raise csv.Error(f"more than the limit of {MAX_COLUMNS:,} columns")
         yield line
 

@@ -64,7 +64,7 @@ class ExportedConfigs:
                     self._warn(f"{which}: their dimensions are {', '.join(entry.shape)}, not {', '.join(shape)}")
             elif not isinstance(getattr(torch, entry.dtype, None), torch.dtype):
                 self._warn(f"{which}: {entry.dtype!r:.40} is not a dtype")
-            elif name := self._mistyped(entry.shape, shape):
+            elif name := _mistyped(entry, shape):
                 self._warn(f"{which}: {name} is {entry.shape[name]!r:.40}, and calls have values such as {shape[name]}")
             elif self._can_be_judged(entry, path, file.gpu == self._gpu.name and is_current):
                 if first.setdefault((entry.dtype, key_of(entry.shape)), entry).config != entry.config:
@@ -76,11 +76,6 @@ class ExportedConfigs:
         parameters = inspect.signature(self._template.inputs).parameters
         optional = {name for name, p in parameters.items() if p.default is not p.empty and name not in RESERVED}
         return self._template.settable is None or optional.issuperset(names)
-
-    def _mistyped(self, tuned: Shape, shape: Shape) -> str | None:
-        """A dimension that holds a size in calls and, in an entry, text that is not a word."""
-        sizes = (name for name, value in shape.items() if type(value) is int)
-        return next((name for name in sizes if isinstance(text := tuned[name], str) and not text.isidentifier()), None)
 
     def _can_be_judged(self, entry: Entry, path: Path, should_hold: bool) -> bool:
         """An entry that breaks a rule at its own shape is kept, since it may serve another."""
@@ -103,6 +98,12 @@ class ExportedConfigs:
         if problem not in self._warned:
             self._warned.add(problem)
             warnings.warn(f"{problem}. To tune it: tuner search {self._template.identity}", stacklevel=3)
+
+
+def _mistyped(entry: Entry, shape: Shape) -> str | None:
+    """A dimension that is text in an entry but not in a call. A word that a search found may belong to other calls."""
+    texts = {name: text for name, text in entry.shape.items() if isinstance(text, str) and type(shape[name]) is not str}
+    return next((name for name, text in texts.items() if not (text.isidentifier() and "run_id" in entry.notes)), None)
 
 
 def _conformed(written: Mapping[str, Value], known: Mapping[str, tuple[Value, ...]]) -> dict[str, Any]:

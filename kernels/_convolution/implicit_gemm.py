@@ -7,8 +7,8 @@ Offsets have the type INDEX, which is 64 bits only where a tensor needs it.
 import triton
 import triton.language as tl
 
-from ._follow import lead
-from ._products import corner
+from .._dependent_launch import lead
+from .._matmul.products import corner
 
 _SIZES = ["N", "H", "W", "P", "Q", "R", "S", "vectors", "GROUP_M"]
 _STEPS = ["stride_h", "stride_w", "pad_h", "pad_w", "gap_h", "gap_w"]

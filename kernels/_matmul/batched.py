@@ -8,9 +8,9 @@ import triton.language as tl
 
 import tuner
 
-from ._products import corner
-from ._sizes import cdiv, power_of_2
-from ._tiles import addressable, cut_groups, describe, find_group, needs_small_tiles, steps_over
+from .._sizes import cdiv, power_of_2
+from .products import corner
+from .tiles import addressable, cut_groups, describe, find_group, needs_small_tiles, steps_over
 
 
 @triton.jit

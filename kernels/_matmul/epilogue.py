@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from ._checks import FLOATS
+from .._checks import FLOATS
 
 FP8 = torch.float8_e4m3fn
 _ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._checks import check_tensors
-from ._rows import rows_shape
-from ._sweep import launch
+from .._checks import check_tensors
+from .addressing import rows_shape
+from .two_pass import launch
 
 Normed = Tensor | tuple[Tensor, Tensor]
 

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ._sizes import power_of_2
+from .._sizes import power_of_2
 
 VECTOR = tl.constexpr(8)
 

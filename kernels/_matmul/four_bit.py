@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from ._sizes import cdiv
+from .._sizes import cdiv
 
 GROUP_SIZES = (64, 128, 256)
 LEVELS = {

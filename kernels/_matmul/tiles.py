@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ._checks import check_placement
+from .._checks import check_placement
 
 
 def needs_small_tiles(dtype: torch.dtype, *widths: int) -> bool:

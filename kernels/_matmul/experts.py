@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ._products import corner
-from ._sizes import cdiv, power_of_2
-from ._tiles import cut_groups, find_group, steps_over
+from .._sizes import cdiv, power_of_2
+from .products import corner
+from .tiles import cut_groups, find_group, steps_over
 
 
 @triton.jit(do_not_specialize=["slots"])

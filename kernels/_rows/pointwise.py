@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._exponentials import exp
-from ._rows import as_rows, eviction
-from ._sizes import cdiv
+from .._sizes import cdiv
+from .addressing import as_rows, eviction
+from .exponentials import exp
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": torch.nn.functional.gelu,

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._epilogue import FP8
+from .epilogue import FP8
 
 
 def product_sizes(kernel: str, a: torch.Tensor, b: torch.Tensor) -> dict[str, int]:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 import tuner
 
-from ._epilogue import PLAIN
-from ._follow import can_follow
-from ._products import by_pointers, by_tma, in_two_parts, persistently, split_by_tma
-from ._sizes import cdiv, power_of_2
-from ._splits import sum_last_tiles, sum_splits
-from ._tiles import describe
+from .._dependent_launch import can_follow
+from .._sizes import cdiv, power_of_2
+from .epilogue import PLAIN
+from .products import by_pointers, by_tma, in_two_parts, persistently, split_by_tma
+from .split_k import sum_last_tiles, sum_splits
+from .tiles import describe
 
 Keywords = dict[str, Any]
 

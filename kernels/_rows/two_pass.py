@@ -17,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ._rows import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, plain_tile
+from .addressing import as_rows, bodies, body_tile, edge_tile, eviction, is_ragged, load_tile, plain_tile
 
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 # These only steer loops and masks, so one binary serves every size.

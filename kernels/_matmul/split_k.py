@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ._epilogue import PLAIN, finish
-from ._follow import can_follow, follow
-from ._products import corner
-from ._sizes import cdiv
+from .._dependent_launch import can_follow, follow
+from .._sizes import cdiv
+from .epilogue import PLAIN, finish
+from .products import corner
 
 _TILE_PIECE = 512
 

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ._epilogue import finish
-from ._follow import lead
-from ._tiles import steps_over
+from .._dependent_launch import lead
+from .epilogue import finish
+from .tiles import steps_over
 
 # Sizes that only steer the grid and the loops are left unspecialised, so that one binary serves many shapes.
 _STEERING = ["M", "N", "K", "GROUP_M"]

@@ -1,0 +1,1 @@
+"""Helpers of `conv2d` and its gradients."""
