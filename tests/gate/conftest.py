@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 
 import tuner
+from tuner.gate import full
 from tuner.gate.case import Case
 from tuner.gate.full import full_gate
 
@@ -43,3 +46,11 @@ def gate(template):
         return full_gate(template(reference, **options), {"M": 8, "N": 100}, dtype, CPU, call, 0, near)
 
     return run
+
+
+@pytest.fixture
+def special(gate, monkeypatch):
+    """The full gate in float32, with no repeats and no scaled or shifted inputs."""
+    monkeypatch.setattr(full, "_MAX_REPEATS", 0)
+    monkeypatch.setattr(full._Gate, "_ladders", lambda self: [])
+    return partial(gate, dtype=torch.float32)

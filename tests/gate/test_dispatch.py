@@ -1,5 +1,7 @@
 """The private torch names behind tuner/backends/dispatch.py."""
 
+import ctypes
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -35,3 +37,58 @@ verdict = full_gate(kernel.template, {}, torch.float32, torch.device("cpu"), ker
 print(verdict.status, "torch._dynamo" in sys.modules, "sympy" in sys.modules)
 """
     assert python("-c", script).stdout == "ok False False\n"
+
+
+def overrun(x: torch.Tensor, make: str) -> torch.Tensor:
+    """Copies `x` through a temporary, and stores one element past the end of that."""
+    makers = {"empty": torch.empty_like, "cast": torch.Tensor.float, "contiguous": lambda x: x.T.contiguous()}
+    if make in makers:
+        temporary = makers[make](x)
+        ctypes.memset(temporary.data_ptr() + temporary.nbytes, 0x11, 2)
+    return x.clone()
+
+
+def into(x: torch.Tensor, make: str, out: torch.Tensor) -> None:
+    out.copy_(overrun(x, make))
+
+
+LIBRARY = torch.library.Library("test_dispatch", "FRAGMENT")
+LIBRARY.define("into(Tensor x, str make, Tensor(a!) out) -> ()")
+LIBRARY.impl("into", into, "CPU")
+
+
+def registered(x: torch.Tensor, make: str) -> torch.Tensor:
+    out = torch.empty_like(x)
+    torch.ops.test_dispatch.into(x, make, out=out)
+    return out
+
+
+OPS = {
+    "custom_op": torch.library.custom_op("test_dispatch::custom", overrun, mutates_args=()),
+    "triton_op": torch.library.triton_op("test_dispatch::triton", overrun, mutates_args=()),
+    "Library.impl": registered,
+    "nested": torch.library.custom_op("test_dispatch::nested", registered, mutates_args=(), device_types="cpu"),
+    "inference mode": torch.inference_mode()(overrun),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_what_a_custom_op_allocates_is_guarded(case, name):
+    judged = case(lambda x, y: OPS[name](x, "nothing"))
+    assert judged.check(lambda x, y: OPS[name](x, "nothing")).ok
+    for make in ("empty", "cast", "contiguous"):
+        assert judged.check(lambda x, y, make=make: OPS[name](x, make)).status == "out_of_bounds"
+
+
+def test_a_custom_op_may_take_no_tensor(case):
+    @torch.library.custom_op("test_dispatch::anywhere", mutates_args=())
+    def anywhere(size: int) -> torch.Tensor:
+        return torch.empty(size)
+
+    @torch.library.custom_op("test_dispatch::on_device", mutates_args=(), device_types="cpu")
+    def on_device(size: int, device: torch.device) -> torch.Tensor:
+        return torch.empty(size, device=device)
+
+    judged = case(lambda x, y: torch.zeros(3))
+    for call in (lambda x, y: anywhere(3), lambda x, y: on_device(3, x.device)):
+        assert "never written" in judged.check(call).reason

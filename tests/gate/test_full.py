@@ -111,3 +111,18 @@ def test_centring_shows_a_narrow_accumulator_that_positive_data_hides(gate):
 
     verdict = gate(lambda x, y: x.sum(1), lambda x, y: sum(x.split(128, 1)).sum(1), inputs=inputs)
     assert verdict.reason.startswith("with the inputs centred on zero: ")
+
+
+def test_a_fault_that_fresh_indices_show_is_not_blamed_on_the_scale(gate):
+    def inputs(M, N, dtype, device):
+        return torch.randn(M, N, dtype=dtype), torch.randint(M, (20,))
+
+    first = []
+
+    def keeps_its_first_indices(x, y):
+        first.append(y.clone())
+        return x[first[0]]
+
+    verdict = gate(lambda x, y: x[y], keeps_its_first_indices, inputs=inputs)
+    assert verdict.reason.startswith("with other random inputs, including fresh indices in y: ")
+    assert "vary" not in verdict.reason

@@ -17,9 +17,10 @@ from tuner.gate.guards import Block, GuardedAllocations, PoisonedAllocations
 from tuner.gate.inputs import GuardedInputs, named
 from tuner.gate.reference import Reference, argument_label, blamed_on, collect
 from tuner.gate.results import Layout
-from tuner.gate.storage import Copies, has_memory, unexpanded, words
+from tuner.gate.storage import Copies, has_gaps, has_memory, unexpanded, words
 from tuner.gate.tree import tensors_in
 from tuner.gate.truth import Truth
+from tuner.gate.unused import with_unused_filled
 from tuner.gate.variation import Variation, variable_arguments
 
 Call = Callable[..., Any]
@@ -62,7 +63,9 @@ class Case:
 
     def _build(self) -> None:
         reference = self._run_reference()
-        self._changed = list(reference.changed)
+        self._changed, self.operators = list(reference.changed), reference.operators
+        self.indices = {label: t for label, t in reference.inputs.items() if t.dtype in (torch.int32, torch.int64)}
+        self.has_gaps = has_gaps(reference.inputs.values())
         scratch = reference.uninitialised()
         self._inputs = GuardedInputs(self._template, reference.arguments, [*self._changed, *scratch])
         self._layout = Layout(reference)
@@ -80,6 +83,8 @@ class Case:
             self._own = _subject(reference.returned, reference.changed)
             left = [] if self._changed_only else [k for k in reference.changed if k not in reference.echoes.values()]
             judged = list(map(argument_label, left))
+            if self._variation is not None and self._variation.is_special and self._objection(Copies().of(self._own)):
+                raise TunerError(f"`compare` refuses the reference's own results {self._variation}")
         self._expected: dict[str, Expected] = {}
         self.steep = False  # whether the reference exponentiates a product
         if judged:
@@ -108,6 +113,8 @@ class Case:
         run = partial(Reference, template, dtype=self._dtype, device=self._device)
         if self._variation is None:
             return run(arguments)
+        if self._variation.unused is not None:
+            return with_unused_filled(run(arguments), self._variation.unused)
         varied = run(self._variation.apply(template, arguments))
         extremes = varied.count_extremes(self.dtypes)
         if extremes and extremes > run(arguments).count_extremes(self.dtypes):
@@ -161,12 +168,17 @@ class Case:
             reasons = (self._expected[label].explain(label, got, round_) for label, got in judged.items())
             reason = inputs.clobbered() or next(filter(None, reasons), "the results changed after the call returned")
         elif compare is not None:
-            pristine = Copies().of(inputs.pristine) if wants_arguments(compare) else inputs.pristine
-            got = _subject(None if self._changed_only else returned, changed)
-            reason = objection(compare, got, Copies().of(self._own), named(self._template, pristine))
+            reason = self._objection(_subject(None if self._changed_only else returned, changed))
         else:
             reason = matched if isinstance(matched, str) else None
         return _PASSED if reason is None else Measurement("wrong", reason)
+
+    def _objection(self, got: Any) -> str | None:
+        """Why the template's `compare` refuses these results, if it does."""
+        compare, pristine = self._template.compare, self._inputs.pristine
+        assert compare is not None
+        pristine = Copies().of(pristine) if wants_arguments(compare) else pristine
+        return objection(compare, got, Copies().of(self._own), named(self._template, pristine))
 
     def _adopt_dtypes(self, results: dict[str, Tensor]) -> None:
         """A result in a narrower dtype than the reference's is owed that dtype's allowance."""

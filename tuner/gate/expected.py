@@ -103,6 +103,23 @@ class Close(Expected):
         return found + _extent(wrong, got) + _hint(got, index, round_)
 
 
+class Masked(Expected):
+    """Judges all elements but the `ignored`."""
+
+    def __init__(self, inner: Expected, ignored: Tensor, right: Tensor) -> None:
+        self._inner, self._ignored, self._right = inner, ignored, right
+        self.held = [*inner.held, ignored, right]
+
+    def _patched(self, got: Tensor) -> Tensor:
+        return torch.where(self._ignored, bits(self._right.to(got.dtype)), bits(got)).view(got.dtype)
+
+    def signals(self, got: Tensor) -> list[Tensor]:
+        return self._inner.signals(self._patched(got))
+
+    def explain(self, label: str, got: Tensor, round_: int) -> str | None:
+        return self._inner.explain(label, self._patched(got), round_)
+
+
 def _extent(wrong: int, got: Tensor) -> str:
     return f"; {wrong} of {got.numel()} elements are wrong" if wrong > 1 else ""
 

@@ -1,5 +1,6 @@
-"""The full gate, for winners: other seeds, poisons, magnitudes and shapes, and repeats for races."""
+"""The full gate, for winners: repeats for races, then other seeds, poisons, values and shapes."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement
 from tuner.core.task import Shape, text_of
 from tuner.core.template import Template
+from tuner.gate import operators
 from tuner.gate.case import Call, Case
 from tuner.gate.poison import ROUNDS
 from tuner.gate.reference import OUT_OF_MEMORY
@@ -21,6 +23,11 @@ _MIN_REPEATS, _MAX_REPEATS = 8, 100
 _REPEAT_SECONDS = {"cuda": 0.025, "cpu": 0.75}
 # How often a failure is run again, to tell a race from a plain bug.
 _SECOND_OPINIONS = 3
+# NaN survives a multiply by zero, and a large value wins a maximum, which ignores NaN.
+_UNUSED_NAN, _UNUSED_LARGE = Variation(unused=math.nan), Variation(unused=30000.0)
+_TIES = [Variation(ties="zero rows"), Variation(ties="zeros"), Variation(ties="no zeros")]
+_OTHER_POISONS = "other values in the guard bands and in unwritten memory"
+_NARROW_VARY = "if such values cannot occur, narrow `vary=`"
 
 Blame = Callable[[Case, Exception], Measurement | None]
 
@@ -59,17 +66,23 @@ class _Gate:
     ) -> None:
         self._allowed, self._blame = allowed, blame
         self._template, self._shape, self._dtype, self._device, self._call = template, shape, dtype, device, call
-        self._seeds = count(seed + 1)
+        self._first_seed, self._seeds = seed + 1, count(seed + 1)
+        self._indices: dict[str, torch.Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
-        self._steep = False
+        self._steep = self._ties_matter = self._may_skip_inputs = False
         self._too_much: set[Variation] = set()
 
     def verdicts(self, neighbours: Sequence[Shape]) -> Iterator[Measurement]:
         yield from self._repeated()
         for number, ladder in enumerate(self._ladders()):
             # Inputs that cannot be varied still get a fresh seed.
-            yield self._varied(self._shape, ladder, number % ROUNDS) or self._reseeded()
+            yield self._varied(self._shape, ladder, number % ROUNDS) or self._reseeded(self._shape)
         yield self._varied(self._shape, [Variation(centred=True)], 0) or Measurement("ok")
+        if self._ties_matter:
+            yield next(filter(None, (self._special(self._shape, ties) for ties in _TIES)), Measurement("ok"))
+        if self._may_skip_inputs and (verdict := self._special(self._shape, _UNUSED_NAN)):
+            yield verdict
+            yield self._special(self._shape, _UNUSED_LARGE) or verdict
         for number, near in enumerate(neighbours):
             verdict = self._neighbour(near, number == 0)
             if verdict is not None:
@@ -79,8 +92,9 @@ class _Gate:
             for single in filter(self._allowed, singles if len(singles) > 1 else ()):
                 yield self._neighbour(single, number == 0) or Measurement("ok")
 
-    def _case(self, shape: Shape, variation: Variation | None = None) -> Case:
-        return Case(self._template, shape, self._dtype, self._device, next(self._seeds), variation, self._dtypes)
+    def _case(self, shape: Shape, variation: Variation | None = None, seed: int | None = None) -> Case:
+        seed = next(self._seeds) if seed is None else seed
+        return Case(self._template, shape, self._dtype, self._device, seed, variation, self._dtypes)
 
     def _check(self, case: Case, round_: int) -> Measurement:
         verdict = case.check(self._call, round_)
@@ -91,14 +105,18 @@ class _Gate:
     def _repeated(self) -> Iterator[Measurement]:
         case = self._case(self._shape)
         yield self._check(case, 0)
-        self._dtypes, self._steep = case.dtypes, case.steep
+        self._dtypes, self._steep, self._indices = case.dtypes, case.steep, case.indices
+        # With no operators the reference is itself a kernel, as in a capture, and nothing is known of what it does.
+        seen = case.operators
+        self._ties_matter = bool(seen) and not operators.is_plain_product(seen)
+        self._may_skip_inputs = bool(seen) and (case.has_gaps or not seen.isdisjoint(operators.SELECTS))
         deadline = time.monotonic() + _REPEAT_SECONDS.get(self._device.type, 0)
         for repeat in range(_MAX_REPEATS):
             if repeat >= _MIN_REPEATS and time.monotonic() > deadline:
                 break
             yield _flaky(case.check(self._call))
         for round_ in range(1, ROUNDS):
-            yield _under("with other values in the guard bands and in unwritten memory", self._check(case, round_))
+            yield _under(f"with {_OTHER_POISONS}", self._check(case, round_))
 
     def _ladders(self) -> list[list[Variation]]:
         """Of each ladder, the first variation under which the reference stays finite is used."""
@@ -115,27 +133,53 @@ class _Gate:
         far = 200 if self._dtype == torch.bfloat16 else 1000
         return [Variation(offset=sign * offset) for offset in ((16, 4) if self._steep else (far, 100, 8, 1))]
 
-    def _reseeded(self) -> Measurement:
-        return _under("with other random inputs", self._check(self._case(self._shape), 0))
+    def _reseeded(self, shape: Shape, round_: int = 0, seed: int | None = None) -> Measurement:
+        """The verdict on other random inputs as `inputs` makes them, with the first poisons and then this round's."""
+        case, condition = self._case(shape, seed=seed), "with other random inputs"
+        fresh = [label for label, t in case.indices.items() if not torch.equal(t, self._indices.get(label, t))]
+        condition += f", including fresh indices in {', '.join(fresh)}" if fresh else ""
+        verdict = _under(condition, self._check(case, 0))
+        if verdict.ok and round_:
+            return _under(f"{condition} and {_OTHER_POISONS}", self._check(case, round_))
+        return verdict
 
     def _varied(self, shape: Shape, ladder: list[Variation], round_: int) -> Measurement | None:
         """None if no variation suits the template: its reference overflows, or its host function refuses."""
         for variation in ladder:
             if variation in self._too_much:
                 continue
+            seed = next(self._seeds)
             try:
-                verdict = self._check(self._case(shape, variation), round_)
+                verdict = self._check(self._case(shape, variation, seed), round_)
             except (TunerError, ValueError, AssertionError):
                 self._too_much.add(variation)
                 continue
-            return _under(str(variation), verdict, "if such values cannot occur, narrow `vary=`")
+            # The seed and the poisons changed too, so the variation is to blame only if these pass without it.
+            if not verdict.ok and not (unvaried := self._reseeded(shape, round_, seed)).ok:
+                return unvaried
+            return _under(str(variation), verdict, _NARROW_VARY)
         return None
+
+    def _special(self, shape: Shape, variation: Variation, seed: int | None = None) -> Measurement | None:
+        """The verdict with ties or filled unused elements in inputs that have passed, or None if they do not suit."""
+        seed = self._first_seed if seed is None else seed
+        try:
+            verdict = self._check(self._case(shape, variation, seed), 0)
+            if verdict.status == "wrong" and self._template.compare is not None:
+                # `compare` may not allow for a tie going the other way, so the built-in check must object too.
+                plain = replace(self._template, compare=None)
+                if Case(plain, shape, self._dtype, self._device, seed, variation).check(self._call).ok:
+                    return Measurement("ok")
+        except (TunerError, ValueError, AssertionError, *OUT_OF_MEMORY):
+            return None
+        return _under(str(variation), verdict, _NARROW_VARY)
 
     def _neighbour(self, shape: Shape, shifted: bool) -> Measurement | None:
         """None if there is no such call: the template cannot make it, or the host function refuses it."""
-        settable, case = self._template.settable, None
+        settable, case, seed = self._template.settable, None, next(self._seeds)
         try:
-            case = self._case({name: value for name, value in shape.items() if settable is None or name in settable})
+            asked = {name: value for name, value in shape.items() if settable is None or name in settable}
+            case = self._case(asked, seed=seed)
             shape = case.shape
             if not (may_serve(self._shape, shape, self._template.exact) and self._allowed(shape)):
                 return None
@@ -151,6 +195,8 @@ class _Gate:
         if verdict is None and shifted:
             # Padding a maximum with zeros shows only where there is padding and all values are negative.
             verdict = self._varied(shape, self._offsets(-1), 0)
+            if (verdict is None or verdict.ok) and self._may_skip_inputs:  # a ragged size may leave slots unused
+                verdict = self._special(asked, _UNUSED_NAN, seed)
         advice = "the runtime would use this config there, so fix the kernel, or add a rule or `exact=`"
         if verdict is None or verdict.ok:
             return Measurement("ok")

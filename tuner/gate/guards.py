@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tuner.backends.dispatch import Interceptor, Operator
+from tuner.gate.operators import UNINITIALISED
 from tuner.gate.poison import Use, poison
 from tuner.gate.storage import INTEGERS, flat, has_memory, placed
 from tuner.gate.tree import map_tensors
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _ALIGNMENT = 256
 # A band holds the overhang of a tile of this many rows, so that a missing mask harms nothing else.
 _TILE_ROWS = 256
@@ -72,9 +72,11 @@ class GuardedAllocations(Interceptor):
     def _guard(self, tensor: Tensor, operator: Operator) -> Tensor:
         if tensor.device.type != self._device.type or not has_memory(tensor):
             return tensor
+        if operator.custom and any(tensor.untyped_storage() is block.storage for block in self.blocks):
+            return tensor
         block = Block(tensor, f"the {list(tensor.shape)} tensor that the host function made with {operator.name}")
         block.arm("written", self._round)
-        if operator.name in _UNINITIALISED:
+        if operator.name in UNINITIALISED:
             _spoil(block.storage, tensor.dtype, self._round)
         else:
             block.load(tensor.untyped_storage())
@@ -85,14 +87,10 @@ class GuardedAllocations(Interceptor):
 class PoisonedAllocations(Interceptor):
     """Poisons what torch leaves uninitialised, so that an `out=` buffer never holds an earlier result."""
 
-    def __init__(self, round_: int = 0) -> None:
-        super().__init__()
-        self._round = round_
-
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator.call(*args, **kwargs)
-        if operator.name in _UNINITIALISED and has_memory(result):
-            _spoil(result.untyped_storage(), result.dtype, self._round)
+        if operator.name in UNINITIALISED and has_memory(result):
+            _spoil(result.untyped_storage(), result.dtype, 0)
         return result
 
 

@@ -18,7 +18,15 @@ MOVES = _names(
 STEPS = _names("bucketize ceil floor floor_divide ge gt histc le lt round searchsorted sign trunc")
 SORTS = _names("sort topk")
 # These pick elements by rank, so that a near tie can go either way.
-PICKS = SORTS | _names("argmax argmin cummax cummin kthvalue max max_pool2d_with_indices median min")
+PICKS_ALONG_DIM = SORTS | _names("argmax argmin kthvalue max median min mode nanmedian")
+PICKS = PICKS_ALONG_DIM | _names(
+    "adaptive_max_pool2d adaptive_max_pool3d cummax cummin max_pool2d_with_indices max_pool3d_with_indices"
+)
+# These compare an operand with a constant inside, so the result at that constant is well defined.
+THRESHOLDS = _names(
+    """_prelu_kernel_backward elu_backward hardshrink hardshrink_backward hardsigmoid_backward hardswish_backward
+    hardtanh_backward heaviside leaky_relu_backward sgn softshrink_backward threshold threshold_backward"""
+)
 # Triton can do these in a 16-bit dtype. It does all other functions in fp32.
 ARITHMETIC = _names("add addcdiv addcmul div lerp mul pow rsub sub")
 # Kernels build these from terms near 1, as in `2 * sigmoid(2 * x) - 1`, so their error does not shrink with them.
@@ -33,6 +41,23 @@ PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "add
 SUMS = _names("convolution cumsum mean sum")
 # Sums that kernels make with one atomic add for each term.
 SCATTERS = _names("embedding_dense_backward index_add index_put scatter_add scatter_reduce")
+# These return memory as they find it.
+UNINITIALISED = _names("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")
+# These replace elements of their first operand without reading them.
+OVERWRITES = _names("copy fill index_copy index_fill index_put masked_fill masked_scatter scatter zero")
+# These can leave elements of an operand out of their result.
+SELECTS = OVERWRITES | _names(
+    """_embedding_bag _embedding_bag_forward_only _unsafe_index as_strided constant_pad_nd diagonal embedding gather
+    index index_select masked_select nll_loss2d_forward nll_loss_forward select select_scatter slice slice_scatter split
+    split_with_sizes take tril triu unbind unfold where"""
+)
+
+
+def is_plain_product(names: set[str]) -> bool:
+    """Whether these make a matrix product or a convolution, to which zeros and ties are like any other values."""
+    products = {*PRODUCTS, "convolution", "convolution_backward"}
+    linear = products | _names("_to_copy _unsafe_view add clone detach expand mul permute t transpose view")
+    return names <= linear and not names.isdisjoint(products)
 
 
 def is_attention(name: str) -> bool:

@@ -45,6 +45,7 @@ class Reference:
         native = Native({tensor.untyped_storage() for tensor in after.values()})
         with blamed_on("reference", template):
             self.returned = self.call(copied, native)
+        self.operators, self.allocates_empty = native.operators, native.filled
         differing = [label for label, was in self.inputs.items() if not torch.equal(bits(was), bits(after[label]))]
         # A write may leave these values as they were, as `relu_` leaves positive ones.
         quiet = native.written - {after[label].untyped_storage() for label in differing}
@@ -63,6 +64,39 @@ class Reference:
     def uninitialised(self) -> list[str]:
         """The arguments that `inputs` never filled. They hold nothing that a kernel could clobber."""
         return [label for label, tensor in self.inputs.items() if tensor.itemsize > 1 and _is_fresh(tensor)]
+
+    def unwritten(self) -> dict[str, Tensor]:
+        """For each result that has any, a mask of the elements that come from uninitialised memory."""
+        masks = self._unwritten_allocations() if self.allocates_empty else {}
+        for label, after in self.changed.items():
+            before = self.inputs[label]
+            if after.shape != before.shape or after.itemsize == 1 or after.is_complex():
+                continue
+            if after.is_floating_point():
+                mask = before.isnan() & after.isnan()
+            else:
+                mask = (after == before) & _is_fresh(before)
+            names = [argument_label(label), *(output for output, echoed in self.echoes.items() if echoed == label)]
+            masks |= {name: masks.get(name, False) | mask for name in names}
+        return {label: mask for label, mask in masks.items() if mask.any()}
+
+    def _unwritten_allocations(self) -> dict[str, Tensor]:
+        """Runs the reference again with other values in what it allocates, and sees where they show."""
+        copied = Copies().of(self.arguments)
+        after = labelled(self.template, copied)
+        with blamed_on("reference", self.template):
+            returned = self.call(copied, Native(set(), marked=True))
+        marked = collect(returned, {label: after[label] for label in self.changed}, self.dtype)
+        masks = {}
+        for label, own in self.tensors.items():
+            other = marked.get(label)
+            if isinstance(other, Tensor) and other.shape == own.shape and own.numel():
+                masks[label] = other.isnan() & ~own.isnan() if own.is_floating_point() else other != own
+        for label, mask in masks.items():
+            # A buffer that is left alone beside other results still holds zeros. One that was added to does not.
+            if mask.all() and (bits(self.tensors[label]).any() or all(other.all() for other in masks.values())):
+                raise TunerError(f"`reference` of {self.template.name} makes all of {label} from uninitialised memory")
+        return masks
 
     def count_extremes(self, dtypes: Mapping[str, torch.dtype]) -> int:
         """How many values are not finite, or so near to overflow that a partial sum might not be."""

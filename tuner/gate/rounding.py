@@ -13,7 +13,7 @@ from torch import Tensor
 from tuner.backends.dispatch import Operator
 from tuner.gate import operators
 from tuner.gate.precision import ROUNDING, Precision, split_roundings, unit
-from tuner.gate.trace import History, Trace, Traced
+from tuner.gate.trace import History, Trace, Traced, is_sharp
 from tuner.gate.tree import map_tensors, tensors_in
 from tuner.gate.widen import Operands, map_operands
 
@@ -45,6 +45,8 @@ class Rounded(Traced):
             return self._product(operator, operands)
         if operator.name in operators.SUMS or operator.name in operators.SCATTERS:
             return self._sum(operator, operands)
+        if self._trace.tied and is_sharp(operator.name, operands) and History.BLURRED not in self.history(operands):
+            return super().calculate(operator, operands)  # `x + bias` cancels to exactly zero in any kernel
         return self._function(operator, operands)
 
     def _factor(self, tensor: Tensor) -> Tensor:
@@ -142,9 +144,9 @@ class Pushed(Rounded):
         push, blurred = 4 * self.precision.fine, History.BLURRED in self.history(operands)
         if isinstance(first, Tensor) and first.is_floating_point():
             if operator.name in operators.PICKS:
-                if blurred or self._ties:  # values that underflowed to 0 are tied too
+                if blurred or (self._ties and not self._trace.tied):  # values that underflowed to 0 are tied too
                     first = self.jitter(first, push).add_(self.noise(first), alpha=1e-30)
-            elif blurred:
+            elif blurred or (self._ties and operator.name == "round"):
                 first = (first if "self" in operator.written else first.clone()).mul_(1 + self._sign * push)
         return super().decide(operator, ((first, *rest), kwargs))
 

@@ -1,7 +1,7 @@
 """The reference's runs in high precision: one for the truth, and some with errors."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -10,13 +10,14 @@ from tuner.gate.inputs import labelled
 from tuner.gate.reference import OUT_OF_MEMORY, Reference, collect
 from tuner.gate.storage import Copies
 from tuner.gate.trace import Trace, Traced
+from tuner.gate.widen import Initialised
 
 Results = dict[str, Tensor]
 
 
 class WideRuns:
-    def __init__(self, reference: Reference, wide: torch.dtype) -> None:
-        self.trace = Trace(wide)
+    def __init__(self, reference: Reference, wide: torch.dtype, tied: bool = False) -> None:
+        self.trace = Trace(wide, tied)
         self._reference, self._copies = reference, Copies(wide)
         self._changing = {reference.inputs[label].untyped_storage() for label in reference.changed}
 
@@ -30,7 +31,7 @@ class WideRuns:
             narrow = given.is_floating_point() and given.itemsize <= 2
             context.meet(inputs[label], narrow, read_only=given.untyped_storage() not in self._changing)
         try:
-            with _without_tf32():
+            with _without_tf32(), Initialised() if reference.allocates_empty else nullcontext():
                 returned = reference.call(arguments, context)
             results = collect(returned, {label: inputs[label] for label in reference.changed}, reference.dtype)
             pairs = {label: (results[label].to(own.device), own) for label, own in reference.tensors.items()}

@@ -1,6 +1,6 @@
 """Tensors as views of memory, so that copies keep their strides, offsets and aliases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: t
 
 def has_memory(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.numel() > 0
+
+
+def has_gaps(tensors: Collection[Tensor]) -> bool:
+    """Whether any of these covers only a part of its storage."""
+    return any(unexpanded(tensor).nbytes < tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

@@ -33,10 +33,15 @@ class Trace:
     """What the wide runs of one reference share."""
 
     wide: torch.dtype
+    tied: bool = False  # the inputs were given ties and zeros
     computes: bool = False
     decides: bool = False  # takes a step or picks by rank
     picks: bool = False
     sorts: bool = False
+    thresholds: bool = False
+    equates: bool = False  # tests two tensors for equality, as the gradient of a maximum does
+    custom: bool = False  # calls a custom op
+    undefined: bool = False  # decides on a NaN; only looked for if `tied`
     steep: bool = False  # exponentiates a product, as attention does
     ends_in_sum: bool = False
     products: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)  # of plain inputs, the same in every run
@@ -71,14 +76,18 @@ class Traced(Widened):
             raise NotImplementedError("a cast that made a copy in the working dtype makes none in this one")
         name, trace, history = operator.name, self._trace, self.history(operands)
         floating = any(tensor.is_floating_point() for tensor in tensors_in(operands))
+        trace.custom |= operator.custom
+        trace.thresholds |= name in operators.THRESHOLDS
+        trace.equates |= floating and name in ("eq", "ne") and len(tensors_in(operands)) > 1
         if floating and (name in operators.STEPS or name in operators.PICKS or _truncates(name, operands)):
             trace.decides = True
             trace.picks |= name in operators.PICKS
             trace.sorts |= name in operators.SORTS
+            trace.undefined |= trace.tied and any(_is_undefined(name, tensor) for tensor in tensors_in(operands))
             result = self.decide(operator, operands)
             if name in operators.STEPS:  # a whole number, which the next step must not push again
                 history &= ~History.BLURRED
-        elif not floating or (name in operators.MOVES and not _accumulates(name, operands)):
+        elif not floating or (name in operators.MOVES and not accumulates(name, operands)):
             result = super().compute(operator, operands)
         else:
             trace.computes = True
@@ -86,7 +95,7 @@ class Traced(Widened):
             trace.steep |= name in operators.EXPONENTIALS and History.PRODUCT in history
             trace.ends_in_sum = name in operators.SUMS or name in operators.PRODUCTS
             result = self.calculate(operator, operands)
-            history |= History.COMPUTED if _is_sharp(name, operands) else History.COMPUTED | History.BLURRED
+            history |= History.COMPUTED if is_sharp(name, operands) else History.COMPUTED | History.BLURRED
             history |= History.PRODUCT if name in operators.PRODUCTS else History.NONE
         self.remember(result, history)
         return result
@@ -111,11 +120,16 @@ def _truncates(name: str, operands: Operands) -> bool:
     return name == "_to_copy" and dtype is not None and not dtype.is_floating_point
 
 
-def _accumulates(name: str, operands: Operands) -> bool:
+def _is_undefined(name: str, operand: Tensor) -> bool:
+    """Kernels differ in how they rank NaN, and in which integer they make of an infinity."""
+    return bool((~operand.isfinite() if name == "_to_copy" else operand.isnan()).any())
+
+
+def accumulates(name: str, operands: Operands) -> bool:
     return name == "index_put" and any(operands[0][3:4])
 
 
-def _is_sharp(name: str, operands: Operands) -> bool:
+def is_sharp(name: str, operands: Operands) -> bool:
     if name in ("mul", "div"):
         return isinstance(operands[0][1], int | float) and abs(math.frexp(operands[0][1])[0]) == 0.5
     return name in ("add", "sub", "rsub")

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from tuner.core.errors import TunerError
 from tuner.gate import allowance
-from tuner.gate.expected import Close, Exact, Expected
+from tuner.gate.expected import Close, Exact, Expected, Masked
 from tuner.gate.precision import Precision
 from tuner.gate.reference import Reference
 from tuner.gate.rounding import Pushed, Rounded
 from tuner.gate.runs import Results, WideRuns
 from tuner.gate.storage import widened
+from tuner.gate.ties import Ties
 from tuner.gate.trace import Trace, Traced
 from tuner.gate.variation import Variation
 
@@ -26,19 +28,26 @@ class Truth:
         self._dtypes = {label: dtypes.get(label, tensor.dtype) for label, tensor in reference.tensors.items()}
         given = [tensor.dtype for tensor in reference.inputs.values()]
         self._precision = Precision.of(reference.dtype, given, list(self._dtypes.values()), reference.device)
-        self._sampled = 0
+        self._sampled, self._tied = 0, variation is not None and variation.ties is not None
         truth, errors, others = self._sample()
         self.steep = self._trace.steep
         self.expected: dict[str, Expected] = {}
+        unwritten = reference.unwritten()
+        shifted = variation is not None and variation.offset != 0
+        ties = Ties(reference, self._trace, truth, shifted) if self._tied or self._trace.picks else None
         for label, value in truth.items():
             seen = [other[label] for other in (reference.tensors, *others)]
             exact = not value.is_floating_point()
-            self.expected[label] = self._exact(value, seen) if exact else self._close(label, value, errors[label], seen)
+            expected = self._exact(value, seen) if exact else self._close(label, value, errors[label], seen)
+            expected = ties.allow(label, expected, self._dtypes[label]) if ties else expected
+            self.expected[label] = Masked(expected, unwritten[label], value) if label in unwritten else expected
 
     def _sample(self) -> tuple[Results, Results, list[Results]]:
         """The truth, each element's simulated error, and the results with close decisions pushed either way."""
         truth, runs = self._highest()
         errors = {label: torch.zeros_like(value) for label, value in truth.items() if value.is_floating_point()}
+        if self._tied and (runs is None or runs.trace.undefined):
+            raise TunerError(f"the reference has no clear result {self._variation}")
         if runs is None:
             return truth, errors, []
         trace, precision = runs.trace, self._precision
@@ -50,7 +59,6 @@ class Truth:
                     distance = _distance(results.pop(label), truth[label], allowance.SIMULATED / count**0.5)
                     torch.hypot(error, distance, out=error)
         pushed = []
-        # Ties in the template's own inputs are its author's to judge. Those that a variation made are not.
         ties = self._variation is not None
         if trace.decides and (trace.computes or ties) and any(map(Tensor.is_floating_point, self._inputs())):
             pushed = [runs.run(Pushed(trace, precision, sign, ties)) for sign in (1, -1)]
@@ -67,7 +75,7 @@ class Truth:
             dtype.itemsize <= 2 for dtype in self._dtypes.values() if dtype.is_floating_point
         )
         for wide in (torch.float32, torch.float64) if narrow else (torch.float64, torch.float32):
-            runs = WideRuns(self._reference, wide)
+            runs = WideRuns(self._reference, wide, self._tied)
             if (results := runs.run(Traced(runs.trace))) is not None:
                 self._trace = runs.trace
                 return {label: _private(value, wide) for label, value in results.items()}, runs
@@ -100,6 +108,8 @@ class Truth:
             torch.maximum(error, _distance(other, truth, allowance.own_loss(dtype)), out=error)
         if self._variation is not None and self._variation.offset and precision.stored.itemsize == 2:
             error.mul_(3)  # shifted data gives partial sums so alike that they all round the same way
+        if self._tied:  # equal values round alike, so their errors add up; a mishandled tie is a gross error anyway
+            error.mul_(8).add_(sized.abs().mean(), alpha=0.005)
         # One rounding of a huge score can hand a softmax to another key, so there only gross errors mean anything.
         gross = trace.steep and precision.rounds_factors and self._variation is not None and self._variation.enlarges
         if gross:
@@ -110,7 +120,7 @@ class Truth:
         whole = torch.linalg.vector_norm(torch.maximum(error, error.sign().mul_(least), out=error).div_(typical))
         return Close(truth, typical, finite, float(whole), each=not gross)
 
-    def _exact(self, truth: Tensor, seen: list[Tensor]) -> Exact:
+    def _exact(self, truth: Tensor, seen: list[Tensor]) -> Expected:
         if not self._trace.decides or all(torch.equal(other, truth) for other in seen):
             return Exact(seen[0].contiguous())
         low, high = truth, truth

@@ -1,6 +1,8 @@
-"""Inputs made large, small or far from zero."""
+"""Inputs made large, small, far from zero, or full of ties."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +15,8 @@ from tuner.gate.tree import tensors_in
 
 # With more zeros than this share, they are taken for structure, such as a triangle or padding, and are kept.
 _SPARSE = 0.1
+# Larger inputs get no ties, since judging those takes several float64 copies.
+_MAX_TIED = 2**28
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,15 @@ class Variation:
     offset: float = 0.0  # times the mean magnitude, where that is over 1
     alternate: bool = False  # every second input gets the opposite offset
     centred: bool = False  # data of one sign loses its mean: only sums that cancel show a narrow accumulator
+    ties: Literal["zero rows", "zeros", "no zeros"] | None = None  # rounded to a few distinct values
+    unused: float | None = None  # what to put in the elements that the reference never uses; see unused.py
 
     def __str__(self) -> str:
+        if self.unused is not None:
+            fill = "NaN" if math.isnan(self.unused) else "large values"
+            return f"with {fill} in the input elements that the reference never uses"
+        if self.ties:
+            return "with ties in the inputs" if self.ties == "no zeros" else "with ties and exact zeros in the inputs"
         if self.centred:
             return "with the inputs centred on zero"
         if self.alternate:
@@ -35,6 +46,11 @@ class Variation:
     def enlarges(self) -> bool:
         return self.scale > 1 or self.offset != 0
 
+    @property
+    def is_special(self) -> bool:
+        """Whether it makes values that random data never has, and that a `compare` may not be written for."""
+        return self.ties is not None or self.unused is not None
+
     def apply(self, template: Template, arguments: Arguments) -> Arguments:
         """Varied copies: `inputs` may have returned tensors that it keeps."""
         varied: Arguments = Copies().of(arguments)
@@ -42,10 +58,13 @@ class Variation:
         chosen = range(len(sources)) if template.vary is not None else _free_to_vary(sources)
         if self.centred:
             chosen = [index for index in chosen if not _is_signed(sources[index])]
-        if not chosen:
+        if not chosen or (self.ties and max(source.numel() for source in sources) > _MAX_TIED):
             raise TunerError("no input may be varied")
         for turn, index in enumerate(chosen):
             source, target = sources[index], targets[index]
+            if self.ties:
+                self._round_coarsely(source, target, turn)
+                continue
             if not (offset := self._offset(source, turn)):
                 torch.mul(source, self.scale, out=target)
                 continue
@@ -54,13 +73,21 @@ class Variation:
                 target.mul_(source != 0)
         return varied
 
+    def _round_coarsely(self, source: Tensor, target: Tensor, turn: int) -> None:
+        """To multiples of a power of two. Normal data gets about 15 values, and a fifth of it becomes zero."""
+        step = 2.0 ** (math.frexp(_magnitude(source))[1] - 1)
+        steps = source.double().div(step) if source.itemsize == 8 else source.float().div(step)
+        steps = steps.abs().ceil_().copysign_(steps) if self.ties == "no zeros" else steps.round_()
+        target.copy_(steps.mul_(step).add_(0.0))  # adding 0.0 turns -0.0 into 0.0
+        if self.ties == "zero rows" and target.ndim > 1 and target.shape[-2] > 2:
+            target[(0,) * (target.ndim - 2)][turn % target.shape[-2]] = 0
+
     def _offset(self, source: Tensor, turn: int) -> float:
         if self.centred:
             return -float(source.nan_to_num(0.0, 0.0, 0.0).mean())
         if not self.offset:
             return 0.0
-        magnitude = float(source.abs().nan_to_num_(0.0, 0.0).mean())
-        return self.offset * max(magnitude, 1) * (-1 if self.alternate and turn % 2 else 1)
+        return self.offset * max(_magnitude(source), 1) * (-1 if self.alternate and turn % 2 else 1)
 
 
 def variable_arguments(template: Template, arguments: Arguments) -> list[object]:
@@ -80,6 +107,10 @@ def _candidates(template: Template, arguments: Arguments) -> list[Tensor]:
     """Never integers, which may be indices, nor fp8, which has no range to spare."""
     tensors = tensors_in(variable_arguments(template, arguments))
     return [unexpanded(t) for t in tensors if t.is_floating_point() and t.itemsize > 1 and has_memory(t)]
+
+
+def _magnitude(tensor: Tensor) -> float:
+    return float(tensor.abs().nan_to_num_(0.0, 0.0).mean())
 
 
 def _is_signed(tensor: Tensor) -> bool:

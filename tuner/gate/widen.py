@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tuner.backends.dispatch import Interceptor, Operator
-from tuner.gate.operators import is_attention
-from tuner.gate.storage import widened
+from tuner.gate.operators import UNINITIALISED, is_attention
+from tuner.gate.storage import flat, has_memory, widened
 from tuner.gate.tree import map_tensors, tensors_in
 
 Operands = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,6 +33,8 @@ def written_by(operator: Operator, operands: Operands) -> list[Tensor]:
 
 class Widened(Interceptor):
     """No float is narrower than `wide`, even after `.half()` or `.float()`."""
+
+    enters_custom_ops = False  # one may launch a kernel, whose rounding can only be simulated from outside
 
     def __init__(self, wide: torch.dtype) -> None:
         super().__init__()
@@ -61,18 +63,39 @@ class Widened(Interceptor):
         return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
-class Native(Interceptor):
-    """Notes what is written to. An operator that torch lacks for a narrow dtype runs in fp32, and is rounded."""
+class Initialised(Interceptor):
+    """Fills what torch leaves uninitialised with zeros or, if `marked`, with NaN (ones for integers)."""
 
-    def __init__(self, watched: set[UntypedStorage]) -> None:
+    def __init__(self, marked: bool = False) -> None:
         super().__init__()
+        self.filled = False
+        self._marked = marked
+
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        resizes = operator.name in ("resize", "resize_as")
+        kept = args[0].untyped_storage().nbytes() if resizes else 0
+        result = operator.call(*args, **kwargs)
+        if (resizes or operator.name in UNINITIALISED) and has_memory(result):
+            self.filled = True
+            mark = torch.nan if result.is_floating_point() or result.is_complex() else 1
+            flat(result.untyped_storage(), result.dtype)[kept // result.itemsize :].fill_(mark if self._marked else 0)
+        return result
+
+
+class Native(Initialised):
+    """Notes what runs and what is written to. An operator that torch lacks for a narrow dtype runs in fp32."""
+
+    def __init__(self, watched: set[UntypedStorage], marked: bool = False) -> None:
+        super().__init__(marked)
+        self.operators: set[str] = set()
         self.written: set[UntypedStorage] = set()
         self._watched = watched
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.operators.add(operator.name)
         self.written |= self._watched & {tensor.untyped_storage() for tensor in written_by(operator, (args, kwargs))}
         try:
-            return operator.call(*args, **kwargs)
+            return super().run(operator, args, kwargs)
         except RuntimeError:
             dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
             # Mixed dtypes are the reference's own mistake.
