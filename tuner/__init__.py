@@ -1,5 +1,6 @@
 """Find the fastest correct config of a GPU kernel, and call the kernel with it."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = ["CudaSource", "NoValidConfig", "TunerError", "check", "gpu_of", "pin", "template", "tune"]
 
-# Most of these need torch, which takes seconds to import and which the command's own process never uses.
+# These import torch or the tuning libraries, which takes seconds, so each is loaded when it is first used.
 _LAZY = {
     "CudaSource": "tuner.backends.cuda",
     "check": "tuner.interactive",
@@ -31,5 +32,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
     if name == "template":
         import_module("tuner.backends.interpreter").mend_interpreter()
+    state = random.getstate()  # importing Rich draws a random number, which would change a seeded program's results
     globals()[name] = getattr(import_module(_LAZY[name]), name)
+    random.setstate(state)
     return globals()[name]
