@@ -7,7 +7,6 @@ import pytest
 from tuner.core.measurement import Measurement, Trial
 from tuner.dashboards.parameters import explained
 from tuner.formats.landscape import write_landscape
-from tuner.search.excerpt import read_trials
 from tuner.search.journal import Journal
 
 from ..tracking.samples import ORIGIN, Store, failure, result, run
@@ -77,18 +76,9 @@ def test_the_example_is_a_whole_report_of_an_h100(cli, page, tmp_path):
     assert list(charts) == ["speedups", "roofline", "convergence", "importance", "heatmap"]
 
 
-def test_an_excerpt_of_the_journal_reads_as_the_whole_does(cli, tmp_path):
-    journal, tasks = Journal(tmp_path / "store"), [result(n).task for n in range(3)]
-    for trials in zip(*map(trials_of, tasks), strict=True):
-        for trial in trials:
-            journal.add(ORIGIN, trial, {})
-    with (tmp_path / "store/journal.log").open("a") as file:
-        file.write('{"op_code":4,"wor')
-    expected = [pair for pair in journal.read() if pair[1].task == tasks[1]]
-    assert len(expected) == 18 and read_trials(tmp_path / "store", {tasks[1]}) == expected
-
-    (tmp_path / "store/journal.log").write_text("not a journal\n")
+def test_a_damaged_journal_is_named_and_the_report_still_written(cli, tmp_path):
     Store(tmp_path / "store").add(run())
+    (tmp_path / "store/journal.log").write_text("not a journal\n" * 2)
     assert "journal.log is damaged" in cli("report").stderr
 
 

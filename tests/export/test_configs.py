@@ -8,7 +8,7 @@ from tuner.core.errors import TunerError
 from tuner.export.configs import Options, export_configs, folders_read
 from tuner.formats.config_file import config_path
 
-from ..tracking.samples import H100, failure, latest, result, run, template_file
+from ..tracking.samples import H100, failure, latest, nothing_loads, result, run, template_file  # noqa: F401
 
 
 @pytest.fixture
@@ -90,6 +90,42 @@ def test_a_newer_failure_withdraws_the_old_winner(export, path):
     done = export(*runs, run(failure(2), triton="3.7.0"))
     assert (list(entries(path)), list(entries(done.backup))) == ([1], [1, 2])
     assert "no winner for M=4,N=2" in done.warnings[0]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_entries_of_an_earlier_reference_are_dropped(export, path, named):
+    """The oldest records and files have no hash of the reference alone."""
+    before = [run(result(n), harness="old", reference="old" * named) for n in (1, 2)]
+    export(*before)
+    done = export(*before, run(result(2), harness="new", reference="new"))
+    assert (list(entries(path)), list(entries(done.backup))) == ([2], [1, 2])
+    assert "left out 1 of the shapes, which were searched only against an earlier reference" in done.warnings[0]
+    export(run(failure(3), harness="newer", reference="newer"))  # in another store, with no winner
+    assert entries(path) == {}
+
+
+def test_a_file_of_the_first_release_is_still_current(export, path):
+    short = "0123456789abcdef"
+    first = run(result(1), source=short)
+    export(first)
+    later = run(result(2), source=f"{short}89abcdef", harness="new", reference="new", older_hashes=(short, "harness"))
+    for runs in ([first, later], [later]):
+        assert (export(*runs).warnings, list(entries(path))) == ([], [1, 2])
+
+
+def test_each_entry_keeps_its_compiler_options(export, path):
+    export(run(result(1)))
+    export(run(result(2), compiler_options="enable_fp_fusion=false"))
+    assert json.loads(path.read_text())["compiler_options"] == "enable_fp_fusion=false"
+    assert [entry.get("compiler_options") for entry in entries(path).values()] == ["enable_fp_fusion=true", None]
+
+
+def test_an_edited_copy_replaces_the_file_that_was_copied_with_it(tmp_path):
+    a, b = (template_file(tmp_path / name) for name in "ab")
+    runs = [run(file=a, source="a"), run(file=b, source="b")]
+    for known in (runs[:1], runs):
+        [written] = export_configs(latest(known, known[-1].origin)[0], tmp_path / "b/configs", Options())
+    assert json.loads(written.path.read_text())["source"] == "b"
 
 
 def test_failures_alone_write_nothing(export, path):

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tuner.core.errors import TunerError
+from tuner.core.result import Result
 from tuner.core.task import Task
 from tuner.export.configs import Options
 from tuner.export.moe import export_moe
@@ -66,6 +67,30 @@ def test_an_existing_file_is_merged_into_or_kept(tmp_path):
             export(tmp_path, winner(1))
         (file,), _ = export(tmp_path, winner(1), replace=True)
         assert file.backup.read_text() == damaged
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_shape_that_has_failed_since_is_withdrawn(tmp_path, engine):
+    def failed(M, **origin):
+        return run(Result(winner(M).result.task, "failed"), template="mine:moe", **origin)
+
+    runs = [winner(1), winner(2)]
+    export(tmp_path, *runs, engine=engine)
+    (file,), warnings = export(tmp_path, *runs, failed(2), engine=engine)
+    assert list(json.loads(file.path.read_text())) == ["1"] and list(json.loads(file.backup.read_text())) == ["1", "2"]
+    assert "dropped 1 of the entries" in warnings[1]
+    (file,), _ = export(tmp_path, failed(1, triton="3.7.0"), engine=engine)
+    assert json.loads(file.path.read_text()) == {}
+    assert export(tmp_path, failed(1), engine=engine)[0] == []
+
+
+@pytest.mark.parametrize("change", [{"source": "edited"}, {"harness": "corrected"}])
+def test_an_outdated_winner_is_withdrawn_but_not_an_entry_of_someone_else(tmp_path, change):
+    runs = [winner(1), winner(2), winner(4)]
+    (file,), _ = export(tmp_path, *runs)
+    file.path.write_text(json.dumps(json.loads(file.path.read_text()) | {"4": config(128)}))
+    export(tmp_path, *runs, run(winner(1).result, template="mine:moe", **change))
+    assert json.loads(file.path.read_text()) == {"1": config(16), "4": config(128)}
 
 
 def test_other_kernels_are_refused(tmp_path):

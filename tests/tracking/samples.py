@@ -8,6 +8,9 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
+import pytest
+
+from tuner.core.errors import TunerError
 from tuner.core.result import Origin, Result
 from tuner.core.task import Task
 from tuner.tracking.address import Address
@@ -38,6 +41,16 @@ def run(found=None, **origin):
 
 def latest(runs, kernel=None, gpu=None, warn=lambda text: None):
     return Selection(runs, kernel, warn).latest(gpu)
+
+
+@pytest.fixture(autouse=True)
+def nothing_loads(monkeypatch):
+    """For modules whose templates are empty files. It spares them a worker that would say so."""
+
+    def describe(target):
+        raise TunerError(f"{target} is no template")
+
+    monkeypatch.setattr("tuner.tracking.templates.describe", describe)
 
 
 def template_file(folder, text=""):

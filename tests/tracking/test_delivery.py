@@ -3,7 +3,6 @@ from itertools import count
 
 import pytest
 
-from tuner.core.errors import TunerError
 from tuner.core.result import Rejection
 from tuner.core.task import Task
 from tuner.tracking.reader import read_runs
@@ -29,6 +28,7 @@ def test_a_run_as_mlflow_shows_it(store):
     figures = {"latency_us": 2, "speedup_default": 2, "speedup_baseline": 1.5, "tflops": 2, "gbps": 3}
     assert figures.items() <= stored.data.metrics.items()
     assert {"source": "source1", "timing": "cold", "driver": "580"}.items() <= stored.data.tags.items()
+    assert stored.data.tags["compiler_options"] == "enable_fp_fusion=true"
     curve = store.client.get_metric_history(stored.info.run_id, "best_us")
     assert sorted((point.step, point.value) for point in curve) == found.curve
     assert (read(store)[0].result, read(store)[0].mlflow_id) == (found, stored.info.run_id)
@@ -55,7 +55,7 @@ def test_a_long_rejected_list_is_cut_but_keeps_every_cause(store):
     assert store.search()[0].data.tags["rejected_omitted"] == str(back.rejected_omitted)
 
 
-def test_the_newest_run_stands_in_whatever_order_they_arrive(store):
+def test_the_newest_run_is_kept_in_whatever_order_they_arrive(store):
     oldest, old, new = run(), run(), run(failure())
     store.add(old, new, oldest, old)
     assert [back.id for back in read(store)] == [new.id]
@@ -65,6 +65,7 @@ def test_the_newest_run_stands_in_whatever_order_they_arrive(store):
 def test_other_conditions_and_other_templates_are_not_superseded(store, tmp_path):
     files = [template_file(tmp_path / name) for name in "ab"]
     changes = [{}, {"source": "2"}, {"triton": "3.7"}, {"template": "other:scale"}, {"file": files[1]}]
+    changes.append({"compiler_options": "enable_fp_fusion=false"})
     store.add(*(run(**{"file": files[0], **change}) for change in changes))
     assert len(read(store)) == len(changes)
 
@@ -102,9 +103,3 @@ def test_runs_that_cannot_be_read_are_named_and_strangers_ignored(store):
     store.client.set_tag(first.mlflow_id, "tuner.record.0", "[]")
     assert read_runs(store.folder, warnings.append) == [third]
     assert warnings[1] == f"left out run {first.mlflow_id}: its record is damaged"
-
-
-def test_a_corrupt_database_is_named(tmp_path):
-    (tmp_path / "mlflow.db").write_text("not a database, " * 100)
-    with pytest.raises(TunerError, match=r"mlflow\.db: file is not a database"):
-        read_runs(tmp_path, pytest.fail)

@@ -1,15 +1,19 @@
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
+import requests
 
+from tuner.api.export import export_kernel
 from tuner.tracking.address import Address
 from tuner.tracking.outbox import Outbox
 from tuner.tracking.reader import read_runs
@@ -17,6 +21,13 @@ from tuner.tracking.recorder import Recorder
 
 from .samples import ORIGIN, Store, result, run
 
+PASSWORD = "hunter2-of-this-test"
+AUTH_CONFIG = """[mlflow]
+default_permission = READ
+database_uri = sqlite:///auth.db
+admin_username = admin
+auth_cache_ttl_seconds = 600
+"""
 IDLE_SEARCH = "import sys, pathlib, tuner.tracking.recorder as r; _ = r.Recorder(pathlib.Path(sys.argv[1])); input()"
 
 
@@ -46,13 +57,28 @@ def answers(port):
 
 @contextmanager
 def mlflow_server(folder, port):
+    """With basic auth. Gives a function that posts a request as the administrator."""
+
+    def post(endpoint, **body):
+        with requests.Session() as session:
+            session.trust_env = False
+            url = f"http://127.0.0.1:{port}/api/{endpoint}"
+            session.post(url, json=body, auth=("admin", PASSWORD), timeout=60).raise_for_status()
+
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
-    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db", "--app-name", "basic-auth"]
+    settings = {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_FLASK_SERVER_SECRET_KEY": "of this test",
+        "MLFLOW_AUTH_ADMIN_PASSWORD": PASSWORD,
+        "MLFLOW_AUTH_CONFIG_PATH": str(folder / "auth.ini"),
+    }
+    (folder / "auth.ini").write_text(AUTH_CONFIG)
+    env = {name: value for name, value in os.environ.items() if name != "MLFLOW_TRACKING_URI"} | settings
     with subprocess.Popen(command, cwd=folder, env=env, start_new_session=True) as server:
         try:
             wait_for(lambda: server.poll() is not None or answers(port))
-            yield
+            yield post
         finally:
             os.killpg(server.pid, signal.SIGKILL)
 
@@ -68,7 +94,12 @@ def test_two_searches_create_and_share_a_store_quietly(tmp_path, monkeypatch, ca
         recorders[n % 2].record(ORIGIN, result(n), "search")
     assert [recorder.close() for recorder in recorders] == [None, None]
     assert [back.result for back in read_runs(store, pytest.fail)] == [result(n) for n in range(8)]
-    assert {path.name for path in tmp_path.rglob("*")} == {"random.py", store.name, "mlflow.db", "outbox"}
+    assert {path.name for path in tmp_path.rglob("*")} - {".tuner.lock"} == {
+        "random.py",
+        store.name,
+        "mlflow.db",
+        "outbox",
+    }
     assert capfd.readouterr() == ("", "")
 
 
@@ -90,7 +121,7 @@ def test_a_search_killed_in_mid_delivery_leaves_no_process_and_loses_nothing(tmp
     assert "0-damaged.json is damaged" in warnings[0]
 
 
-def test_results_wait_while_the_server_is_down_or_hangs_and_then_arrive_once(tmp_path, monkeypatch):
+def test_results_wait_while_the_server_is_down_or_hangs_or_refuses_and_then_arrive_once(tmp_path, monkeypatch):
     def search(n):
         recorder = Recorder(tmp_path / "store")
         recorder.record(ORIGIN, result(n), "search")
@@ -99,17 +130,41 @@ def test_results_wait_while_the_server_is_down_or_hangs_and_then_arrive_once(tmp
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         port = reserved.getsockname()[1]
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ann:hunter2@127.0.0.1:{port}")
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ann:{PASSWORD}@127.0.0.1:{port}")
         assert f"1 result has not reached MLflow at http://127.0.0.1:{port} (Connection refused)" in search(1)
         reserved.listen()
         assert f"2 results have not reached MLflow at http://127.0.0.1:{port} (it does not answer)" in search(2)
 
-    pytest.importorskip("flask", reason="mlflow-skinny has no server")
-    team = Store(tmp_path / "team")
-    with mlflow_server(team.folder, port):
-        assert [back.result for back in read_runs(tmp_path / "store", pytest.fail)] == [result(1), result(2)]
-    assert len(team.search(deleted_too=True)) == 2
-    assert [path.name for path in (tmp_path / "store").rglob("*")] == ["outbox"]
+    pytest.importorskip("flask_wtf", reason="the server's basic auth needs mlflow[auth]")
+    shared, outbox = Store(tmp_path / "shared"), Outbox(tmp_path / "store")
+    shared.add(replace(run(result(1, latency_us=9.0)), id=f"{1:020}-old"))
+    with mlflow_server(shared.folder, port) as post:
+        post("2.0/mlflow/users/create", username="ann", password=PASSWORD)
+        done = export_kernel("scale", output=tmp_path / "out")  # she may only read
+        assert done.files[0].exported == 2 and "2 results have not reached" in done.warnings[0]
+        assert '"latency_us": 9.0' not in done.paths[0].read_text()
+
+        grant = {"resource_type": "experiment", "resource_id": shared.experiment, "permission": "EDIT"}
+        post("3.0/mlflow/users/permissions/grant", username="ann", **grant)
+        done = export_kernel("scale", output=tmp_path / "out")
+        assert (done.files[0].exported, done.warnings, outbox.waiting()) == (2, [], [])
+        assert '"latency_us": 9.0' not in done.paths[0].read_text()
+    assert len(shared.search()) == len(shared.search(deleted_too=True)) == 3  # she may not delete the superseded one
+    assert [path.name for path in (tmp_path / "store").iterdir()] == ["outbox"]
+
+
+def test_a_refused_result_holds_up_no_other_and_is_still_read(tmp_path):
+    store = Store(tmp_path / "store")
+    with closing(sqlite3.connect(store.folder / "mlflow.db")) as database:
+        database.execute(
+            "CREATE TRIGGER no BEFORE INSERT ON runs WHEN NEW.name LIKE '%N=1 %' BEGIN SELECT RAISE(FAIL, 'no'); END"
+        )
+    environment, recorder = dict(os.environ), Recorder(store.folder)
+    for n in range(3):
+        recorder.record(ORIGIN, result(n), "search")
+    assert "1 result has not reached" in recorder.close()
+    assert len(store.search()) == 2 and os.environ == environment
+    assert [back.result for back in read_runs(store.folder, print)] == [result(n) for n in range(3)]
 
 
 @pytest.mark.parametrize(

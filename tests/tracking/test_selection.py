@@ -4,7 +4,7 @@ import pytest
 
 from tuner.core.errors import TunerError
 
-from .samples import H100, latest, result, run, template_file
+from .samples import H100, latest, nothing_loads, result, run, template_file  # noqa: F401
 
 
 def chosen(runs, kernel, gpu=None):
@@ -15,6 +15,14 @@ def test_the_source_searched_last_and_the_newest_run_of_each_shape():
     runs = [run(result(1)), run(result(2)), run(result(3), source="2"), run(result(1), triton="3.7.0")]
     [found] = latest(runs, "scale", None)
     assert (found.runs, len(found.old_source)) == ([runs[1], runs[3]], 1)
+
+
+def test_a_corrected_reference_outdates_every_gpu_and_another_nvcc_does_not():
+    runs = [run(result(1, gpu="A"), reference="old"), run(result(1), reference="old")]
+    assert chosen([*runs, run(result(2), reference="old", harness="other nvcc")], "scale")[:2] == runs
+    corrected = run(result(2), reference="new")
+    found = latest([*runs, corrected], "scale")
+    assert [(each.runs, each.old_reference) for each in found] == [([], runs[:1]), ([corrected], runs[1:])]
 
 
 def test_gpus():
