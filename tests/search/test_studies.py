@@ -199,6 +199,7 @@ def test_a_finished_study_plots_pickles_and_goes_on():
     assert all(getattr(visualization, f"plot_{name}")(study).data for name in plots)
     assert optuna.importance.get_param_importances(study).keys() == VALUES.keys()
     copy, distributions = pickle.loads(pickle.dumps(study)), study.best_trial.distributions
+    assert {type(each) for each in distributions.values()} == {optuna.distributions.CategoricalDistribution}
     assert copy.ask(distributions).params not in [trial.params for trial in study.trials]
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import compress
 
 from tuner.core.task import Config, Task, Value
 
@@ -20,7 +21,8 @@ class BinaryKeys:
     def __init__(self, names: Iterable[str]) -> None:
         self._names = list(names)
         self.compile_time = self._names  # as far as is known
-        self._binaries: dict[tuple[Task, str, BinaryKey], str] = {}  # by all parameters but one
+        self._mask = [True] * len(self._names)
+        self._binaries: dict[Task, dict[tuple[str, BinaryKey], str]] = {}  # by all parameters but one
         self._same: Counter[str] = Counter()
         self._different: Counter[str] = Counter()
 
@@ -28,14 +30,18 @@ class BinaryKeys:
         """Equal for configs that are expected to share a binary."""
         return tuple(map(config.get, self.compile_time))
 
+    def of_values(self, values: tuple[Value, ...]) -> BinaryKey:
+        """The key of a config that is given as its values, in the order of the names."""
+        return tuple(compress(values, self._mask))
+
     def learn(self, task: Task, config: Config, binary: str) -> bool:
         """Returns whether `compile_time` changed, which makes earlier keys out of date."""
-        values = tuple(map(config.get, self._names))
+        values, binaries = tuple(map(config.get, self._names)), self._binaries.setdefault(task, {})
         for i, name in enumerate(self._names):
-            others = task, name, values[:i] + values[i + 1 :]
-            if (earlier := self._binaries.get(others)) is not None:
+            others = name, values[:i] + values[i + 1 :]
+            if (earlier := binaries.get(others)) is not None:
                 (self._same if earlier == binary else self._different)[name] += 1
-            self._binaries[others] = binary
-        before = self.compile_time
-        self.compile_time = [name for name in self._names if self._same[name] <= _ODDS * self._different[name]]
-        return self.compile_time != before
+            binaries[others] = binary
+        before, self._mask = self._mask, [self._same[name] <= _ODDS * self._different[name] for name in self._names]
+        self.compile_time = list(compress(self._names, self._mask))
+        return self._mask != before

@@ -105,8 +105,7 @@ class Journal:
         found, task, key = trial.measurement, trial.task, key_of(trial.config)
         choices = {name: tuple(dict.fromkeys([*values.get(name, ()), value])) for name, value in trial.config.items()}
         now = datetime.now(UTC).isoformat(timespec="microseconds")
-        digest = hashlib.sha256(json.dumps([task.key, comparable(origin)]).encode()).hexdigest()[:12]
-        name = f"{task} on {task.gpu} ({digest})"
+        name = _study_name(origin, task)
         with self._opened(write=True) as file:
             if name not in self._by_name:
                 self._append(file, _CREATE_STUDY, study_name=name, directions=[_MINIMIZE])
@@ -139,7 +138,7 @@ class Journal:
     def _opened(self, write: bool = False) -> Iterator[BinaryIO]:
         """The file, locked and indexed to its last whole line. A lock on the file itself holds across NFS clients."""
         try:
-            if write:
+            if write and not self._path.exists():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT if write else os.O_RDONLY, 0o666)
             # No fsync: it would cost more than a trial, and only a power cut loses what was written.
@@ -173,7 +172,7 @@ class Journal:
         """Follows Optuna's numbering of studies, in which creating a name that exists does nothing."""
         try:
             head = _TRIAL_LINE.match(line)
-            log = {"op_code": _CREATE_TRIAL, "study_id": int(head[1])} if head else json.loads(line)
+            log: Any = {"op_code": _CREATE_TRIAL, "study_id": int(head[1])} if head else json.loads(line)
             if log["op_code"] == _CREATE_TRIAL:
                 self._studies[log["study_id"]].lines.append((self._lines + 1, self._end))
             elif log["op_code"] == _CREATE_STUDY and log["study_name"] not in self._by_name:
@@ -184,7 +183,7 @@ class Journal:
                 check_format(self._path, about.get("format"), FORMAT)
                 origin, task = _revive(Origin, about["origin"]), _revive(Task, about["task"])
                 origin = replace(origin, older_hashes=tuple(origin.older_hashes))
-                hash((origin, task))  # raises if a field is of the wrong kind
+                hash((origin, task, "".join([*comparable(origin), *task.key[:3]])))  # raises for a field's wrong type
                 self._studies[log["study_id"]].about = origin, task
         except _DAMAGE:
             raise self._damaged(self._lines + 1) from None
@@ -210,6 +209,12 @@ class Journal:
 
     def _damaged(self, line: int) -> TunerError:
         return TunerError(f"{self._path} is damaged at line {line}; move it away to start afresh")
+
+
+@lru_cache(1024)
+def _study_name(origin: Origin, task: Task) -> str:
+    digest = hashlib.sha256(json.dumps([task.key, comparable(origin)]).encode()).hexdigest()[:12]
+    return f"{task} on {task.gpu} ({digest})"
 
 
 def _related(one: Origin, other: Origin) -> bool:

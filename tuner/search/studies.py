@@ -6,10 +6,11 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
+from typing import Self
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution
+from optuna.distributions import CategoricalDistribution
 from optuna.samplers import BaseSampler, GridSampler
 from optuna.storages import BaseStorage, InMemoryStorage
 from optuna.trial import TrialState
@@ -20,7 +21,7 @@ from tuner.core.measurement import Trial
 from tuner.core.task import Config, Key, Task, key_of
 from tuner.search.journal import attributes_of
 from tuner.search.sampler.registry import make_sampler
-from tuner.search.sampler.scheduler import Quota, Scheduler, SearchSampler, distributions_of
+from tuner.search.sampler.scheduler import Quota, Scheduler, SearchSampler, SearchSpace
 
 _DRAWS = 4  # then the nearest untried config runs, since a sampler that has converged repeats itself for ever
 _LOCK = threading.RLock()  # searches that run side by side may share a sampler
@@ -30,6 +31,26 @@ class _Storage(InMemoryStorage):
     """The finals may fail a trial that was complete, so the best one is looked up each time, and not cached."""
 
     get_best_trial = BaseStorage.get_best_trial
+
+
+class _SharedChoices(CategoricalDistribution):
+    """One object for all trials. Optuna would spend a third of an ask and a tell on comparing and copying it."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or super().__eq__(other)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    __hash__ = CategoricalDistribution.__hash__
+
+
+def _search_space(problem: Problem, kind: type[CategoricalDistribution]) -> SearchSpace:
+    """Each parameter is a choice among its listed values and the default's."""
+    values = dict(problem.domain.values)
+    for name, value in (problem.default or {}).items():
+        values[name] = tuple(dict.fromkeys([*values.get(name, ()), value]))
+    return {name: kind(listed) for name, listed in values.items()}
 
 
 def create_study(task: Task, sampler: BaseSampler | None = None, storage: BaseStorage | None = None) -> optuna.Study:
@@ -54,10 +75,12 @@ class Studies:
         self._sampler, storage = make_sampler(sampler, seed), _Storage()
         self.by_task = {problem.task: create_study(problem.task, self._sampler, storage) for problem in problems}
         self._problems = {problem.task: problem for problem in problems}
-        self._distributions = {problem.task: distributions_of(problem) for problem in problems}
+        # Another sampler may make distributions of its own, and Optuna refuses to mix two classes.
+        kind = _SharedChoices if isinstance(self._sampler, SearchSampler) else CategoricalDistribution
+        self._spaces = {problem.task: _search_space(problem, kind) for problem in problems}
         self._running: dict[tuple[Task, Key], optuna.Trial] = {}
         if isinstance(self._sampler, SearchSampler):
-            self.scheduler = self._sampler.attach({self.by_task[problem.task]: problem for problem in problems})
+            self.scheduler = self._sampler.attach({self.by_task[p.task]: p for p in problems}, self._spaces)
         else:
             self.scheduler = Scheduler(problems, np.random.default_rng(seed % 2**32))
 
@@ -81,9 +104,10 @@ class Studies:
 
     def _ask(self, task: Task) -> Config | None:
         """None if the sampler has stopped the study."""
-        space = {name: self._distributions[task][name] for name in self._problems[task].domain.values}
+        space = {name: self._spaces[task][name] for name in self._problems[task].domain.values}
         # A grid may hold only part of the space, and stops its study at its end, so nothing is run in its place.
-        for _ in count() if isinstance(self._sampler, GridSampler) else range(_DRAWS):
+        grid, queue = self._sampler if isinstance(self._sampler, GridSampler) else None, self.scheduler.queues[task]
+        for _ in count() if grid else range(_DRAWS):
             with self._sampling(task) as study:
                 trial = study.ask(space)
                 config = trial.params
@@ -92,7 +116,7 @@ class Studies:
                     return config
                 trial.set_user_attr("reason", "it breaks a rule, or was tried before")
                 study.tell(trial, state=TrialState.PRUNED)
-            if self.scheduler.queues[task].exhausted:
+            if queue.exhausted or (grid and grid.is_exhausted(study)):
                 return None
         config = self.scheduler.nearest(task, config)
         self.enqueue(task, config)
@@ -128,7 +152,9 @@ class Studies:
 
     def close(self) -> None:
         """Leaves ordinary studies, with no trial running."""
-        for study in self.by_task.values():
+        for task, study in self.by_task.items():
+            for distribution in self._spaces[task].values():
+                distribution.__class__ = CategoricalDistribution
             if isinstance(self._sampler, SearchSampler):
                 self._sampler.detach(study)
             for failed in study.get_trials(deepcopy=False, states=[TrialState.FAIL]):
@@ -140,8 +166,8 @@ class Studies:
         with _LOCK:
             _forget_study(self._sampler)
 
-    def _space(self, task: Task, config: Config) -> dict[str, BaseDistribution]:
-        return {name: distribution for name, distribution in self._distributions[task].items() if name in config}
+    def _space(self, task: Task, config: Config) -> SearchSpace:
+        return {name: distribution for name, distribution in self._spaces[task].items() if name in config}
 
     @contextmanager
     def _sampling(self, task: Task) -> Iterator[optuna.Study]:

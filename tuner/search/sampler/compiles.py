@@ -11,12 +11,14 @@ from tuner.core.domain import Domain, Rows
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Task, Value
 
+Values = tuple[Value, ...]  # a config, in the order of the names
+
 
 class Compiles:
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self.keys = names, BinaryKeys(names)
-        self._started: dict[tuple[Value, ...], Config] = {}
-        self._passed: dict[tuple[Value, ...], bool] = {}  # of the finished configs: whether one ever ran
+        self._started: dict[Values, Config] = {}
+        self._passed: dict[Values, bool] = {}  # of the finished configs: whether one ever ran
         self._done: dict[BinaryKey, bool] = {}  # of the started compiles
         self.working: list[Config] = []
         # By binary, stored trials included: the first trial, and the first that passed.
@@ -24,23 +26,23 @@ class Compiles:
         self.first_passed: dict[str, Trial] = {}
         self.median_s = 0.0
 
-    def _values(self, config: Config) -> tuple[Value, ...]:
+    def values(self, config: Config) -> Values:
         return tuple(map(config.get, self._names))
 
     def start(self, config: Config) -> None:
-        self._started[self._values(config)] = config
+        self._started[self.values(config)] = config
         self._done.setdefault(self.keys.key(config), False)
 
     def abandon(self, config: Config) -> None:
         """Its trial may never finish, so another task must be free to compile it."""
-        if (values := self._values(config)) not in self._passed:
+        if (values := self.values(config)) not in self._passed:
             self._started.pop(values, None)
         if self._done.get(key := self.keys.key(config)) is False:
             del self._done[key]
 
     def finish(self, trial: Trial) -> bool:
         """A trial of this search. Returns whether it was the first with its config."""
-        values = self._values(trial.config)
+        values = self.values(trial.config)
         passed = self._passed.get(values)
         if trial.measurement.ok and not passed:
             self.working.append(trial.config)
@@ -66,14 +68,14 @@ class Compiles:
         """The config's key, with the task's dtype and its dimensions that are not sizes, which also decide a binary."""
         return task.dtype, *(value for value in task.shape.values() if type(value) is not int), *self.keys.key(config)
 
-    def states(self, configs: Sequence[Config]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    def states(self, configs: Sequence[Values]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Which configs are compiled, and which are being compiled."""
-        found = list(map(self._done.get, map(self.keys.key, configs)))
-        return np.array([state is True for state in found], bool), np.array([state is False for state in found], bool)
+        found = np.array([self._done.get(key, -1) for key in map(self.keys.of_values, configs)], np.int8)
+        return found == 1, found == 0
 
-    def never_ran(self, configs: Sequence[Config]) -> NDArray[np.bool_]:
+    def never_ran(self, configs: Sequence[Values]) -> NDArray[np.bool_]:
         """Which configs have failed on every task that tried them."""
-        return np.array([self._passed.get(values) is False for values in map(self._values, configs)], bool)
+        return np.array([passed is False for passed in map(self._passed.get, configs)], bool)
 
     def vary(self, domain: Domain, rows: Rows, rng: np.random.Generator) -> Rows:
         """The same rows with their run-time parameters drawn afresh."""

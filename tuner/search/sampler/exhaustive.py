@@ -6,14 +6,13 @@ from itertools import islice
 
 import numpy as np
 from optuna import Study
-from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial
 
 from tuner.bench.interface import Capacity, Problem
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Key, Task, key_of
-from tuner.search.sampler.scheduler import Quota, Scheduler, SearchSampler
+from tuner.search.sampler.scheduler import Quota, Scheduler, SearchSampler, SearchSpace
 
 MAX_CONFIGS = 200_000  # per task: over an hour of compiling on 16 cores
 
@@ -24,7 +23,7 @@ class ExhaustiveSampler(SearchSampler):
     def _make_scheduler(self, problems: Sequence[Problem]) -> Scheduler:
         return ExhaustiveScheduler(problems, self._rng)
 
-    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Config:
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: SearchSpace) -> Config:
         return dict(self._attached[study][0].current) if search_space else {}
 
 

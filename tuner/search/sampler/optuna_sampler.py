@@ -16,7 +16,7 @@ from tuner.bench.interface import Problem
 from tuner.core.domain import RuleDomain
 from tuner.core.space import Space
 from tuner.core.task import Config, Task, Value
-from tuner.search.sampler.scheduler import Scheduler, SearchSampler, loss_of
+from tuner.search.sampler.scheduler import Scheduler, SearchSampler, SearchSpace, loss_of
 from tuner.search.sampler.slow_compile import SlowCompileScheduler
 from tuner.search.sampler.surrogate import SurrogateScheduler
 
@@ -46,14 +46,14 @@ class SurrogateSampler(SearchSampler):
     def _make_scheduler(self, problems: Sequence[Problem]) -> Scheduler:
         return SlowCompileScheduler(problems, self._rng)
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> SearchSpace:
         if study in self._attached:
             return super().infer_relative_search_space(study, trial)
         self._raise_error_if_multi_objective(study)
         space = intersection_search_space(study.get_trials(deepcopy=False))
         return {name: distribution for name, distribution in space.items() if not distribution.single()}
 
-    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> Config:
+    def sample_relative(self, study: Study, trial: FrozenTrial, search_space: SearchSpace) -> Config:
         if study in self._attached:
             scheduler, task, _ = self._attached[study]
             return dict(scheduler.choose(task))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from optuna import Study
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler, RandomSampler
 from optuna.trial import FrozenTrial
 
@@ -17,6 +17,7 @@ from tuner.core.task import Config, Task
 from tuner.search.sampler.task_queue import TaskQueue
 
 Quota = Mapping[Task, int | None]  # the open tasks, and how many more trials each may start
+SearchSpace = dict[str, BaseDistribution]
 
 _PATIENCE = 100  # trials in a row that gain under 1%
 _NEAREST_OF = 2000
@@ -25,14 +26,6 @@ _NEAREST_OF = 2000
 def loss_of(latency_us: float | None) -> float:
     """What samplers minimise. A failure has no latency."""
     return math.inf if latency_us is None else math.log(max(latency_us, 1e-3))
-
-
-def distributions_of(problem: Problem) -> dict[str, BaseDistribution]:
-    """Each parameter is a choice among its listed values and the default's."""
-    values = dict(problem.domain.values)
-    for name, value in (problem.default or {}).items():
-        values[name] = tuple(dict.fromkeys([*values.get(name, ()), value]))
-    return {name: CategoricalDistribution(listed) for name, listed in values.items()}
 
 
 class Scheduler:
@@ -99,14 +92,14 @@ class SearchSampler(BaseSampler):
     def __init__(self, seed: int | None = None) -> None:
         self._rng = np.random.default_rng(seed)
         self._random = RandomSampler(seed)
-        self._attached: dict[Study, tuple[Any, Task, dict[str, BaseDistribution]]] = {}  # with the search's scheduler
+        self._attached: dict[Study, tuple[Any, Task, SearchSpace]] = {}  # with its search's scheduler
 
     @abstractmethod
     def _make_scheduler(self, problems: Sequence[Problem]) -> Scheduler: ...
 
-    def attach(self, studies: Mapping[Study, Problem]) -> Scheduler:
+    def attach(self, studies: Mapping[Study, Problem], spaces: Mapping[Task, SearchSpace]) -> Scheduler:
         scheduler = self._make_scheduler(list(studies.values()))
-        self._attached.update({study: (scheduler, p.task, distributions_of(p)) for study, p in studies.items()})
+        self._attached.update({study: (scheduler, p.task, spaces[p.task]) for study, p in studies.items()})
         return scheduler
 
     def detach(self, study: Study) -> None:
@@ -116,7 +109,7 @@ class SearchSampler(BaseSampler):
         self._rng = np.random.default_rng()
         self._random.reseed_rng()
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> SearchSpace:
         return self._attached[study][2] if study in self._attached else {}
 
     def sample_independent(

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from tuner.bench.interface import Capacity, Problem
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Task, key_of
-from tuner.search.sampler.compiles import Compiles
+from tuner.search.sampler.compiles import Compiles, Values
 from tuner.search.sampler.gp.encoding import Columns, Floats
-from tuner.search.sampler.gp.model import Model
-from tuner.search.sampler.gp.trends import CostTrend
+from tuner.search.sampler.gp.model import CostTrend, Model
 from tuner.search.sampler.scheduler import Quota, Scheduler, loss_of
 from tuner.search.sampler.task_queue import TaskQueue
 
@@ -37,6 +36,7 @@ class SurrogateScheduler(Scheduler):
         self._compile_times: list[tuple[Columns, float]] = []
         self._cost_due = 8
         self._open = list(self.queues)
+        self._values: dict[Task, list[Values]] = {}  # of each forecast's configs
         self._results = self._in_flight = self._fits_left = self._compile_slots = 0
         # For the task whose study is being asked: a config that it must try, or the gains of its forecast's configs.
         self._candidates: Config | Floats = {}
@@ -47,10 +47,16 @@ class SurrogateScheduler(Scheduler):
             return self._candidates
         queue = self.queues[task]
         config = queue.draw(int(self._candidates.argmax()))
-        if not self._compiles.states([config])[0][0]:
+        if not self._compiles.states([self._compiles.values(config)])[0][0]:
             queue.compiles += 1
             self._compile_slots -= 1
         return config
+
+    def may_start(self, task: Task, config: Config) -> bool:
+        """Its own candidates obey the rules, and evaluating those again would cost as much as asking the study."""
+        queue, key = self.queues[task], key_of(config)
+        known = config == self._candidates if isinstance(self._candidates, dict) else config in queue.configs
+        return key not in queue.losses and key not in queue.in_flight if known else super().may_start(task, config)
 
     def recall(self, trial: Trial) -> None:
         self.model.observe(trial.task, trial.config, loss_of(trial.measurement.latency_us))
@@ -120,9 +126,9 @@ class SurrogateScheduler(Scheduler):
         # What the last trials teach is never used, so there is less exploration as a quota runs out.
         exploration = _EXPLORATION[-1] if left is None else float(np.interp(left, _TRIALS_LEFT, _EXPLORATION))
         gains = queue.forecast.gains(exploration)
-        gains[self._compiles.never_ran(queue.configs)] *= _FAILED_ELSEWHERE
+        gains[self._compiles.never_ran(self._values[queue.task])] *= _FAILED_ELSEWHERE
         if not ample and self._in_flight:
-            compiled, compiling = self._compiles.states(queue.configs)
+            compiled, compiling = self._compiles.states(self._values[queue.task])
             new = ~compiled & ~compiling & may_compile
             gains = self._startable(gains, queue.forecast.x, compiled, new, unlimited=left is None)
         self._candidates = gains
@@ -145,6 +151,7 @@ class SurrogateScheduler(Scheduler):
         favoured = np.concatenate([compiled, self._compiles.vary(queue.domain, compiled, self._rng)])
         forecast = self.model.forecast(queue.task, queue.pool, list(queue.in_flight.values()), favoured)
         queue.renew(forecast, self._results)
+        self._values[queue.task] = list(map(self._compiles.values, queue.configs))
 
     def schedule_now(self, task: Task) -> None:
         """For a caller that asks when it likes, and compiles nothing. Once every config was tried, any may repeat."""
@@ -180,7 +187,7 @@ class SurrogateScheduler(Scheduler):
         return [queue.domain.decode(row) for row in untried[costs < _SLOWEST_CHECK]]
 
     def _find_check(self, checks: Sequence[Config], may_compile: bool) -> bool:
-        free = np.logical_or(*self._compiles.states(checks))
+        free = np.logical_or(*self._compiles.states(list(map(self._compiles.values, checks))))
         for place in np.flatnonzero(free | may_compile)[:1]:
             self._candidates = checks[place]
             self._compile_slots -= not free[place]

@@ -13,5 +13,5 @@ Notation, for the whole package:
 The hyperparameters are the signal variances v, the length scales l, the task amplitudes a, the weights w of the task
 differences, the task-specific distances u, the variance b of a task's mean, and the noise variance n. An observation
 of task s has the noise (n + jitter) a_s^2. They are fitted by gradient ascent on the log marginal likelihood, under
-log-normal priors (process.py). Failures and compile times have linear models of their own (trends.py).
+log-normal priors (process.py). Failures and compile times have linear models of their own (model.py).
 """

@@ -1,20 +1,23 @@
-"""The surrogate model: results of all tasks in, a forecast for one task out."""
+"""The surrogate model: results of all tasks in, a forecast for one task out.
+
+Latency comes from the Gaussian process. Failures and compile times mostly follow from a config's sizes, and have linear
+models over all tasks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import expit, ndtr
 from threadpoolctl import ThreadpoolController
 
 from tuner.bench.interface import Problem
 from tuner.core.domain import Domain, Rows
 from tuner.core.task import Config, Task
-from tuner.search.sampler.gp.encoding import Columns, Encoding, Floats, Indices
+from tuner.search.sampler.gp.encoding import Column, Columns, Encoding, Floats, Indices
 from tuner.search.sampler.gp.history import History, Record
 from tuner.search.sampler.gp.process import Covariance, Points, Posterior, Prediction
-from tuner.search.sampler.gp.trends import FailureTrend
 from tuner.search.sampler.pool import Pool
 
 # A fit sees this much at most, so that its cost does not grow with the trials or the tasks.
@@ -24,6 +27,8 @@ _RANDOM_ROWS = 300
 _SHORTLIST = 64
 _NEIGHBOUR_BONUS = 2.0  # favours configs one step from the best, which a noisy timing hides from the model
 _EARLY_FITS, _EARLY_STEPS = 250, 4
+_MAX_ROWS = 1000  # in one fit of a linear model
+_TREND_SD, _OTHER_SD = 10.0, 2.0  # of the prior on a weight of the failures' model
 
 # The posterior, the task's best result on its scale, and the loss that one unit of that scale stands for.
 _Fit = tuple[Posterior, float | None, float]
@@ -32,6 +37,49 @@ _Fit = tuple[Posterior, float | None, float]
 @cache
 def _threads() -> ThreadpoolController:
     return ThreadpoolController()
+
+
+def _with_ones(x: Columns) -> Floats:
+    return np.column_stack([x - 0.5, np.ones(len(x))])
+
+
+class FailureTrend:
+    """Logistic regression. A limit on a product of sizes, as on shared memory, is a plane in their logarithms."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._penalty = np.array([*(_TREND_SD if c.kind == "trend" else _OTHER_SD for c in columns), _TREND_SD]) ** -2
+        self._weights = np.zeros(len(self._penalty))
+        self._seen_any = False
+
+    def fit(self, x: Columns, failed: Floats) -> None:
+        self._seen_any = bool(failed.any())
+        if not self._seen_any:
+            return
+        stride = len(x) // _MAX_ROWS + 1
+        design, failed = _with_ones(x[::stride]), failed[::stride]
+        for _ in range(4):  # Newton's method, from the last fit, in steps too short to overshoot
+            chance = expit(design @ self._weights)
+            curvature = (design.T * (chance * (1 - chance) + 1e-3)) @ design + np.diag(self._penalty)
+            step = np.linalg.solve(curvature, design.T @ (failed - chance) - self._penalty * self._weights)
+            self._weights += step / max(1, np.abs(design @ step).max() / 4)
+
+    def chance(self, x: Columns) -> Floats:
+        return np.asarray(expit(_with_ones(x) @ self._weights)) if self._seen_any else np.zeros(len(x))
+
+
+class CostTrend:
+    """Ridge regression of the logarithm of compile time."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._weights = np.zeros(len(columns) + 1)
+
+    def fit(self, x: Columns, seconds: Floats) -> None:
+        design, logs = _with_ones(x[-_MAX_ROWS:]), np.log(np.maximum(seconds[-_MAX_ROWS:], 0.01))
+        self._weights = np.linalg.solve(design.T @ design + np.eye(design.shape[1]), design.T @ (logs - logs.mean()))
+
+    def relative(self, x: Columns) -> Floats:
+        """As a multiple of the usual time."""
+        return np.asarray(np.exp(_with_ones(x) @ self._weights))
 
 
 def _expected_improvement(mean: Floats, deviation: Floats) -> Floats:
