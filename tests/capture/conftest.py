@@ -7,13 +7,15 @@ from itertools import count
 
 import pytest
 import torch
+import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
+from tuner.backends import launch_hooks
 from tuner.capture import hooks
 from tuner.capture.boot import INDUCTOR
-from tuner.capture.event_log import read_notes
+from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import pin_folders, save_pin
 from tuner.capture.record.assembly import assembled
 from tuner.capture.replay.template import Captured
@@ -33,8 +35,9 @@ class Bench:
 
     @contextmanager
     def _hooked(self, **settings):
-        session, notes = next(self._sessions), []
+        session, events = next(self._sessions), []
         session.mkdir()
+        (self.folder / DATA).mkdir(parents=True, exist_ok=True)
         with pytest.MonkeyPatch.context() as undo:
             for owner, name in [
                 *((c, "run") for c in (Autotuner, JITFunction, InterpretedFunction)),
@@ -42,21 +45,21 @@ class Bench:
             ]:
                 undo.setattr(owner, name, getattr(owner, name))
             undo.setattr(hooks, "_handlers", [])
-            undo.setattr(hooks, "_routes", {})
-            hooks.install("triton", str(session), settings)
+            undo.setattr(launch_hooks, "routes", {})
+            hooks.install(triton, str(session), settings)
             if inductor := sys.modules.get(INDUCTOR):
                 undo.setattr(inductor.CachingAutotuner, "run", inductor.CachingAutotuner.run)
-                hooks.install(INDUCTOR, str(session), settings)
-            yield notes
-        notes += read_notes(session)
+                hooks.install(inductor, str(session), settings)
+            yield events
+        events += read_events(session)
 
     def capture(self, program, max_bytes=2**24, max_shapes=16):
         """The captured kernels by name. The program is a function."""
         torch.manual_seed(0)
         settings = {"data": str(self.folder / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
-        with self._hooked(capture=settings) as notes:
+        with self._hooked(capture=settings) as events:
             program()
-        write_capture(self.folder, assembled(notes))
+        write_capture(self.folder, assembled(events))
         return {kernel.name: kernel for kernel in read_capture(self.folder).kernels}
 
     def template(self, program=None):
@@ -87,10 +90,10 @@ class Bench:
 
     def run(self, program):
         """How many launches had each outcome: `hit`, or why they missed."""
-        with self._hooked(pins={"folders": [*map(str, pin_folders())]}) as notes:
+        with self._hooked(pins={"folders": [*map(str, pin_folders())]}) as events:
             program()
         outcomes = {}
-        for facts, launches in notes:
+        for facts, launches in events:
             outcomes[facts.get("miss", "hit")] = outcomes.get(facts.get("miss", "hit"), 0) + launches
         return outcomes
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tuner.capture.pin.pinning import run_pinned
+from tuner.api.capture import run_pinned
 from tuner.cli.main import app
 from tuner.core.errors import TunerError
 from tuner.workload.targets import read_plan
@@ -119,8 +119,9 @@ def test_bad_usage_names_its_cause(words, message, tmp_path, monkeypatch):
 
 def test_with_no_stderr_the_report_stays_out_of_the_program_s_output(capfd, monkeypatch):
     monkeypatch.setattr(sys, "stderr", None)
-    assert run_pinned(["echo", "mine"]) == 0
-    assert capfd.readouterr().out == "mine\n"
+    exit_code, report = run_pinned(["echo", "mine"])
+    report.print()
+    assert (exit_code, capfd.readouterr().out) == (0, "mine\n")
 
 
 @pytest.mark.parametrize("words", [["run"], ["capture", "-o", "a.capture"]])

@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tuner.capture.arguments import filled
+from tuner.capture.arguments import with_tensors
 from tuner.capture.replay.launch import Replay
 from tuner.capture.replay.template import Captured
 from tuner.core.domain import RuleDomain
@@ -100,13 +100,13 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
         replay = Replay(bench.folder, recording, recording.default)
         ours, theirs = replay.tensors(CPU), replay.tensors(CPU)
         ours["out_ptr0"].zero_()
-        launch = partial(methodcaller("run", *filled(replay.recipe.args, ours), stream=0), generated[kind])
+        launch = partial(methodcaller("run", *with_tensors(replay.recipe.args, ours), stream=0), generated[kind])
         assert bench.run(launch) == {"hit": 1}
         replay.run(theirs, recording.default)
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
 
     # Any stream but the default one is passed as an address.
-    on_a_stream = methodcaller("run", *filled(replay.recipe.args, ours), stream=ours["out_ptr0"].data_ptr())
+    on_a_stream = methodcaller("run", *with_tensors(replay.recipe.args, ours), stream=ours["out_ptr0"].data_ptr())
     (captured,) = bench.capture(partial(on_a_stream, generated[kind])).values()
     assert captured.launches[0].reason is None
 

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tuner.capture.replay.accesses import stored_and_loaded
+from tuner.capture.accesses import stored_and_loaded
 from tuner.core.errors import TunerError
 
 

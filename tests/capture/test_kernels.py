@@ -190,7 +190,7 @@ def test_a_bad_pin_never_stops_the_program(bench):
     kernel = triton.autotune(configs(32, 64), [])(scale)
     bench.pin(bench.capture(lambda: launch(kernel))["scale"], WIDTH=3)
     (outcome,) = bench.run(lambda: launch(kernel))
-    assert outcome.endswith("fails: Untunable: the kernel has no parameter WIDTH")
+    assert outcome.endswith("fails: TunerError: the kernel has no parameter WIDTH")
     next(store_folder().glob("*/*.json")).write_text("{")
     with pytest.warns(UserWarning, match="is not valid JSON"):
         assert bench.run(lambda: launch(kernel)) == {"not tuned on this card": 1}

@@ -14,13 +14,13 @@ from tuner.runtime.kernel import leading_tensor
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a tensor was."""
+    """Stands in a recipe for a tensor argument. Stored captures hold it by this name."""
 
     label: str
     reinterpreted: Any = None  # the Triton dtype that it was passed as
 
 
-def hollowed(value: Any, label: str, found: dict[str, Tensor]) -> Any:
+def with_slots(value: Any, label: str, found: dict[str, Tensor]) -> Any:
     """The value with a slot for each tensor, which goes into `found`."""
 
     def take(leaf: Any, label: str) -> Any:
@@ -36,14 +36,16 @@ def hollowed(value: Any, label: str, found: dict[str, Tensor]) -> Any:
 
 
 def first_tensor(arguments: dict[str, Any]) -> Tensor:
-    """The one that gives a launch its dtype and its card."""
+    """The tensor that gives a launch its dtype and its card."""
     found: dict[str, Tensor] = {}
     for name, value in arguments.items():
-        hollowed(value, name, found)
+        with_slots(value, name, found)
     return leading_tensor(found.values())
 
 
-def filled(value: Any, tensors: dict[str, Tensor]) -> Any:
+def with_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:
+    """The reverse of `with_slots`."""
+
     def give(leaf: Any, _: str) -> Any:
         if type(leaf) is not Slot:
             return leaf

@@ -49,7 +49,7 @@ class Watcher:
             for package, folder in self._settings["packages"].items():
                 if package not in sys.modules and find_spec(package) is None:  # the program has its own environment
                     _run(PathFinder.find_spec(package, [folder]))
-            import_module("tuner.capture.hooks").install(name, self.tuner_session, self._settings)
+            import_module("tuner.capture.hooks").install(sys.modules[name], self.tuner_session, self._settings)
         except Exception as error:
             print(f"tuner: cannot hook {name} in {sys.executable}: {error!r}", file=sys.stderr)
 

@@ -34,7 +34,7 @@ def is_shared(module: str | None) -> bool:
 
 @dataclass(frozen=True)
 class KernelText:
-    """Unpickles as the kernel itself: compiled or interpreted, as that process has it."""
+    """Unpickles as the kernel itself, compiled or interpreted. Stored captures depend on the order of these fields."""
 
     text: str
     file: str
@@ -47,7 +47,7 @@ class KernelText:
 
     @staticmethod
     def source_of(kernel: Any) -> tuple[str, int]:
-        """Without decorators, and with its first line's number."""
+        """The text without its decorators, and the number of its first line."""
         if not isinstance(kernel, InterpretedFunction):
             return kernel.src, kernel.starting_line_number
         lines, line = inspect.getsourcelines(kernel.fn)
@@ -83,7 +83,7 @@ def _names(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def _trimmed(value: Any, attributes: set[str], depth: int = 3) -> Any:
-    """Of a user's module, only what the text may name."""
+    """Reduces a user's module to the attributes that the text names. Other values stay as they are."""
     if not isinstance(value, ModuleType) or is_shared(value.__name__):
         return value
     named = sorted(attributes & vars(value).keys()) if depth else []
@@ -100,6 +100,7 @@ class _Module:
 
 
 def _define(*fields: Any) -> Any:
+    """Makes the kernel of a `KernelText`'s fields. Stored captures call this by name."""
     kernel = KernelText(*fields)
     text = "\n" * (kernel.line - 1) + kernel.text
     file = f"{kernel.file} (captured {hashlib.sha256(text.encode()).hexdigest()[:8]})"

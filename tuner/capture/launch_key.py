@@ -1,4 +1,4 @@
-"""What tells one launch of a kernel from another."""
+"""Which properties of its arguments tell one launch of a kernel from another."""
 
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -13,6 +13,8 @@ from tuner.core.source_hash import source_hash
 
 
 class Role(Enum):
+    """How much of an argument counts."""
+
     DATUM = "counts only as far as it changes the binary"
     SIZE = "an integer's value counts"
     CONSTANT = "any value counts"
@@ -20,6 +22,7 @@ class Role(Enum):
 
 
 def facts(value: Any, role: Role) -> Hashable:
+    """What counts of one argument."""
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride(), value.data_ptr() & 15 == 0
     if isinstance(value, tuple | list):
@@ -37,7 +40,7 @@ def facts(value: Any, role: Role) -> Hashable:
 
 
 def key_function(values: Sequence[Any], roles: Sequence[Role]) -> Callable[..., Hashable]:
-    """For arguments of these types, something that differs whenever their facts or their card do.
+    """A function of arguments of these types, whose result differs whenever their facts or their card do.
 
     Every launch calls it, so it is one expression, written for the types. A loop over `facts` takes twice as long.
     """
@@ -58,6 +61,8 @@ def _expression(name: str, value: Any, role: Role) -> str:
         return name
     if (kind is float and role is not Role.CONSTANT) or (callable(value) and role is Role.GRID):
         return "None"
+    if role is Role.CONSTANT:  # 2 equals 2.0 and True equals 1, but each compiles to another kernel
+        return f"facts({name}, {role}), repr({name})"
     return f"facts({name}, {role})"
 
 

@@ -1,17 +1,22 @@
-"""Launching someone else's Triton kernel with a config of ours: one way for a replay and for a pin."""
+"""Launches a captured Triton kernel with a given config. A replay and a pin both go through it."""
 
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import triton
 
+from tuner.backends.triton_autotuner import load_binary
 from tuner.capture.launch_key import stable_text
+from tuner.core.errors import TunerError
 from tuner.core.task import Config, Value
 
 # With the values that Triton takes when it is given none.
 LAUNCH_OPTIONS: Config = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
+
+Heuristics = list[tuple[str, Callable[[dict[str, Any]], Any]]]
 
 
 def as_value(value: Any) -> Value:
@@ -25,24 +30,15 @@ class Launcher:
     configs: Sequence[Any] = ()  # the author's that are valid for this launch
 
     def triton_config(self, config: Config) -> Any:
-        """With the hook of the most similar config of the author's."""
+        """The `triton.Config` for these values, with the `pre_hook` that they need."""
         originals = {(name, as_value(value)): value for own in self.configs for name, value in own.kwargs.items()}
         values = {name: originals.get((name, value), value) for name, value in config.items()}
         options = {name: values.get(name) for name in LAUNCH_OPTIONS}
-        hook = self.most_like(values)[0].pre_hook if self.configs else None
+        hook = _pre_hook_for(values, self.configs)
         return triton.Config({k: v for k, v in values.items() if k not in options}, **options, pre_hook=hook)
 
-    def most_like(self, values: dict[str, Any]) -> list[Any]:
-        """The author's configs, the most similar first."""
-
-        def likeness(own: Any) -> tuple[int, int]:
-            same = [name for name, value in own.all_kwargs().items() if name in values and values[name] == value]
-            return sum(name not in LAUNCH_OPTIONS for name in same), len(same)
-
-        return sorted(self.configs, key=likeness, reverse=True)
-
     def bound(self, chosen: Any, run: Callable[..., Any] | None = None) -> Callable[[Sequence[Any], Any], Any]:
-        """A launch from its arguments and keywords, among which are `grid` and `warmup`."""
+        """A function that launches with this config, given the arguments and keywords, `grid` and `warmup` included."""
         names, run, hook = self.kernel.arg_names, run or self.kernel.run, chosen.pre_hook
         settings = chosen.all_kwargs()
         uncapped = "maxnreg" not in settings
@@ -60,21 +56,95 @@ class Launcher:
 
         return launch
 
-    def load(self, chosen: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Raises what the compiler or the card refuses, while there is a way back."""
-        if (binary := self.bound(chosen, run)(args, kwargs | {"warmup": True})) is not None:
-            binary._init_handles()
+    def load(self, config: Config, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compiles and loads the kernel without launching it, so that a failure does no harm. Returns its config."""
+        known = {*self.kernel.arg_names, *LAUNCH_OPTIONS, *(name for own in self.configs for name in own.kwargs)}
+        for name in config.keys() - known:
+            raise TunerError(f"the kernel has no parameter {name}")
+        chosen = self.triton_config(config)
+        compiled = copy.copy(chosen)
+        if not _has_descriptor([*args, *kwargs.values()]):  # whose block is all that a hook changes of a binary
+            compiled.pre_hook = None
+        if (binary := self.bound(compiled, run)(args, kwargs | {"warmup": True})) is not None:
+            load_binary(binary)
+        return chosen
+
+
+def _has_descriptor(values: Iterable[Any]) -> bool:
+    return any(_has_descriptor(v) if isinstance(v, tuple | list) else hasattr(v, "block_shape") for v in values)
+
+
+def most_like(values: dict[str, Any], configs: Iterable[Any], names: Iterable[str] | None = None) -> list[Any]:
+    """The configs, nearest to these values first: by constants, then by launch options. Sizes compare by ratio."""
+    compared = list(values if names is None else names)
+
+    def distance(config: Any) -> tuple[float, ...]:
+        own, unlike, constants, options = config.all_kwargs(), 0, 0.0, 0.0
+        for name in compared:
+            pair = values[name], own.get(name)
+            if all(type(value) in (int, float) and value > 0 for value in pair):
+                apart = abs(math.log2(pair[0] / pair[1]))
+            else:
+                apart = float(pair[0] != pair[1])
+                unlike += name not in LAUNCH_OPTIONS and pair[0] != pair[1]
+            options, constants = (
+                (options + apart, constants) if name in LAUNCH_OPTIONS else (options, constants + apart)
+            )
+        return unlike, constants, options
+
+    return sorted(configs, key=distance)
+
+
+def _pre_hook_for(values: dict[str, Any], configs: Sequence[Any]) -> Any:
+    """The hook of the nearest config, judged first by the parameters whose value decides the author's hook.
+
+    If the author zeroes the output whenever `SPLIT_K` exceeds 1, a new config with a larger one needs that hook,
+    whichever config its blocks are like. Where parameters disagree, a hook goes before none.
+    """
+    ranked = most_like(values, configs)
+    if not ranked or all(values.get(name) == value for name, value in ranked[0].all_kwargs().items()):
+        return ranked[0].pre_hook if ranked else None
+    votes = []
+    for name in values:
+        pairs = {(as_value(own.all_kwargs().get(name)), own.pre_hook) for own in configs}
+        if len(pairs) == len(dict(pairs)):  # each value of it goes with one hook
+            votes.append(most_like(values, ranked, [name])[0])
+    hooked = [own for own in ranked if own.pre_hook and any(own is vote for vote in votes)]
+    return (hooked or votes or ranked)[0].pre_hook
+
+
+def heuristics_of(kernel: Any) -> Heuristics:
+    """Those of the `triton.heuristics` around a kernel, in the order in which they run."""
+    inner = heuristics_of(kernel.fn) if hasattr(kernel, "fn") else []
+    return [*getattr(kernel, "values", {}).items(), *inner]
+
+
+def with_heuristics(heuristics: Heuristics, arguments: dict[str, Any]) -> dict[str, Any]:
+    for name, heuristic in heuristics:
+        arguments = arguments | {name: heuristic(dict(arguments))}
+    return arguments
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A launch, less its tensors' data."""
+    """All that it takes to repeat a launch, except its tensors' data. Stored captures hold it by this name."""
 
     launcher: Launcher
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     pruner: Callable[..., Any] | None = None
     zeroed: Sequence[str] = field(default_factory=tuple)  # arguments that the author says are added to
+
+    def has_empty_grid(self, config: Config, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether no program runs, as on an empty batch. `args` and `kwargs` are the recipe's, with tensors in them."""
+        kernel, grid = self.launcher.kernel, kwargs["grid"]
+        try:
+            if callable(grid):
+                named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+                grid = grid(with_heuristics(heuristics_of(kernel), named | config))
+            return 0 in map(int, grid)
+        except Exception:  # it reads a tensor's data, or a default argument
+            return False
 
 
 def pruned(pruner: Any, configs: Sequence[Any], names: Sequence[str], args: Sequence[Any], kwargs: Any) -> list[Any]:

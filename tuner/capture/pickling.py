@@ -1,10 +1,13 @@
-"""A recipe as bytes that need as little of the program as can be: its code goes by value."""
+"""Pickles a recipe so that loading it needs as little of the program as possible: its code goes by value."""
 
 import functools
 import io
+import pickle
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
-from types import FunctionType
+from types import CodeType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -21,12 +24,18 @@ _DTYPES = {id(value): name for name, value in vars(tl).items() if isinstance(val
 _CACHED = type(functools.cache(int))
 
 
-def frozen(recipe: Recipe) -> tuple[bytes, list[str]]:
-    """The bytes, and the text of each Triton function in them."""
-    file = io.BytesIO()
-    pickler = _RecipePickler(file)
-    pickler.dump((recipe, pickler.texts))
-    return file.getvalue(), pickler.texts
+def pickle_recipe(recipe: Recipe) -> tuple[bytes, list[str]]:
+    """The bytes, and the text of each Triton function in them, the kernel's first."""
+    with suppress(Exception):  # a grid, a heuristic or a hook holds something that cannot be pickled
+        return _RecipePickler(io.BytesIO()).dumps(recipe)
+    grid, names = recipe.kwargs["grid"], set[str]()
+    if isinstance(getattr(grid, "__call__", None), MethodType):  # noqa: B004 (an object, whose method is wanted)
+        recipe.kwargs["grid"] = grid.__call__
+    while True:  # a function that is met late may name an attribute of an object that was pickled already
+        known = len(names)
+        result = _TrimmingPickler(io.BytesIO(), names).dumps(recipe)
+        if len(names) == known:
+            return result
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -34,6 +43,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
+        self._file = file
         self.texts: list[str] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -64,6 +74,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _RecipePickler(CodePickler):
+    def dumps(self, recipe: Recipe) -> tuple[bytes, list[str]]:
+        self.dump((recipe, self.texts))
+        return self._file.getvalue(), self.texts
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             if value.numel() <= _SMALL:
@@ -73,5 +87,64 @@ class _RecipePickler(CodePickler):
         return super().reducer_override(value)
 
 
+class _TrimmingPickler(_RecipePickler):
+    """Of an object that a function holds, such as `self` or autograd's `ctx`, keeps only the attributes that code names.
+
+    What cannot be pickled is refused if a function holds it or names it, and becomes None inside a container.
+    """
+
+    def __init__(self, file: io.BytesIO, names: set[str]) -> None:
+        super().__init__(file)
+        self._names = names
+        self._held: dict[int, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType) and not is_shared(value.__module__):
+            self._names.update(names := set(_names_in(value.__code__)))
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            self._hold(*cells, *(value.__defaults__ or ()), *map(value.__globals__.get, names))
+        elif isinstance(value, MethodType | functools.partial):
+            self._hold(
+                *([value.__self__] if isinstance(value, MethodType) else [*value.args, *value.keywords.values()])
+            )
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented or isinstance(value, type | FunctionType | ModuleType | tuple | dict | list):
+            return reduced
+        picklable, held = self._can_reduce(value), id(value) in self._held
+        if hasattr(value, "__dict__") and not isinstance(value, io.IOBase):
+            if not picklable or (held and type(value).__reduce_ex__ is object.__reduce_ex__ and _is_users(value)):
+                return SimpleNamespace, (), self._named_attributes(value)
+        return NotImplemented if picklable or held else (NoneType, ())
+
+    def _hold(self, *values: Any) -> None:
+        self._held |= {id(value): value for value in values}
+
+    def _can_reduce(self, value: Any) -> bool:
+        with suppress(Exception):
+            return bool(self.dispatch_table.get(type(value), lambda v: v.__reduce_ex__(pickle.HIGHEST_PROTOCOL))(value))
+        return False
+
+    def _named_attributes(self, value: Any) -> dict[str, Any]:
+        found = {}
+        for name in sorted(self._names):
+            with suppress(Exception):
+                found[name] = getattr(value, name)
+        self._hold(*found.values())
+        return found
+
+
+def _is_users(value: Any) -> bool:
+    return not is_shared(type(value).__module__) or isinstance(value, torch.nn.Module)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Its globals and attributes, and its strings, which it may pass to `getattr`."""
+    yield from (name for name in (*code.co_names, *code.co_consts) if isinstance(name, str) and name[:2] != "__")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
 def _attribute(module: str, name: str) -> Any:
+    """Stored captures call this by name."""
     return getattr(import_module(module), name)

@@ -1,28 +1,32 @@
-"""A folder that hooks every Python started with it on `PYTHONPATH`, and that gathers what they report."""
+"""A session is a temporary folder. It hooks every Python that has it on `PYTHONPATH`, and holds their event logs."""
 
 import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
-from tuner.capture import boot
+from tuner.capture import boot, watchdog
 from tuner.core.errors import TunerError
 
-_LENT = ("tuner", "cloudpickle")  # to a program whose own environment lacks them
+_PROVIDED = ("tuner", "cloudpickle")  # to a program whose own environment lacks them
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Session:
     def __init__(self, **settings: Any) -> None:
-        """`capture=` or `pins=` holds the arguments of whatever handles the launches."""
-        origins = {name: spec.origin for name in _LENT if (spec := find_spec(name)) and spec.origin}
+        """`capture=` holds the recorder's arguments, or `pins=` the pinner's."""
+        origins = {name: spec.origin for name in _PROVIDED if (spec := find_spec(name)) and spec.origin}
         packages = {name: str(Path(origin).parents[1]) for name, origin in origins.items()}
+        self._watchdog: subprocess.Popen[bytes] | None = None
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="tuner-"))
             (self.folder / boot.SETTINGS).write_text(json.dumps({"packages": packages, **settings}))
@@ -34,45 +38,57 @@ class Session:
     def python_path(self) -> str:
         return os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))
 
-    def run(self, command: Sequence[str]) -> int:
-        """The exit code as a shell gives it. The program has this process's streams, and gets its signals."""
+    def run(self, command: Sequence[str], scratch: Sequence[Path] = ()) -> int:
+        """Runs the program with this process's streams and signals, and returns its exit code as a shell gives it.
+
+        If this process is killed, the program and its children are too, and the `scratch` folders are removed.
+        """
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__, self.folder, *scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,  # so that it outlives a signal to the whole process group
+        )
         try:
             program = subprocess.Popen(command, env={**os.environ, "PYTHONPATH": self.python_path}, close_fds=False)
         except OSError as error:
             advice = f"; try: python {command[0]}" if command[0].endswith(".py") else ""
             raise TunerError(f"cannot run {command[0]!r}: {error.strerror}{advice}") from None
-
-        def forward(number: int, _: object) -> None:
-            if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():  # a terminal tells both of us
-                program.send_signal(number)
-
-        passed = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-        handlers = {number: signal.signal(number, forward) for number in passed}
-        try:
+        with _forwarding_signals(program):
+            self._tell_watchdog(program.pid)
             code = program.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+            self._tell_watchdog(watchdog.ENDED)
         return code if code >= 0 else 128 - code
 
-    def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def _tell_watchdog(self, message: object) -> None:
+        if self._watchdog and self._watchdog.stdin:
+            with suppress(BrokenPipeError):
+                self._watchdog.stdin.write(f"{message}\n".encode())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        if self._watchdog:
+            self._watchdog.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
-    """A report that nobody reads any more must not change the program's exit code."""
+def _forwarding_signals(program: subprocess.Popen[bytes]) -> Iterator[None]:
+    def forward(number: int, _: object) -> None:
+        if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():  # a terminal sends those to both
+            program.send_signal(number)
+
+    numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield
-    except (OSError, SystemExit):  # Rich exits at a broken pipe
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)  # or Python's last flush would fail too
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _in_foreground() -> bool:
@@ -81,3 +97,13 @@ def _in_foreground() -> bool:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
+
+
+@contextmanager
+def ignoring_broken_stderr() -> Iterator[None]:
+    """A report to a stderr that nobody reads any more must not change the program's exit code."""
+    try:
+        yield
+    except (OSError, SystemExit):  # Rich exits at a broken pipe
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)  # or Python's last flush would fail too

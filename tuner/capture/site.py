@@ -1,35 +1,33 @@
-"""One kernel object of a running program, as the recorder and the pinner see it."""
+"""A launch site: one kernel object of a running program, as the recorder and the pinner see it."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tuner.capture.hooks import Route, Run
+from tuner.backends.launch_hooks import Args, Kwargs, Route, Run
 from tuner.capture.launcher import Recipe
 from tuner.capture.spaces import Proposal, Traits
 from tuner.core.task import Config, Shape
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-ID = "id"  # the dimension that stands for everything that a launch is told apart by
-MAX_SHOWN = 4  # other dimensions, which are there for people
+ID = "id"  # the dimension that hashes everything by which launches are told apart
+MAX_SHOWN = 4  # other dimensions, which are there only for people to read
 
 
 class Untunable(Exception):
-    """Why a kernel or a launch is left alone."""
+    """Says why a kernel or a launch is left alone."""
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What a launch that has run shows of its kernel."""
+class LaunchInfo:
+    """What is known of a launch once it has run."""
 
     recipe: Recipe
-    default: Config
-    authors: list[Config]
-    constants: Config
-    propose: Callable[[Traits], Proposal]
+    default: Config  # the config that ran
+    authors: list[Config]  # the author's configs that are valid for this launch
+    constants: Config  # the `constexpr` arguments that the host code gave
+    propose: Callable[[Traits], Proposal]  # makes the space to search
 
 
 class Site(ABC):
@@ -45,27 +43,38 @@ class Site(ABC):
     @property
     @abstractmethod
     def source(self) -> str:
-        """A hash that any edit changes."""
+        """A hash that any edit of the kernel changes."""
 
     @abstractmethod
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        """Equal for launches of one shape. Every launch pays for this."""
+        """Differs between launches of different shapes. It is computed at every launch, so it must be quick."""
 
     @abstractmethod
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
-        """The same in every process."""
+        """The launch's dimensions and its `id`, which is the same in every process."""
 
     @abstractmethod
-    def prepare(self, args: Args, kwargs: Kwargs) -> None:
-        """Called before a launch is recorded. Raises `Untunable`."""
+    def prepare(self, args: Args) -> None:
+        """Called before a launch is recorded. Raises `Untunable` if this kind of kernel is left alone."""
+
+    def run_recorded(self, args: Args, kwargs: Kwargs, save: Callable[[], None]) -> Callable[[], Any]:
+        """A function that launches as the author would. By its end, `save` has been called on the launch's inputs."""
+        save()
+        return lambda: self.run(*args, **kwargs)
 
     @abstractmethod
-    def seen(self, args: Args, kwargs: Kwargs) -> Seen:
-        """Called after it."""
+    def info(self, args: Args, kwargs: Kwargs) -> LaunchInfo:
+        """Called after a recorded launch. Raises `Untunable`."""
+
+    def find_pin(self, pins: Mapping[str, Config], args: Args, kwargs: Kwargs) -> str:
+        """The id of the pin that serves this launch. Raises `Untunable` with the reason if there is none."""
+        if (id := str(self.shape(args, kwargs)[ID])) not in pins:
+            raise Untunable("shapes that were not tuned")
+        return id
 
     @abstractmethod
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
-        """Launches of this shape with that config. Raises if the kernel does not compile or load with it."""
+        """Launches this shape with that config. Raises if the kernel does not compile or load with it."""
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         names = [*self.arg_names, *(f"arg{index}" for index in range(len(self.arg_names), len(args)))]

@@ -1,4 +1,4 @@
-"""The space of a captured kernel. It follows from what the author varies, and never from a name."""
+"""The space of a captured kernel. It follows from what the author varies, never from a parameter's name."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from tuner.core.task import Config, Value
 
 _WARPS = (1, 2, 4, 8, 16, 32)
-# With under a quarter of the author's warps, a long row spills, and its compile holds a core through later searches.
+# With under a quarter of the author's warps, a long row spills, and takes very long to compile.
 _FEWER_WARPS = 4
 # Elements of an Inductor tile for each thread. Fewer leave threads idle, and more spill and take long to compile.
 _FEWEST, _MOST = 1, 128
@@ -17,17 +17,16 @@ _FEWEST, _MOST = 1, 128
 
 @dataclass(frozen=True)
 class Traits:
-    """What a kernel's text, and that of the functions that it calls, shows."""
+    """What a kernel, or a function that it calls, contains."""
 
     loops: bool
     dots: bool
     atomics: bool
-    casts_to_pointer: bool
 
     @classmethod
     def of(cls, sources: Iterable[str]) -> "Traits":
         text = re.sub(r'(?s)""".*?"""|#[^\n]*', "", "\n".join(sources))
-        patterns = (r"\n\s*(for|while)\b", r"\bdot(_scaled)?\(", r"\batomic_add\(", r"\bpointer_type\(")
+        patterns = (r"\n\s*(for|while)\b", r"\bdot(_scaled)?\(", r"\batomic_add\(")
         return cls(*(bool(re.search(pattern, text)) for pattern in patterns))
 
 

@@ -2,8 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,21 @@ from torch import Tensor
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 
-from tuner.capture.hooks import Route, Run
+from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, thread
+from tuner.backends.triton_autotuner import SkippedTuning
+from tuner.capture.kernel_globals import KernelGlobals
 from tuner.capture.launch_key import Role, facts, key_function, stable_text
-from tuner.capture.launcher import LAUNCH_OPTIONS, Launcher, Recipe, as_value, pruned
-from tuner.capture.site import ID, MAX_SHOWN, Args, Kwargs, Seen, Site, Untunable, digest
+from tuner.capture.launcher import (
+    LAUNCH_OPTIONS,
+    Launcher,
+    Recipe,
+    as_value,
+    heuristics_of,
+    most_like,
+    pruned,
+    with_heuristics,
+)
+from tuner.capture.site import ID, MAX_SHOWN, LaunchInfo, Site, Untunable, digest
 from tuner.capture.spaces import triton_space
 from tuner.core.source_hash import source_hash
 from tuner.core.task import Config, Shape
@@ -23,7 +33,10 @@ from tuner.core.template import RESERVED, module_name
 
 
 class PlainSite(Site):
-    """The host code may derive the grid and the buffers from any constant, so only launch options vary."""
+    """A kernel with no autotuner. The host code may derive the grid from any constant, so only launch options vary.
+
+    A launch's id hashes its arguments. If the kernel reads other values, a hyphen and the hash of those follow.
+    """
 
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
@@ -37,6 +50,11 @@ class PlainSite(Site):
         self._constants = {name for name, p in self._parameters.items() if "constexpr" in str(p.annotation)}
         self._integers = Role.DATUM  # launch options that suit one count or seed suit the next
         self._keys: dict[Hashable, Callable[..., Hashable]] = {}
+        self._heuristics = heuristics_of(kernel.fn)  # those around the autotuner have made arguments already
+        self._code = [self._layers[-1], *(heuristic for _, heuristic in self._heuristics)]
+        self._first_globals = KernelGlobals(self._code)  # as they were when `source` was hashed
+        self._readers = dict(self._first_globals.readers)
+        self._first_reading = self._read_globals()
 
     @cached_property
     def source(self) -> str:
@@ -47,7 +65,10 @@ class PlainSite(Site):
         form = (*kwargs, *map(type, values))
         if (function := self._keys.get(form)) is None:
             function = self._keys[form] = key_function(values, [*map(self._role, self.named(args, kwargs))])
-        return function, function(*values)
+        return function, function(*values), self._read_globals() if self._readers else ()
+
+    def _read_globals(self) -> tuple[Hashable, ...]:
+        return tuple([read() for read in self._readers.values()])
 
     def _role(self, name: str) -> Role:
         if name == "grid":
@@ -55,40 +76,82 @@ class PlainSite(Site):
         return Role.CONSTANT if name in self._constants or name not in self._parameters else self._integers
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
-        known: dict[str, Any] = {name: facts(v, self._role(name)) for name, v in self.named(args, kwargs).items()}
-        tensors = [value for value in self.named(args, kwargs).values() if isinstance(value, Tensor)]
+        named = self.named(args, kwargs)
+        known: dict[str, Any] = {name: facts(value, self._role(name)) for name, value in named.items()}
+        tensors = [value for value in named.values() if isinstance(value, Tensor)]
         shape: Shape = {"size": "x".join(map(str, max(tensors, key=Tensor.numel).shape)) or "1"} if tensors else {}
         shown = list(dict.fromkeys([*getattr(self.kernel, "keys", ()), *self.arg_names]))
         shown = [name for name in shown if type(known.get(name)) is int and name.lower() not in ("size", ID, *RESERVED)]
         shape |= {name: known[name] for name in shown[:MAX_SHOWN]}
-        return shape | {ID: digest(stable_text(sorted(known.items())), 10)}
+        id, now = digest(stable_text(sorted(known.items())), 10), self._globals(named)
+        first = self._first_globals.helpers
+        replaced = [] if now.helpers[: len(first)] == first else now.helpers  # `source` has the first ones
+        others = [*now.values, *replaced, *map(stable_text, self._heuristic_facts(named))]
+        return shape | {ID: f"{id}-{digest(repr(others), 6)}" if others else id}
 
-    def prepare(self, args: Args, kwargs: Kwargs) -> None:
+    def _globals(self, named: Kwargs) -> KernelGlobals:
+        """With those of the functions and objects that are passed as constants."""
+        passed = [named[name] for name in sorted(self._constants & named.keys()) if _may_hold_values(named[name])]
+        if not passed and not self._globals_changed():
+            return self._first_globals
+        now = KernelGlobals([*self._code, *passed])
+        self._readers |= now.readers
+        return now
+
+    def _globals_changed(self) -> bool:
+        return self._read_globals()[: len(self._first_reading)] != self._first_reading
+
+    def _heuristic_facts(self, named: Kwargs) -> tuple[Hashable, ...]:
+        return ()
+
+    def find_pin(self, pins: Mapping[str, Config], args: Args, kwargs: Kwargs) -> str:
+        """A pin whose id has no hash of the globals, though the kernel reads some, is from a capture that kept none.
+
+        It is used if the source fixes their values, or if its constants are the author's, which suit any values.
+        """
+        id = str(self.shape(args, kwargs)[ID])
+        if id in pins:
+            return id
+        bare = id.partition("-")[0]
+        if bare in pins and not self._globals_changed():
+            if self._globals(self.named(args, kwargs)).follow_from_source() or self._is_authors(
+                pins[bare], args, kwargs
+            ):
+                return bare
+            raise Untunable("its pin does not say which values of its globals it was tuned for; capture it again")
+        tuned = any(other.partition("-")[0] == bare for other in pins)
+        raise Untunable(
+            "tuned for other values of its globals or heuristics" if tuned else "shapes that were not tuned"
+        )
+
+    def _is_authors(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
+        own = [config.all_kwargs() for config in self._launcher(args, kwargs).configs] or [{}]
+        given = self._defaults() | self.named(args, kwargs)
+        constants = [name for name in config if name in self._parameters]
+        return any(all(as_value((given | each).get(name)) == config[name] for name in constants) for each in own)
+
+    def _defaults(self) -> Kwargs:
+        return {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
+
+    def prepare(self, args: Args) -> None:
         if getattr(self._layers[-1], "is_gluon", bool)():
             raise Untunable("it is a Gluon kernel, whose layouts fix its launch options")
         if any(isinstance(layer, Autotuner) for layer in self._layers[1:]):
             raise Untunable("it has one autotuner inside another")
 
-    def seen(self, args: Args, kwargs: Kwargs) -> Seen:
+    def info(self, args: Args, kwargs: Kwargs) -> LaunchInfo:
         # An option that the kernel also reads is a constant like any other.
         names = [name for name in LAUNCH_OPTIONS if name not in self._parameters and name != "num_ctas"]
         default = {name: as_value(kwargs.get(name, LAUNCH_OPTIONS[name])) for name in names}
-        recipe = Recipe(Launcher(self.kernel), args, kwargs)
-        return Seen(recipe, default, [default], self._given(args, kwargs), partial(triton_space, [default]))
+        recipe = Recipe(self._launcher(args, kwargs), args, kwargs)
+        return LaunchInfo(recipe, default, [default], self._given(args, kwargs), partial(triton_space, [default]))
 
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
-        return self._loaded(Launcher(self.kernel), config, self.run, args, kwargs)[1]
+        launcher = self._launcher(args, kwargs)
+        return launcher.bound(launcher.load(config, self.run, args, kwargs), self.run)
 
-    def _loaded(self, launcher: Launcher, config: Config, run: Run, args: Args, kwargs: Kwargs) -> tuple[Any, Route]:
-        for name in config.keys() - {
-            *self.arg_names,
-            *LAUNCH_OPTIONS,
-            *(k for c in launcher.configs for k in c.kwargs),
-        }:
-            raise Untunable(f"the kernel has no parameter {name}")
-        chosen = launcher.triton_config(config)
-        launcher.load(chosen, run, args, kwargs)
-        return chosen, launcher.bound(chosen, run)
+    def _launcher(self, args: Args, kwargs: Kwargs) -> Launcher:
+        return Launcher(self.kernel)
 
     def _given(self, args: Args, kwargs: Kwargs) -> Config:
         named = self.named(args, kwargs)
@@ -96,31 +159,62 @@ class PlainSite(Site):
 
 
 class AutotunedSite(PlainSite):
+    """A kernel under `triton.autotune`. The constants that its configs set may vary too."""
+
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
-        # A launch option that the kernel reads is a constant too, and what is reset is reset for each new key.
+        # A launch option that the kernel reads is a constant too.
         constants = any(config.kwargs for config in kernel.configs) or LAUNCH_OPTIONS.keys() & self._parameters
         resets = kernel.reset_to_zero or kernel.user_defined_pre_hook
         self._integers = Role.SIZE if constants or resets else Role.DATUM
-        self._authors_run, self.run = run, self._unpinned
-        # By the keys that the autotuner would have tuned but for a pin: the configs that it might have chosen.
-        self._skipped: dict[Hashable, list[Any]] = {}
+        self._has_hooks = bool(resets or kernel.user_defined_post_hook)  # so tuning may change what a launch is given
+        self._tuning = SkippedTuning(kernel, run)
+        self.run = self._tuning.run
 
     @cached_property
     def source(self) -> str:
         """With the configs and all that bears on them, since an author may drop one for being wrong."""
         configs = self.kernel.configs
         hooks = tuple(dict.fromkeys(config.pre_hook for config in configs))
-        heuristics = [function for layer in self._layers[1:] for function in getattr(layer, "values", {}).values()]
         listed = stable_text([sorted(config.all_kwargs().items()) for config in configs])
-        return source_hash(self._layers[-1], *heuristics, *hooks, self.kernel.early_config_prune, listed)
+        return source_hash(*self._code, *hooks, self.kernel.early_config_prune, listed)
 
-    def prepare(self, args: Args, kwargs: Kwargs) -> None:
-        super().prepare(args, kwargs)
-        if self._would_tune(args, kwargs):
-            self._reset(self._launcher(args, kwargs).configs, args, kwargs)
+    def key(self, args: Args, kwargs: Kwargs) -> Hashable:
+        key = super().key(args, kwargs)
+        if not self._has_hooks and not self._heuristics:
+            return key
+        named = self.named(args, kwargs)
+        # The hooks run for each new value of the autotuner's `key`, a float's too.
+        return key, self._heuristic_facts(named), self._has_hooks and tuple(map(named.get, self.kernel.keys))
 
-    def seen(self, args: Args, kwargs: Kwargs) -> Seen:
+    def _heuristic_facts(self, named: Kwargs) -> tuple[Hashable, ...]:
+        """What the heuristics give with the first config. They may read anything, such as a float or a file."""
+        try:
+            values = with_heuristics(self._heuristics, named | self.kernel.configs[0].all_kwargs())
+        except Exception:  # that config is one that the pruner drops
+            return ()
+        return tuple(facts(values[name], self._role(name)) for name, _ in self._heuristics)
+
+    def run_recorded(self, args: Args, kwargs: Kwargs, save: Callable[[], None]) -> Callable[[], Any]:
+        """If tuning may zero a tensor, the inputs are saved after it, just before the launch that counts."""
+        if not self._has_hooks:
+            return super().run_recorded(args, kwargs, save)
+        hooks, pending = self._layers[-1].pre_run_hooks, [save]
+
+        def save_once(*args: Any, **kwargs: Any) -> None:
+            if pending and thread.inside and not thread.benchmarking:
+                pending.pop()()
+
+        def launch() -> Any:
+            hooks.append(save_once)
+            try:
+                return self.run(*args, **kwargs)
+            finally:
+                hooks.remove(save_once)
+
+        return launch
+
+    def info(self, args: Args, kwargs: Kwargs) -> LaunchInfo:
         launcher, best = self._launcher(args, kwargs), self.kernel.best_config
         every = [best, *launcher.configs, *self.kernel.configs]
         if any(config.ir_override for config in every):
@@ -128,20 +222,17 @@ class AutotunedSite(PlainSite):
         names = dict.fromkeys([*(name for config in every for name in config.kwargs), *LAUNCH_OPTIONS])
         if all(config.num_ctas == 1 for config in every):
             del names["num_ctas"]
-        fallbacks = {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
-        fallbacks = LAUNCH_OPTIONS | fallbacks | kwargs
+        fallbacks = LAUNCH_OPTIONS | self._defaults() | kwargs
         default, *others = ({n: as_value((fallbacks | c.all_kwargs()).get(n)) for n in names} for c in every)
         recipe = Recipe(launcher, args, kwargs, self.kernel.early_config_prune, self.kernel.reset_to_zero)
         authors, space = others[: len(launcher.configs)], partial(triton_space, [default, *others])
-        return Seen(recipe, default, authors, self._given(args, kwargs), space)
+        return LaunchInfo(recipe, default, authors, self._given(args, kwargs), space)
 
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
         autotuner, launcher = self.kernel, self._launcher(args, kwargs)
-        chosen, launch = self._loaded(launcher, config, autotuner.fn.run, args, kwargs)
-        if self._would_tune(args, kwargs):
-            configs = launcher.most_like(chosen.all_kwargs())
-            self._reset(configs, args, kwargs)
-            self._skipped[self._tuning_key(args, kwargs)] = configs
+        chosen = launcher.load(config, autotuner.fn.run, args, kwargs)
+        launch = launcher.bound(chosen)
+        self._tuning.skip(args, kwargs, partial(most_like, chosen.all_kwargs()))
 
         def route(args: Args, kwargs: Kwargs) -> Any:
             autotuner.best_config = chosen  # host code may read it, to learn how many blocks wrote
@@ -149,37 +240,19 @@ class AutotunedSite(PlainSite):
 
         return route
 
-    def _unpinned(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Tuning zeroes and overwrites tensors, so it must not happen later than the program expects it."""
-        if self._skipped:
-            for config in self._skipped.pop(key := self._tuning_key(args, kwargs), ()):
-                with suppress(Exception):
-                    Launcher(self.kernel.fn).load(config, self.kernel.fn.run, args, kwargs)
-                    self.kernel.cache.setdefault(key, config)
-                    break
-        return self._authors_run(*args, **kwargs)
-
-    def _tuning_key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        """As `Autotuner.run` makes it."""
-        named = {name: value for name, value in self.named(args, kwargs).items() if name in self.arg_names}
-        dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
-        return *(named[name] for name in self.kernel.keys if name in named), *dtypes
-
-    def _would_tune(self, args: Args, kwargs: Kwargs) -> bool:
-        if len(self.kernel.configs) == 1:
-            return False
-        key = self._tuning_key(args, kwargs)
-        return key not in self.kernel.cache and key not in self._skipped
-
-    def _reset(self, configs: Sequence[Any], args: Args, kwargs: Kwargs) -> None:
-        """As the autotuner does between tuning and launching. A program may count on it for `reset_to_zero`."""
-        if len(configs) > 1:
-            self.kernel.pre_hook(self.named(args, kwargs) | configs[0].all_kwargs(), reset_only=True)
-
     def _launcher(self, args: Args, kwargs: Kwargs) -> Launcher:
         autotuner = self.kernel
-        pruner = autotuner.early_config_prune if len(autotuner.configs) > 1 else None  # as Triton has it
+        pruner = autotuner.early_config_prune if len(autotuner.configs) > 1 else None  # one config is never pruned
         return Launcher(autotuner.fn, pruned(pruner, autotuner.configs, self.arg_names, args, kwargs))
+
+
+def _may_hold_values(constant: Any) -> bool:
+    """Whether it is, or holds, a function or an object of the program's, whose text does not show what is in it."""
+    if isinstance(constant, tuple | list):
+        return any(map(_may_hold_values, constant))
+    if type(constant).__name__ == "constexpr":
+        return _may_hold_values(constant.value)
+    return callable(constant) or type(constant).__repr__ is object.__repr__
 
 
 def _module_of(function: Any) -> str:

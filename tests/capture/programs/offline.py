@@ -17,7 +17,7 @@ from torch._inductor.runtime.compile_tasks import _reload_python_module
 
 from tuner.backends import triton_jit
 from tuner.capture.inductor_site import InductorSite
-from tuner.capture.pickling import frozen
+from tuner.capture.pickling import pickle_recipe
 from tuner.core.gpu import Gpu
 
 H100 = "type='cuda', index=0, multi_processor_count=132, cc=90, major=9, max_threads_per_block=1024, warp_size=32"
@@ -54,11 +54,11 @@ for path in map(Path, sys.argv[1:]):
     kinds = {name: kind for name, kind in kernel.triton_meta["signature"].items() if not name.endswith("BLOCK")}
     args = tuple(sizes.get(name) or torch.empty(1, dtype=DTYPES[kind], device="meta") for name, kind in kinds.items())
     site = InductorSite(kernel, None)
-    site.prepare(args, {"stream": 0})
-    seen = site.seen(args, {"stream": 0})
-    config = seen.default | {"XBLOCK": 2, "num_warps": 1}
+    site.prepare(args)
+    info = site.info(args, {"stream": 0})
+    config = info.default | {"XBLOCK": 2, "num_warps": 1}
     pinned = site.pinned(config, args, {"stream": 0})(args, {"stream": 0})
-    recipe, _ = pickle.loads(frozen(replace(seen.recipe, args=()))[0])
+    recipe, _ = pickle.loads(pickle_recipe(replace(info.recipe, args=()))[0])
     replayed = recipe.launcher.bound(recipe.launcher.triton_config(config))(args, recipe.kwargs)
     report[site.name] = {"same": code(pinned) == code(replayed), "lines": len(code(pinned))}
 print(json.dumps(report))

@@ -8,7 +8,7 @@ from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import locked
 from tuner.core.result import Origin, Result
-from tuner.core.task import key_of
+from tuner.core.task import Config
 from tuner.formats.capture import CAPTURED
 from tuner.formats.config_file import ConfigFile, Entry, config_path, read_config_file, write_config_file
 
@@ -29,7 +29,7 @@ def pin_folders() -> list[Path]:
 
 
 def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> Iterator[ConfigFile]:
-    """Of one function's name, whatever its source, or else all. A pin never serves another card than its own."""
+    """The files for exactly this card: all, or those of the functions with this name, whatever their source."""
     for folder in folders:
         for place in sorted(folder.glob("*/")):
             path = config_path(folder, place.name, gpu)
@@ -43,14 +43,14 @@ def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> Ite
                     yield file
 
 
-def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Entry]:
+def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Config]:
     """One kernel's pins, by the `id` of their shapes."""
     files = [file for file in pin_files(folders, gpu, name) if file.source == source]
-    return {str(entry.shape.get("id")): entry for file in reversed(files) for entry in file.entries}
+    return {str(entry.shape.get("id")): entry.config for file in reversed(files) for entry in file.entries}
 
 
 def save_pin(origin: Origin, result: Result) -> None:
-    """Replaces the store's pin for this shape. A failed shape loses its pin, and an unwell card's winner gets none."""
+    """Replaces the store's pin for this shape. A failed shape loses its pin, and a winner with a warning gets none."""
     task = result.task
     if result.warning and result.config:
         return
@@ -59,8 +59,10 @@ def save_pin(origin: Origin, result: Result) -> None:
         try:
             old = read_config_file(path).entries
         except TunerError:
-            old = []  # there is none, or a search is what mends it
-        entries = [entry for entry in old if (entry.dtype, key_of(entry.shape)) != task.key[2:]]
+            old = []  # there is no file, or it is damaged and this replaces it
+        # An id that lacks the hash of the kernel's globals is an older pin of the same launch.
+        ids = task.shape.get("id"), str(task.shape.get("id")).partition("-")[0]
+        entries = [entry for entry in old if entry.shape.get("id") not in ids]
         if result.config is not None:
             notes = {"latency_us": result.latency_us, "default_us": result.default_us}
             entries.append(Entry(task.dtype, task.shape, result.config, notes))

@@ -1,4 +1,4 @@
-"""Pinning a program's kernels, from outside it or from inside, and saying afterwards how that went."""
+"""`tuner.pin()`, and the report of which pins a program used."""
 
 import atexit
 import os
@@ -6,24 +6,16 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.capture import boot
-from tuner.capture.event_log import read_notes
+from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import pin_files, pin_folders
-from tuner.capture.session import Session, reporting
+from tuner.capture.session import Session, ignoring_broken_stderr
 from tuner.core.errors import TunerError
 
 _MAX_LISTED = 8
-
-
-def run_pinned(command: Sequence[str]) -> int:
-    """The program's exit code."""
-    folders = pin_folders()
-    with Session(pins={"folders": [*map(str, folders)]}) as session:
-        code = session.run(command)
-        _report(session, folders)
-    return code
 
 
 def pin(folder: str | os.PathLike[str] | None = None) -> None:
@@ -33,6 +25,11 @@ def pin(folder: str | os.PathLike[str] | None = None) -> None:
 
     Args:
         folder: what `tuner export -o` wrote, if not `$TUNER_CONFIG_DIR` and the store.
+
+    Example:
+        >>> import tuner
+        >>> tuner.pin("pins")  # after: tuner export train.capture -o pins
+        >>> train()
     """
     folders = pin_folders() if folder is None else [Path(folder).expanduser().resolve()]
     if boot.active_session() is not None:
@@ -47,48 +44,58 @@ def pin(folder: str | os.PathLike[str] | None = None) -> None:
     def finish() -> None:
         if os.getpid() == owner:
             with session:
-                _report(session, folders)
+                PinReport.of(session, folders).print()
 
 
-def _report(session: Session, folders: Sequence[Path]) -> None:
-    with warnings.catch_warnings(action="ignore"):  # the program has told of any damaged file that it needed
-        lines = list(_lines(session, folders))
-    if sys.stderr is not None:  # if it is closed, `print` would take the program's stdout
-        with reporting():
-            print("\n".join(lines), file=sys.stderr, flush=True)
+@dataclass(frozen=True)
+class PinReport:
+    pins_hit: int
+    launches_pinned: int
+    misses: Counter[tuple[str, str]]  # launches, by kernel and reason
+    unused: list[str]  # the kernel of each pin for this card that was never hit
+    folders: Sequence[Path]  # where pins were looked for
+
+    @classmethod
+    def of(cls, session: Session, folders: Sequence[Path]) -> "PinReport":
+        events = read_events(session.folder)
+        hit = {(event["source"], event["gpu"], event["hit"]) for event, _ in events if "hit" in event}
+        misses: Counter[tuple[str, str]] = Counter()
+        for event, count in events:
+            if "miss" in event:
+                misses[event["kernel"], event["miss"]] += count
+        with warnings.catch_warnings(action="ignore"):  # the program has warned of any damaged file that it needed
+            stored = {
+                (file.source, gpu, str(entry.shape.get("id"))): file.kernel
+                for gpu in {event["gpu"] for event, _ in events}
+                for file in pin_files(folders, gpu)
+                for entry in file.entries
+            }
+        unused = [kernel for key, kernel in stored.items() if key not in hit]
+        return cls(len(hit), sum(count for _, count in events) - misses.total(), misses, unused, folders)
+
+    def print(self) -> None:
+        """To stderr, as plain text: a pinned program need not have Rich."""
+        if sys.stderr is not None:  # if it is closed, `print` would take the program's stdout
+            with ignoring_broken_stderr():
+                print("\n".join(self._lines()), file=sys.stderr, flush=True)
+
+    def _lines(self) -> Iterator[str]:
+        if not self.pins_hit and not self.misses:
+            yield "tuner: 0 pins hit: the program launched no Triton kernel."
+            return
+        pinned, missed = _counted(self.launches_pinned, "launch"), _counted(self.misses.total(), "launch")
+        yield f"tuner: {_counted(self.pins_hit, 'pin')} hit, by {pinned}; {missed} missed."
+        for (kernel, why), count in self.misses.most_common(_MAX_LISTED):
+            yield f"  missed: {kernel}, {_counted(count, 'launch')}: {why}"
+        if len(self.misses) > _MAX_LISTED:
+            yield f"  missed: {len(self.misses) - _MAX_LISTED} more kernels"
+        if names := list(dict.fromkeys(self.unused)):
+            more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+            yield f"  never used: {_counted(len(self.unused), 'pin')} of {', '.join(names[:_MAX_LISTED])}{more}"
+        elif not self.pins_hit:
+            places = " or ".join(map(str, self.folders))
+            yield f"  There are no pins for this card in {places}. To make some: tuner capture, then tuner search"
 
 
-def _lines(session: Session, folders: Sequence[Path]) -> Iterator[str]:
-    notes = list(read_notes(session.folder))
-    if not notes:
-        yield "tuner: 0 pins hit: the program launched no Triton kernel."
-        return
-    hit = {(facts["source"], facts["gpu"], facts["hit"]) for facts, _ in notes if "hit" in facts}
-    misses: Counter[tuple[str, str]] = Counter()
-    for facts, count in notes:
-        if "miss" in facts:
-            misses[facts["kernel"], facts["miss"]] += count
-    pinned = sum(count for _, count in notes) - misses.total()
-    missed = _some(misses.total(), "launch")
-    yield f"tuner: {_some(len(hit), 'pin')} hit, by {_some(pinned, 'launch')}; {missed} missed."
-    for (kernel, why), count in misses.most_common(_MAX_LISTED):
-        yield f"  missed: {kernel}, {_some(count, 'launch')}: {why}"
-    if len(misses) > _MAX_LISTED:
-        yield f"  missed: {len(misses) - _MAX_LISTED} more kernels"
-    held = {
-        (file.source, gpu, str(entry.shape.get("id"))): file.kernel
-        for gpu in {facts["gpu"] for facts, _ in notes}
-        for file in pin_files(folders, gpu)
-        for entry in file.entries
-    }
-    if unused := [kernel for key, kernel in held.items() if key not in hit]:
-        names = list(dict.fromkeys(unused))
-        more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
-        yield f"  never used: {_some(len(unused), 'pin')} of {', '.join(names[:_MAX_LISTED])}{more}"
-    if not held:
-        places = " or ".join(map(str, folders))
-        yield f"  There are no pins for this card in {places}. To make some: tuner capture, then tuner search"
-
-
-def _some(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('h') else 's'}"

@@ -1,78 +1,70 @@
-"""Making a capture of what a program's processes noted, and putting it in place."""
+"""Makes a capture of the events that a program's processes logged, and puts it in place."""
 
+import fcntl
+import glob
+import os
 import shutil
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuner.capture.event_log import read_notes
-from tuner.capture.session import Session
+from tuner.capture.event_log import Events
 from tuner.capture.spaces import in_order
-from tuner.core.errors import TunerError
+from tuner.core.files import locked
 from tuner.core.task import key_of
-from tuner.formats.capture import (
-    DATA,
-    INDEX,
-    INDUCTOR,
-    SUFFIX,
-    Capture,
-    CapturedKernel,
-    Launch,
-    recording_from,
-    write_capture,
-)
+from tuner.formats.capture import DATA, INDEX, INDUCTOR, Capture, CapturedKernel, Launch, recording_from, write_capture
 
-Notes = list[tuple[dict[str, Any], int]]
 _UNSEEN = "its launch failed, or it ran only inside CUDA graphs"
+_IN_USE = "in-use"
 
 
-def capture_program(command: Sequence[str], folder: Path, max_bytes: int, max_shapes: int) -> tuple[int, Capture]:
-    """The program's exit code, and its capture. If that has no kernel, an older one at `folder` stays."""
-    if not folder.name.endswith(SUFFIX):
-        raise TunerError(f"a capture's name must end in {SUFFIX}, as in -o {folder.name or 'train'}{SUFFIX}")
-    if folder.exists() and not (folder.is_dir() and ((folder / INDEX).is_file() or not any(folder.iterdir()))):
-        raise TunerError(f"{folder} exists and is not a capture; it was left alone")
-    scratch = folder.with_name(f".{uuid.uuid4().hex[:12]}{SUFFIX}")
+@contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """A hidden folder beside a capture, for its new data. Those that killed commands left are removed first."""
+    prefix = f".{folder.name[:40]}."
+    for marker in folder.parent.glob(f"{glob.escape(prefix)}*.partial/{_IN_USE}"):
+        with suppress(OSError), marker.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises while its command runs
+            shutil.rmtree(marker.parent)
+    scratch = folder.with_name(f"{prefix}{uuid.uuid4().hex[:12]}.partial")
     try:
         (scratch / DATA).mkdir(parents=True)
-        settings = {"data": str(scratch / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
-        with Session(capture=settings) as session:
-            code = session.run(command)
-            capture = assembled(list(read_notes(session.folder)))
-        if capture.kernels:
-            _put_in_place(capture, scratch, folder)
-    except OSError as error:
-        raise TunerError(f"cannot write {folder}: {error.strerror}") from None
+        with (scratch / "new").open("wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            (scratch / "new").rename(scratch / _IN_USE)
+            yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    return code, capture
 
 
-def _put_in_place(capture: Capture, scratch: Path, folder: Path) -> None:
-    """The old index holds until the new one replaces it. Users' own files in the folder stay."""
+def put_in_place(capture: Capture, scratch: Path, folder: Path) -> None:
+    """The old capture is whole until the new index replaces its own. Users' own files in the folder stay."""
     recordings = [launch.recording for kernel in capture.kernels for launch in kernel.launches if launch.recording]
     used = {name for each in recordings for name in (each.recipe, *(file for file, _ in each.storages))}
-    (folder / DATA).mkdir(parents=True, exist_ok=True)
-    for name in used:
-        shutil.move(scratch / DATA / name, folder / DATA / name)
-    write_capture(folder, capture)
-    for file in (folder / DATA).iterdir():
-        if file.name not in used and file.is_file():
-            file.unlink()
+    write_capture(scratch, capture)  # first, since only this needs space on the disk
+    with locked(folder):
+        (folder / DATA).mkdir(exist_ok=True)
+        for name in used:
+            shutil.move(scratch / DATA / name, folder / DATA / name)
+        shutil.move(scratch / INDEX, folder / INDEX)
+        for file in os.scandir(folder / DATA):
+            if file.name not in used and file.is_file():
+                Path(file).unlink()
 
 
-def assembled(notes: Notes) -> Capture:
-    processes = [facts for facts, _ in notes if "python" in facts]
-    by_source: dict[str, Notes] = defaultdict(list)
-    for facts, count in notes:
-        if "source" in facts:
-            by_source[facts["source"]].append((facts, count))
+def assembled(events: Events) -> Capture:
+    processes = [event for event, _ in events if "python" in event]
+    by_source: dict[str, Events] = defaultdict(list)
+    for event, count in events:
+        if "source" in event:
+            by_source[event["source"]].append((event, count))
     kernels = [*map(_kernel, by_source.values())]
     uses = Counter(kernel.name for kernel in kernels)
-    # Inductor gives one name to many kernels, so a later program is likely to have a namesake.
+    # Inductor gives one name to many kernels, so a later program is likely to have another of the same name.
     kernels = [
         replace(k, name=f"{k.name}-{k.source[:6]}") if uses[k.name] > 1 or k.module == INDUCTOR else k for k in kernels
     ]
@@ -81,27 +73,26 @@ def assembled(notes: Notes) -> Capture:
     return Capture(processes[0]["python"] if processes else "", path, kernels)
 
 
-def _kernel(notes: Notes) -> CapturedKernel:
-    by_shape: dict[object, Notes] = defaultdict(list)
-    for facts, count in notes:
-        by_shape[key_of(facts["shape"])].append((facts, count))
+def _kernel(events: Events) -> CapturedKernel:
+    by_shape: dict[object, Events] = defaultdict(list)
+    for event, count in events:
+        by_shape[key_of(event["shape"])].append((event, count))
     launches = sorted(map(_launch, by_shape.values()), key=lambda launch: (-launch.total_us, str(launch.shape)))
-    proposals = [facts for facts, _ in notes if "values" in facts]
+    proposals = [event for event, _ in events if "values" in event]
     names = proposals[0]["values"] if proposals else ()
     values = {name: in_order(v for each in proposals for v in each["values"].get(name, ())) for name in names}
-    first = notes[0][0]
-    rules = _first((facts for facts, _ in notes), "rules") or []
-    return CapturedKernel(first["name"], first["module"], first["source"], launches, values, rules)
+    name, module, source = (_first(events, key) for key in ("name", "module", "source"))
+    return CapturedKernel(name, module, source, launches, values, _first(events, "rules") or [])
 
 
-def _launch(notes: Notes) -> Launch:
-    every = [facts for facts, _ in notes]
-    times = [round(facts["time_us"], 3) for facts in every if facts.get("time_us") is not None]
-    launch = Launch(every[0]["shape"], every[0]["dtype"], sum(count for _, count in notes), min(times, default=None))
-    if recording := _first(every, "recording"):
+def _launch(events: Events) -> Launch:
+    times = [round(event["time_us"], 3) for event, _ in events if event.get("time_us") is not None]
+    count = sum(count for _, count in events)
+    launch = Launch(_first(events, "shape"), _first(events, "dtype"), count, min(times, default=None))
+    if recording := _first(events, "recording"):
         return replace(launch, recording=recording_from(recording))
-    return replace(launch, reason=_first(every, "reason") or _UNSEEN)
+    return replace(launch, reason=_first(events, "reason") or _UNSEEN)
 
 
-def _first(notes: Iterable[dict[str, Any]], key: str) -> Any:
-    return next((facts[key] for facts in notes if key in facts), None)
+def _first(events: Events, key: str) -> Any:
+    return next((event[key] for event, _ in events if key in event), None)

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tuner.capture.site import Untunable
+from tuner.core.errors import TunerError
 from tuner.core.files import locked
 from tuner.formats.capture import View
 from tuner.gate.storage import flat
@@ -18,42 +19,78 @@ from tuner.gate.storage import flat
 _SPARE_BYTES = 2**28  # of the disk, for the program's own files
 
 
-class Vault:
+class DiskFull(Untunable):
+    """The data could not be written."""
+
+
+class BlobStore:
+    """A file is named for its bytes, so what one kernel wrote and the next reads is stored once."""
+
     def __init__(self, folder: Path, budget: int) -> None:
         self._folder, self._budget = folder, budget
 
     def store_tensors(self, tensors: Mapping[str, Tensor]) -> tuple[list[tuple[str, int]], dict[str, View]]:
-        """Whole storages: a kernel gets only a pointer, and may reach past the view."""
-        storages: dict[tuple[int, int], UntypedStorage] = {}
-        views = {}
+        """Stores whole storages, since a kernel may reach past a view. Returns each one's file and size, and the views."""
+        storages, views = _storages(tensors.values()), {}
         for label, tensor in tensors.items():
-            storage = tensor.untyped_storage()
-            storages.setdefault(place := (storage.data_ptr(), storage.nbytes()), storage)
-            dtype, offset = str(tensor.dtype).removeprefix("torch."), int(tensor.storage_offset())
-            views[label] = View([*storages].index(place), dtype, [*tensor.shape], [*tensor.stride()], offset)
+            index, dtype = [*storages].index(_extent(tensor)), str(tensor.dtype).removeprefix("torch.")
+            views[label] = View(index, dtype, [*tensor.shape], [*tensor.stride()], int(tensor.storage_offset()))
         if any(start + size > later for (start, size), (later, _) in pairwise(sorted(storages))):
             raise Untunable("two of its tensors overlap without sharing a storage")
         if (size := sum(size for _, size in storages)) > self._budget:
-            raise self._too_large(size)
-        contents = [flat(storage, torch.uint8).cpu().numpy().data for storage in storages.values()]
+            raise _too_large(size)
+        contents = [*map(_content, storages.values())]
         return list(zip(self.store(contents), map(len, contents), strict=True)), views
 
     def store(self, contents: Sequence[memoryview]) -> list[str]:
-        """All or none. A file is named for its bytes, so what one kernel wrote and the next reads is there once."""
-        names = [hashlib.sha256(content).hexdigest()[:32] for content in contents]
-        with locked(self._folder):
-            held = {entry.name: entry.stat().st_size for entry in os.scandir(self._folder)}
-            new = {name: content for name, content in zip(names, contents, strict=True) if name not in held}
-            size = sum(map(len, new.values()))
-            if sum(held.values()) + size > self._budget:
-                raise self._too_large(size)
-            if size + _SPARE_BYTES > shutil.disk_usage(self._folder).free:
-                raise Untunable("the disk has no room for its data")
-            for name, content in new.items():
-                scratch = self._folder / "partial"  # a killed process must leave no short file under a true name
-                scratch.write_bytes(content)
-                scratch.replace(self._folder / name)
+        """Stores all or none, and returns the files' names."""
+        names = [*map(_name, contents)]
+        try:
+            if not self._folder.is_dir():  # this process has outlived the capture
+                raise DiskFull("the capture's folder is gone")
+            with locked(self._folder):
+                self._write(dict(zip(names, contents, strict=True)))
+        except (OSError, TunerError) as error:
+            raise DiskFull(f"its data cannot be written: {getattr(error, 'strerror', error)}") from None
         return names
 
-    def _too_large(self, size: int) -> Untunable:
-        return Untunable(f"its {size / 2**20:,.1f} MiB of data would exceed --max-size")
+    def _write(self, contents: Mapping[str, memoryview]) -> None:
+        stored = {entry.name: entry.stat().st_size for entry in os.scandir(self._folder)}
+        new = {name: content for name, content in contents.items() if name not in stored}
+        size = sum(map(len, new.values()))
+        if sum(stored.values()) + size > self._budget:
+            raise _too_large(size)
+        if size + _SPARE_BYTES > shutil.disk_usage(self._folder).free:
+            raise DiskFull("the disk has no room for its data")
+        partial = self._folder / "partial"  # a killed process must leave no short file under a true name
+        try:
+            for name, content in new.items():
+                partial.write_bytes(content)
+                partial.replace(self._folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def blob_names(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names under which these tensors' storages would be stored now."""
+    return [_name(_content(storage)) for storage in _storages(tensors.values()).values()]
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    return tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+
+
+def _storages(tensors: Iterable[Tensor]) -> dict[tuple[int, int], UntypedStorage]:
+    return {_extent(tensor): tensor.untyped_storage() for tensor in tensors}
+
+
+def _content(storage: UntypedStorage) -> memoryview:
+    return flat(storage, torch.uint8).cpu().numpy().data
+
+
+def _name(content: memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _too_large(size: int) -> Untunable:
+    return Untunable(f"its {size / 2**20:,.1f} MiB of data would exceed --max-size")

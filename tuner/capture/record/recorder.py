@@ -3,23 +3,23 @@
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from tuner.capture.arguments import first_tensor, hollowed
-from tuner.capture.event_log import Ledger
-from tuner.capture.hooks import Route
-from tuner.capture.pickling import frozen
-from tuner.capture.record.blob_store import Vault
-from tuner.capture.record.clock import timed
-from tuner.capture.record.tunability import check_arguments
-from tuner.capture.site import Args, Kwargs, Site, Untunable
+from tuner.backends.launch_hooks import Args, Kwargs, Route, no_dispatch_modes
+from tuner.capture.arguments import first_tensor, with_slots
+from tuner.capture.event_log import EventLog
+from tuner.capture.pickling import pickle_recipe
+from tuner.capture.record import tunability
+from tuner.capture.record.blob_store import BlobStore, DiskFull, blob_names
+from tuner.capture.record.timing import timed
+from tuner.capture.site import ID, LaunchInfo, Site, Untunable
 from tuner.capture.spaces import Traits
 from tuner.core.errors import summary
 from tuner.formats.capture import INDUCTOR, Recording
@@ -28,112 +28,139 @@ _SAMPLES = 3  # launches of each shape that are timed
 
 
 @dataclass
-class _Tally:
-    about: dict[str, Any]  # names the kernel and the shape in each note
-    slot: int
+class _ShapeState:
+    about: dict[str, Any]  # names the kernel and the shape in each event
+    counter: int
     samples: int = 0
-    claim: Path | None = None  # until some process has recorded it
+    claim: Path | None = None  # the process that creates this file records the shape
 
 
 @dataclass
-class _Known:
-    """The shapes of one kernel. Several objects may stand for it, and several keys for one shape."""
+class _KernelState:
+    """Several objects may stand for one kernel, and several keys for one shape."""
 
-    by_id: dict[str, _Tally] = field(default_factory=dict)
-    overflow: _Tally | None = None
+    shapes: dict[str, _ShapeState] = field(default_factory=dict)  # by id
+    overflow: _ShapeState | None = None  # all beyond `--max-shapes`
 
 
 class Recorder:
     def __init__(self, session: Path, data: str, max_bytes: int, max_shapes: int) -> None:
         self._session, self._max_shapes = session, max_shapes
-        self._ledger, self._vault = Ledger(session), Vault(Path(data), max_bytes)
-        self._known: dict[str, _Known] = {}
-        self._ledger.note(python="{}.{}".format(*sys.version_info), path=[str(Path(p).resolve()) for p in sys.path])
+        self._log, self._blobs = EventLog(session), BlobStore(Path(data), max_bytes)
+        self._kernels: dict[str, _KernelState] = {}
+        self._log.add(python="{}.{}".format(*sys.version_info), path=[str(Path(p).resolve()) for p in sys.path])
 
     def route(self, site: Site) -> Route:
-        known, counts = self._known.setdefault(site.source, _Known()), self._ledger.counts
-        tallies: dict[Hashable, _Tally] = {}
+        kernel, counts = self._kernels.setdefault(site.source, _KernelState()), self._log.counts
+        by_key: dict[Hashable, _ShapeState] = {}
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             try:
-                tally = tallies.get(key := site.key(args, kwargs)) or self._tally(site, known, args, kwargs)
+                state = by_key.get(key := site.key(args, kwargs)) or self._state(site, kernel, args, kwargs)
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return site.run(*args, **kwargs)
-            if tally is not known.overflow:
-                tallies[key] = tally
-            counts[tally.slot] += 1
+            if state is not kernel.overflow:
+                by_key[key] = state
+            counts[state.counter] += 1
             on_card = not site.interpreted
-            if tally.samples >= _SAMPLES or (on_card and torch.cuda.is_current_stream_capturing()):
+            if state.samples >= _SAMPLES or (on_card and torch.cuda.is_current_stream_capturing()):
                 return site.run(*args, **kwargs)
-            tally.samples += 1
-            finish = self._begin(site, tally, args, kwargs) if _claimed(tally) else None
-            result, time_us = timed(lambda: site.run(*args, **kwargs), on_card, site.module != INDUCTOR)
-            self._ledger.note(**tally.about, time_us=time_us)
-            if finish:
-                finish()
+            state.samples += 1
+            recording = _LaunchRecorder(site, state, self._log, self._blobs, args, kwargs) if _claim(state) else None
+            run = recording.start() if recording else partial(site.run, *args, **kwargs)
+            result, time_us = timed(run, on_card, site.module != INDUCTOR)
+            self._log.add(**state.about, time_us=time_us)
+            if recording:
+                recording.finish()
             return result
 
         return launch
 
-    def _tally(self, site: Site, known: _Known, args: Args, kwargs: Kwargs) -> _Tally:
-        kernel = {"name": site.name, "module": site.module, "source": site.source}
+    def _state(self, site: Site, kernel: _KernelState, args: Args, kwargs: Kwargs) -> _ShapeState:
+        names = {"name": site.name, "module": site.module, "source": site.source}
         shape = site.shape(args, kwargs)
-        dtype = str(first_tensor(site.named(args, kwargs)).dtype).removeprefix("torch.")
-        name = f"{site.source}-{shape['id']}"
-        if name not in known.by_id:
-            if len(known.by_id) >= self._max_shapes:
-                about = {**kernel, "shape": {}, "dtype": ""}
+        dtype, id = str(first_tensor(site.named(args, kwargs)).dtype).removeprefix("torch."), str(shape[ID])
+        if id not in kernel.shapes:
+            if len(kernel.shapes) >= self._max_shapes:
+                about = {**names, "shape": {}, "dtype": ""}
                 reason = f"only {self._max_shapes} shapes of a kernel are recorded (--max-shapes)"
-                known.overflow = known.overflow or _Tally(about, self._ledger.note(**about, reason=reason), _SAMPLES)
-                return known.overflow
-            about = {**kernel, "shape": shape, "dtype": dtype}
-            known.by_id[name] = _Tally(about, self._ledger.note(**about), claim=self._session / f"{name}.claim")
-        return known.by_id[name]
+                kernel.overflow = kernel.overflow or _ShapeState(about, self._log.add(**about, reason=reason), _SAMPLES)
+                return kernel.overflow
+            about, claim = {**names, "shape": shape, "dtype": dtype}, self._session / f"{site.source}-{id}.claim"
+            kernel.shapes[id] = _ShapeState(about, self._log.add(**about), claim=claim)
+        return kernel.shapes[id]
 
-    def _begin(self, site: Site, tally: _Tally, args: Args, kwargs: Kwargs) -> Callable[[], None] | None:
-        """Saves the tensors as they are before the launch. What it returns saves the rest, afterwards."""
-        tensors: dict[str, Tensor] = {}
-        with self._excused(tally):
-            site.prepare(args, kwargs)
-            given = site.named(args, {} if site.module == INDUCTOR else kwargs)  # its one keyword is a stream's address
-            hollow = {name: hollowed(value, name, tensors) for name, value in given.items()}
-            check_arguments(tensors, hollow)
-            storages, views = self._vault.store_tensors(tensors)
 
-            def finish() -> None:
-                with self._excused(tally):
-                    seen = site.seen(args, kwargs)
-                    positional = tuple(hollow[name] for name in site.named(args, {}))
-                    keywords = {name: hollowed(value, name, {}) for name, value in seen.recipe.kwargs.items()}
-                    code, texts = frozen(replace(seen.recipe, args=positional, kwargs=keywords))
-                    traits = Traits.of(texts)
-                    if traits.casts_to_pointer and any(view.dtype.endswith("int64") for view in views.values()):
-                        raise Untunable("it makes pointers of integers, and what they point to is no argument")
-                    (recipe,) = self._vault.store([memoryview(code)])
-                    recording = Recording(recipe, storages, views, seen.default, seen.authors, seen.constants)
-                    self._ledger.note(**tally.about, recording=asdict(recording), **asdict(seen.propose(traits)))
+@dataclass
+class _LaunchRecorder:
+    """Records one launch: its tensors before it runs, and its code and configs after."""
 
-            return finish
-        return None
+    site: Site
+    state: _ShapeState
+    log: EventLog
+    blobs: BlobStore
+    args: Args
+    kwargs: Kwargs
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    saved: bool = False
+
+    def start(self) -> Callable[[], Any]:
+        """A function that runs the launch."""
+        with self._logging_errors():
+            self.site.prepare(self.args)
+            return self.site.run_recorded(self.args, self.kwargs, self._save_tensors)
+        return partial(self.site.run, *self.args, **self.kwargs)
+
+    def _save_tensors(self) -> None:
+        with self._logging_errors():
+            keywords = {} if self.site.module == INDUCTOR else self.kwargs  # its one keyword is a stream's address
+            given = self.site.named(self.args, keywords)
+            self._arguments = {name: with_slots(value, name, self.tensors) for name, value in given.items()}
+            tunability.check_arguments(self.tensors, self._arguments)
+            self._with_addresses = tunability.tensors_with_addresses(self.tensors)
+            self._storages, self._views = self.blobs.store_tensors(self.tensors)
+            self.saved = True
+
+    def finish(self) -> None:
+        if not self.saved:
+            return
+        with self._logging_errors():
+            info = self.site.info(self.args, self.kwargs)
+            positional = tuple(self._arguments[name] for name in self.site.named(self.args, {}))
+            keywords = {name: with_slots(value, name, {}) for name, value in info.recipe.kwargs.items()}
+            code, texts = pickle_recipe(replace(info.recipe, args=positional, kwargs=keywords))
+            if self._did_nothing(info, texts):
+                if self.state.claim:  # a count does not always make a new shape, so a later launch may have work
+                    self.state.claim.unlink(missing_ok=True)
+                raise Untunable(tunability.EMPTY)
+            tunability.check_pointers(self.tensors, self._with_addresses, texts)
+            (recipe,) = self.blobs.store([memoryview(code)])
+            recording = Recording(recipe, self._storages, self._views, info.default, info.authors, info.constants)
+            self.log.add(**self.state.about, recording=asdict(recording), **asdict(info.propose(Traits.of(texts))))
+
+    def _did_nothing(self, info: LaunchInfo, texts: list[str]) -> bool:
+        if self.site.module != INDUCTOR and info.recipe.has_empty_grid(info.default, self.args, self.kwargs):
+            return True
+        empty_batch = tunability.looks_empty(self.tensors, self._arguments, texts)
+        return empty_batch and blob_names(self.tensors) == [name for name, _ in self._storages]
 
     @contextmanager
-    def _excused(self, tally: _Tally) -> Iterator[None]:
-        """Whatever goes wrong with a recording, the program goes on."""
+    def _logging_errors(self) -> Iterator[None]:
+        """Whatever goes wrong with a recording becomes its reason, and the program goes on."""
         try:
-            with _disable_current_modes(), torch.no_grad():
+            with no_dispatch_modes(), torch.no_grad():
                 yield
         except Exception as error:
+            if isinstance(error, DiskFull):
+                self.log.mark_write_failed()
             reason = str(error) if isinstance(error, Untunable) else f"it cannot be recorded: {summary(error)}"
-            self._ledger.note(**tally.about, reason=reason)
+            self.log.add(**self.state.about, reason=reason)
 
 
-def _claimed(tally: _Tally) -> bool:
-    """Whether this process is the first to ask."""
-    claim, tally.claim = tally.claim, None
-    if claim is None:
-        return False
-    try:
-        os.close(os.open(claim, os.O_CREAT | os.O_EXCL))
-    except OSError:
-        return False
-    return True
+def _claim(state: _ShapeState) -> bool:
+    """Whether this launch is the first of its shape, in any process."""
+    with suppress(OSError):
+        if state.claim:
+            os.close(os.open(state.claim, os.O_CREAT | os.O_EXCL))
+            return True
+    return False

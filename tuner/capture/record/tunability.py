@@ -1,20 +1,26 @@
-"""Launches whose effect a copy of their arguments would not repeat."""
+"""Finds the launches that a copy of their arguments would not repeat, and those that have nothing to do."""
 
+import ast
+import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tuner.capture.accesses import argument_of, stored_and_loaded
 from tuner.capture.site import Untunable
 from tuner.core.dtypes import ITEMSIZE
 from tuner.runtime.kernel import leading_tensor
 
+EMPTY = "it has no work to do, as on an empty batch"
 # Below this lie ordinary counts. CUDA reserves its addresses in the process's own space, far above.
 _LOWEST_ADDRESS = 2**32
 _LARGEST_TABLE = 2**20  # elements
+_WIDE = (torch.int64, torch.uint64)
+_SCALAR_TYPE = re.compile(r".*\.(element_ty|u?int\d+|b?float\w+)")
 
 
 def check_arguments(tensors: Mapping[str, Tensor], others: Mapping[str, Any]) -> None:
@@ -27,11 +33,46 @@ def check_arguments(tensors: Mapping[str, Tensor], others: Mapping[str, Any]) ->
     for label, value in others.items():
         if hasattr(value, "data_ptr") or (type(value) is int and _any_address([value])):
             raise Untunable(f"{label} is an address, and what lies there is no argument")
-    for label, tensor in tensors.items():
-        if tensor.dtype in (torch.int64, torch.uint64) and tensor.numel() <= _LARGEST_TABLE:
-            values = tensor.view(torch.int64)
-            if _any_address(values[values >= _LOWEST_ADDRESS].tolist()):
-                raise Untunable(f"{label} is a tensor of pointers, and what they point to is no argument")
+
+
+def tensors_with_addresses(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Those that hold an address of this process. It may be only what the allocator left in an output."""
+    small = {k: t.view(torch.int64) for k, t in tensors.items() if t.dtype in _WIDE and t.numel() <= _LARGEST_TABLE}
+    return [label for label, values in small.items() if _any_address(values[values >= _LOWEST_ADDRESS].tolist())]
+
+
+def check_pointers(tensors: Mapping[str, Tensor], with_addresses: Sequence[str], texts: Sequence[str]) -> None:
+    """Refuses a kernel that may load an integer from a tensor and use it as a pointer."""
+    wide = [label for label, tensor in tensors.items() if tensor.dtype in _WIDE]
+    if not wide:
+        return
+    stored, loaded = stored_and_loaded(*texts)
+    read = [label for label in wide if argument_of(label) not in stored - loaded]
+    calls = [node for text in texts for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)]
+    for label in read:
+        if label in with_addresses and any(map(_may_make_pointer, calls)):
+            raise Untunable(f"{label} is a tensor of pointers, and what they point to is no argument")
+    if read and any(_called(call) == "pointer_type" for call in calls):
+        raise Untunable("it makes pointers of integers, and what they point to is no argument")
+
+
+def _called(call: ast.Call) -> str:
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
+def _may_make_pointer(call: ast.Call) -> bool:
+    """Inline assembly and external functions may, and so may a cast, unless its type is plainly a scalar's."""
+    if _called(call) in ("to", "cast"):
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        return not any(_SCALAR_TYPE.fullmatch(ast.unparse(argument)) for argument in given)
+    return _called(call).startswith(("inline_asm", "extern_"))
+
+
+def looks_empty(tensors: Mapping[str, Tensor], others: Mapping[str, Any], texts: Sequence[str]) -> bool:
+    """Whether a tensor is empty, or an integer that bounds a mask or a loop is 0."""
+    zeros = [name for name, value in others.items() if type(value) is int and value == 0]
+    bounds = any(re.search(rf"(<\s*|(range|cdiv)\([^\n]*){name}\b|\b{name}\s*>", texts[0]) for name in zeros)
+    return bounds or any(not tensor.numel() for tensor in tensors.values())
 
 
 def _any_address(numbers: Iterable[int]) -> bool:

@@ -11,7 +11,8 @@ import torch
 import triton
 from torch import Tensor
 
-from tuner.capture.arguments import filled
+from tuner.capture.accesses import argument_of, stored_and_loaded
+from tuner.capture.arguments import with_tensors
 from tuner.capture.launcher import LAUNCH_OPTIONS, Recipe, as_value, pruned
 from tuner.capture.spaces import Traits
 from tuner.core.errors import TunerError, summary
@@ -27,7 +28,7 @@ class Replay:
         self._bound: dict[Key, Callable[[Sequence[Any], Any], Any]] = {}
 
     @cached_property
-    def _thawed(self) -> tuple[Recipe, list[str]]:
+    def _unpickled(self) -> tuple[Recipe, list[str]]:
         try:
             return pickle.loads((self._data / self._recording.recipe).read_bytes())  # type: ignore[no-any-return]
         except Exception as error:
@@ -35,12 +36,12 @@ class Replay:
 
     @property
     def recipe(self) -> Recipe:
-        return self._thawed[0]
+        return self._unpickled[0]
 
     @property
     def texts(self) -> list[str]:
         """The kernel's, then those of the functions that it calls."""
-        return self._thawed[1]
+        return self._unpickled[1]
 
     @cached_property
     def traits(self) -> Traits:
@@ -87,6 +88,19 @@ class Replay:
         triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
         self._bound[key](*self._arguments(tensors))
 
+    def is_empty(self) -> bool:
+        """Whether the launch plainly does nothing: its grid is empty, or every tensor that it stores to is."""
+        try:
+            recipe, tensors = self.recipe, self.tensors(torch.device("meta"))
+        except TunerError:
+            return False  # the gate will report it
+        if recipe.has_empty_grid(self.default, *self._arguments(tensors)):
+            return True
+        empty = {label for label, tensor in tensors.items() if not tensor.numel()}
+        stored = stored_and_loaded(*self.texts)[0] if empty else ()
+        outputs = {label for label in tensors if argument_of(label) in stored}
+        return bool(outputs) and outputs <= empty
+
     def unpruned(self, candidates: Iterable[Config]) -> list[Config] | None:
         """Those that the author's pruner keeps, or None if there is no pruner."""
         try:
@@ -108,5 +122,5 @@ class Replay:
         return [config for config in configs if key_of(config) in keys]
 
     def _arguments(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        keywords = {name: filled(value, tensors) for name, value in self.recipe.kwargs.items()}
-        return filled(self.recipe.args, tensors), keywords
+        keywords = {name: with_tensors(value, tensors) for name, value in self.recipe.kwargs.items()}
+        return with_tensors(self.recipe.args, tensors), keywords

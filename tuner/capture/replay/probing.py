@@ -1,4 +1,4 @@
-"""Making a program's own tensors fit to judge configs by.
+"""Prepares a launch's recorded tensors for the gate: poisons its outputs, and adds noise to constant inputs.
 
 Its outputs often hold the right answer already, from an earlier step or from memory that was used again. Its inputs may
 be all zeros or all ones, on which a wrong config gives the right answer.
@@ -7,7 +7,7 @@ be all zeros or all ones, on which a wrong config gives the right answer.
 import torch
 from torch import Tensor
 
-from tuner.capture.replay.accesses import stored_and_loaded
+from tuner.capture.accesses import argument_of, stored_and_loaded
 from tuner.capture.replay.launch import Replay, Tensors
 from tuner.capture.replay.tolerance import Tolerance, changed, varied_floats
 from tuner.core.errors import TunerError
@@ -23,45 +23,45 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
     after = _results(replay, tensors)
     stored, loaded = stored_and_loaded(*replay.texts)
     written = changed(tensors, after)
-    _refuse_strays(replay, tensors, [label for label in tensors if label in written or _name(label) in stored])
-    suspects = []
+    _refuse_writes_outside(
+        replay, tensors, [label for label in tensors if label in written or argument_of(label) in stored]
+    )
+    candidates = []
     for label, tensor in tensors.items():
-        name = _name(label)
+        name = argument_of(label)
         if tensor.is_floating_point():
-            suspect = label in written or name in stored or name not in loaded
+            possible = label in written or name in stored or name not in loaded
         else:  # poison in an index or a lock could end the worker
-            suspect = name in stored and name not in loaded
-        if suspect and has_memory(tensor) and not tensor.is_complex() and name not in replay.recipe.zeroed:
-            suspects.append(label)
-    busy = {tensors[label].untyped_storage() for label in (*written, *_stored(replay, tensors, suspects, stored))}
-    lively = _enlivened(tensors, [label for label, tensor in tensors.items() if tensor.untyped_storage() not in busy])
-    if lively is not None and _count_extremes(trial := _results(replay, lively)) <= _count_extremes(after):
-        tensors, after, written = lively, trial, changed(lively, trial)
-    expected = {label: after[label] for label in dict.fromkeys([*written, *suspects])}
+            possible = name in stored and name not in loaded
+        if possible and has_memory(tensor) and not tensor.is_complex() and name not in replay.recipe.zeroed:
+            candidates.append(label)
+    modified = {tensors[label].untyped_storage() for label in (*written, *_stored(replay, tensors, candidates, stored))}
+    noisy_copy = _with_noise(
+        tensors, [label for label, tensor in tensors.items() if tensor.untyped_storage() not in modified]
+    )
+    if noisy_copy is not None and _count_extremes(trial := _results(replay, noisy_copy)) <= _count_extremes(after):
+        tensors, after, written = noisy_copy, trial, changed(noisy_copy, trial)
+    expected = {label: after[label] for label in dict.fromkeys([*written, *candidates])}
     tolerance = Tolerance(replay, tensors, expected)
-    outputs = [label for label in suspects if _is_output(replay, tensors, label, expected, tolerance)]
+    outputs = [label for label in candidates if _is_output(replay, tensors, label, expected, tolerance)]
     for label in outputs:
         _poison(tensors[label])
     return tensors, _data(varied_floats(tensors, besides=outputs), written)
 
 
-def _name(label: str) -> str:
-    return label.partition("[")[0]
-
-
 def _stored(replay: Replay, tensors: Tensors, labels: list[str], names: set[str]) -> list[str]:
     """The text names only a whole tuple, so runs on noise tell the members that it stores to from its inputs."""
-    found = [label for label in labels if _name(label) in names]
-    members = [label for label in found if label != _name(label)]
+    found = [label for label in labels if argument_of(label) in names]
+    members = [label for label in found if label != argument_of(label)]
     moved = []
     for member in members:
         for noisy in ([member], [label for label in tensors if label != member]):
-            if lively := _enlivened(tensors, noisy):
-                moved += changed(lively, _results(replay, lively))
+            if noisy_copy := _with_noise(tensors, noisy):
+                moved += changed(noisy_copy, _results(replay, noisy_copy))
     return [label for label in found if label not in members or label in moved]
 
 
-def _refuse_strays(replay: Replay, tensors: Tensors, targets: list[str]) -> None:
+def _refuse_writes_outside(replay: Replay, tensors: Tensors, targets: list[str]) -> None:
     """Only the tensors are compared, so if the author's config writes beside one, a config that does less would win."""
     parts = [
         label for label in targets if unexpanded(tensors[label]).nbytes < tensors[label].untyped_storage().nbytes()
@@ -109,20 +109,20 @@ def _is_output(replay: Replay, tensors: Tensors, label: str, expected: Tensors, 
     return tolerance.objection(got, expected) is None
 
 
-def _enlivened(tensors: Tensors, inputs: list[str]) -> Tensors | None:
+def _with_noise(tensors: Tensors, inputs: list[str]) -> Tensors | None:
     """A copy with noise in the constant inputs, if there are any."""
     floats = {label: unexpanded(tensor) for label, tensor in varied_floats(tensors).items() if label in inputs}
-    dull = [
+    constant = [
         label for label, t in floats.items() if t.numel() > _FEW and bool(t.min() == t.max()) and t.max().isfinite()
     ]
-    if not dull:
+    if not constant:
         return None
-    lively: Tensors = Copies().of(tensors)
-    for seed, label in enumerate(dull):
-        value, target = float(floats[label].max()), unexpanded(lively[label])
+    noisy_copy: Tensors = Copies().of(tensors)
+    for seed, label in enumerate(constant):
+        value, target = float(floats[label].max()), unexpanded(noisy_copy[label])
         generator = torch.Generator(target.device).manual_seed(seed)
         target.copy_(torch.rand(target.shape, generator=generator, device=target.device).add_(1) * ((value or 1) / 2))
-    return lively
+    return noisy_copy
 
 
 def _count_extremes(tensors: Tensors) -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from tuner.backends.launch_hooks import no_dispatch_modes
 from tuner.capture.launcher import LAUNCH_OPTIONS
 from tuner.capture.pin.files import pin_folders, pins_of
 from tuner.capture.replay.launch import Replay, Tensors
@@ -30,7 +30,7 @@ _HARNESS = "captured-2"  # a change to what this package's gate accepts needs a 
 
 @dataclass(frozen=True)
 class _Template(Template):
-    """Its code is this package's, so the capture says which kernel it is."""
+    """Its functions are this module's, so its identity and source hash are taken from the capture."""
 
     def name_after(self, folder: Path, kernel: CapturedKernel) -> None:
         vars(self).update(file=folder, identity=kernel.identity, source=kernel.source, harness=_HARNESS)
@@ -62,7 +62,7 @@ class Captured:
             baseline=lambda data, args, id: self._launch(data, args, id, config=self._replays[id].default),
             compare=lambda got, expected: expected[0].objection(got, expected[1]),
             vary=("data",),
-            shapes=tuple(self._shapes.values()),
+            shapes=tuple(shape for id, shape in self._shapes.items() if not self._replays[id].is_empty()),
             first=lambda id: [self._replays[id].default | own for own in self._recordings[id].authors],
             prune=self._prune,
         )
@@ -71,8 +71,7 @@ class Captured:
     def choose(self, shape: Shape, dtype: torch.dtype, gpu: Gpu) -> Config:
         """What `tuner run` would use."""
         id, name = str(shape[ID]), self._kernel.name.partition("-")[0]
-        pin = pins_of(pin_folders(), name, self._kernel.source, gpu.name).get(id)
-        return pin.config if pin else self._replays[id].default
+        return pins_of(pin_folders(), name, self._kernel.source, gpu.name).get(id, self._replays[id].default)
 
     def _launch(self, data: Tensors, args: Tensors, id: str, *, config: Config) -> Tensors:
         tensors = data | args
@@ -93,7 +92,7 @@ class Captured:
     def _reference(self, data: Tensors, args: Tensors, id: str) -> tuple[Any, Tensors]:
         """Works in place, as the kernel does. It returns what it changed, and what that is to be judged by."""
         replay, tensors = self._replays[id], data | args
-        with _disable_current_modes():
+        with no_dispatch_modes():
             before: Tensors = Copies().of(tensors)
             replay.run(tensors, replay.default)
             results = {label: tensors[label] for label in changed(before, tensors)}
@@ -109,7 +108,7 @@ class Captured:
 
 @lru_cache(maxsize=2)  # the full gate asks for one launch's inputs many times
 def _prepared(replay: Replay, device: torch.device) -> tuple[Tensors, list[str]]:
-    with _disable_current_modes():
+    with no_dispatch_modes():
         return prepared(replay, replay.tensors(device))
 
 

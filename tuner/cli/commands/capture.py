@@ -1,19 +1,13 @@
 """`tuner capture` and `tuner run`. Standard output is the program's, so both write only to stderr."""
 
 import re
-import shlex
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tuner.cli import options
-from tuner.cli.render.console import note
 from tuner.core.errors import TunerError
-
-if TYPE_CHECKING:
-    from tuner.formats.capture import Capture
 
 Command = Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program as you would run it, after --.")]
 # Whatever follows the program's name is the program's, even with no `--` before it.
@@ -31,29 +25,15 @@ def capture(
 
     Its output and exit code pass through. The capture is a TARGET for search and check.
     """
-    from tuner.capture.record.assembly import capture_program
-    from tuner.capture.session import reporting
+    from tuner.api.capture import capture_program
+    from tuner.cli.render.launches import note_capture
     from tuner.workload.kernel_target import user_path
 
     options.check_positive("--max-shapes", max_shapes)
     folder = user_path(str(output), Path()).resolve()
-    code, captured = capture_program(command, folder, _parse_size(max_size), max_shapes)
-    if sys.stderr is not None:
-        with reporting():
-            _report(captured, folder, output)
-    raise typer.Exit(code)
-
-
-def _report(captured: "Capture", folder: Path, output: Path) -> None:
-    from tuner.cli.render.launches import note_launches
-
-    if not captured.kernels:
-        note("tuner: the program launched no Triton kernel, so nothing was written.", "yellow")
-        note("  Python's -E, -I and -S keep the hook out. With no GPU, set TRITON_INTERPRET=1.")
-        return
-    note_launches(captured, folder)
-    if any(kernel.recorded for kernel in captured.kernels):
-        note(f"Next: tuner search {shlex.quote(str(output))}", "bold")
+    result = capture_program(command, folder, _parse_size(max_size), max_shapes)
+    note_capture(result, folder, output)
+    raise typer.Exit(result.exit_code)
 
 
 def run(command: Command) -> None:
@@ -61,9 +41,11 @@ def run(command: Command) -> None:
 
     Its output and exit code pass through. Pins come from $TUNER_CONFIG_DIR, then from the store.
     """
-    from tuner.capture.pin.pinning import run_pinned
+    from tuner.api.capture import run_pinned
 
-    raise typer.Exit(run_pinned(command))
+    exit_code, report = run_pinned(command)
+    report.print()
+    raise typer.Exit(exit_code)
 
 
 def _parse_size(text: str) -> int:

@@ -1,9 +1,13 @@
 """A capture's launches, for a person."""
 
+import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tuner.api.capture import CaptureResult
 from tuner.bench.problems import Workload
+from tuner.capture.session import ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note, warn
 from tuner.core.result import Result
@@ -15,7 +19,24 @@ from tuner.workload.kernel_target import user_path
 _MAX_ROWS = 40
 
 
-def note_launches(capture: Capture, folder: Path) -> None:
+def note_capture(result: CaptureResult, folder: Path, as_typed: Path) -> None:
+    if sys.stderr is None:
+        return
+    kernels = result.capture.kernels
+    with ignoring_broken_stderr():
+        if not kernels:
+            note("tuner: the program launched no Triton kernel, so nothing was written.", "yellow")
+            note("  Python's -E, -I and -S keep the hook out. With no GPU, set TRITON_INTERPRET=1.")
+        elif not result.written:
+            note(f"tuner: no launch could be recorded, so the older capture {folder} was kept.", "yellow")
+            _note_reasons(kernels)
+        else:
+            _note_launches(result.capture, folder)
+            if any(kernel.recorded for kernel in kernels):
+                note(f"Next: tuner search {shlex.quote(str(as_typed))}", "bold")
+
+
+def _note_launches(capture: Capture, folder: Path) -> None:
     rows = [(kernel, launch) for kernel in capture.kernels for launch in kernel.launches if launch.shape]
     rows.sort(key=lambda row: -row[1].total_us)
     total, shown = sum(launch.total_us for _, launch in rows), rows[:_MAX_ROWS]

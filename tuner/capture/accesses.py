@@ -1,4 +1,4 @@
-"""Which arguments a kernel's text stores to and loads from. It is a guess, which decides only what to probe."""
+"""Which arguments a kernel's text stores to and loads from. It is a guess from the syntax alone."""
 
 import ast
 from collections import defaultdict
@@ -6,6 +6,11 @@ from collections.abc import Iterator, Sequence
 
 _STORES = ("store", "scatter")
 _LOADS = ("load", "gather", "atomic_")
+
+
+def argument_of(label: str) -> str:
+    """The argument that a tensor is, or is a member of: `pair` for `pair[0]`."""
+    return label.partition("[")[0]
 
 
 def stored_and_loaded(text: str, *helpers: str) -> tuple[set[str], set[str]]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from triton import knobs
 
+from tuner.backends.launch_hooks import thread
 from tuner.backends.torch_cuda import spin
-from tuner.capture.hooks import thread
 
-_HEAD_START = 1_000_000  # cycles for which the stream waits while the host queues the launch
+_SPIN_CYCLES = 1_000_000  # for which the stream waits while the host queues the launch
 _SLOWEST_HOST_US = 5000.0  # a launch that took the host longer was compiling or tuning
 
 
@@ -23,7 +23,7 @@ def timed(launch: Callable[[], Any], on_card: bool, by_triton: bool) -> tuple[An
 
     def begin(_: object = None) -> None:
         if thread.inside and not thread.benchmarking:
-            spin(_HEAD_START)
+            spin(_SPIN_CYCLES)
             start.record()
 
     begin()

@@ -1,0 +1,72 @@
+"""Runs a program with its kernels' launches recorded, or with their winners pinned."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.capture.event_log import read_events, write_failed
+from tuner.capture.pin.files import pin_folders
+from tuner.capture.pin.pinning import PinReport
+from tuner.capture.record.assembly import assembled, put_in_place, scratch_folder
+from tuner.capture.session import Session
+from tuner.core.errors import TunerError
+from tuner.formats.capture import DATA, INDEX, SUFFIX, Capture
+
+
+@dataclass(frozen=True)
+class CaptureResult:
+    exit_code: int  # the program's
+    capture: Capture
+    written: bool  # not if it has no kernel, nor if it has no recording and would replace an older capture
+
+
+def capture_program(command: Sequence[str], folder: Path, max_bytes: int, max_shapes: int) -> CaptureResult:
+    """Runs a program, and records its launches in `folder`.
+
+    Raises `TunerError`, and keeps an older capture, if a full disk left the new one incomplete.
+
+    Example:
+        >>> result = capture_program(["python", "train.py"], Path("train.capture"), 2**33, 16)
+        >>> [kernel.name for kernel in result.capture.kernels]
+    """
+    folder = folder.resolve()
+    if not folder.name.endswith(SUFFIX):
+        raise TunerError(f"a capture's name must end in {SUFFIX}, as in -o {folder.name or 'train'}{SUFFIX}")
+    try:
+        if folder.exists() and not (folder.is_dir() and ((folder / INDEX).is_file() or not any(folder.iterdir()))):
+            raise TunerError(f"{folder} exists and is not a capture; it was left alone")
+        with scratch_folder(folder) as scratch:
+            settings = {"data": str(scratch / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
+            with Session(capture=settings) as session:
+                code = session.run(command, [scratch])
+                capture = assembled(read_events(session.folder))
+                written = _should_write(capture, folder, write_failed(session.folder))
+                if written:
+                    put_in_place(capture, scratch, folder)
+    except OSError as error:
+        raise TunerError(f"cannot write {folder}: {error.strerror}") from None
+    return CaptureResult(code, capture, written)
+
+
+def _should_write(capture: Capture, folder: Path, incomplete: bool) -> bool:
+    replaces = (folder / INDEX).exists()
+    if incomplete and (replaces or not capture.kernels):
+        outcome = f"the older capture {folder} was kept" if replaces else "nothing was written"
+        raise TunerError(
+            f"the disk has no room for all of the capture, so {outcome}. "
+            f"Free some space in {folder.parent} and {tempfile.gettempdir()}, or lower --max-size"
+        )
+    return any(kernel.recorded or not replaces for kernel in capture.kernels)
+
+
+def run_pinned(command: Sequence[str]) -> tuple[int, PinReport]:
+    """Runs a program with the pins of `$TUNER_CONFIG_DIR` and the store. Returns its exit code, and the pins' use.
+
+    Example:
+        >>> exit_code, report = run_pinned(["python", "train.py"])
+        >>> report.pins_hit
+    """
+    folders = pin_folders()
+    with Session(pins={"folders": [*map(str, folders)]}) as session:
+        return session.run(command), PinReport.of(session, folders)

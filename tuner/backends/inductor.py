@@ -1,0 +1,105 @@
+"""A kernel that Inductor generated: every use of its `CachingAutotuner`'s private parts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import triton
+from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
+from torch._inductor.runtime.triton_heuristics import GridExpr
+
+from tuner.backends.launch_hooks import Args, Run
+from tuner.core.task import Config
+
+_TUNED = ("POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION")
+_OTHERS = {
+    "TEMPLATE": "Inductor wrote its block sizes into its text",
+    "USER_AUTOTUNE": "it is a hand-written kernel that torch.compile has taken over; capture it uncompiled",
+}
+_BLOCK_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
+_SPLIT_GRID = "MixOrderReductionGrid"  # follows RSPLIT_SIZE, by which the host code sizes a buffer
+_OPTIONS = ("debug", "sanitize_overflow", "enable_fp_fusion", "launch_pdl", "enable_reflect_ftz")
+
+
+class GeneratedKernel:
+    def __init__(self, autotuner: Any) -> None:
+        self._autotuner, self._meta = autotuner, autotuner.inductor_meta
+        self.interpreted: bool = autotuner.triton_interpret
+        self.size_hints: Mapping[str, int] = autotuner.size_hints
+        self.signature: Mapping[str, str] = autotuner.triton_meta["signature"]
+        hints = autotuner.triton_meta["configs"][0]
+        # The arguments that the binary takes for multiples of 16.
+        self.aligned = sorted(autotuner.fn.arg_names[path[0]] for path, hint in hints.items() if hint)
+        self._authors = list(autotuner.configs or [result.config for result in autotuner.compile_results])
+
+    def why_untunable(self) -> str | None:
+        autotuner, meta, kind = self._autotuner, self._meta, self._autotuner.heuristic_type.name
+        if kind not in _TUNED or meta.get("grid_type") not in (*_BLOCK_GRIDS, _SPLIT_GRID) or not self.size_hints:
+            return _OTHERS.get(kind, "it is no plain pointwise or reduction kernel of Inductor's")
+        if "strict_reduction_rblock" in meta:
+            return "Inductor's strict numerics fix the order of its sums"
+        if kind != "POINTWISE" and autotuner.deterministic_mode:
+            return "Inductor's deterministic mode fixes the order of its sums"
+        special = ("tma_min_block_sizes", "host_tma_descriptor_args", "extra_launcher_args")
+        if any(map(meta.get, special)) or autotuner.triton_meta.get("native_matmul"):
+            return "Inductor ties its blocks to a descriptor or a matrix product"
+        return None
+
+    @property
+    def saves_binary(self) -> bool:
+        """Whether this launch is there to save a binary for Inductor's C++ wrapper."""
+        return bool(self._meta.get("store_cubin"))
+
+    def function(self) -> Any:
+        """The Triton function. A kernel that a worker compiled, or that came from a cache, must load it again."""
+        if self._autotuner.fn.fn is None:
+            self._autotuner.fn = self._autotuner._reload_kernel().fn
+        return self._autotuner.fn
+
+    def autotune(self, args: Args) -> None:
+        """Compiles and chooses a config as the first launch would, which is then quick enough to be timed."""
+        autotuner = self._autotuner
+        if not autotuner.launchers:
+            autotuner.precompile()
+        self._authors = [launcher.config for launcher in autotuner.launchers] + self._authors
+        if len(autotuner.launchers) > 1:
+            autotuner.autotune_to_one_config(*args)
+
+    def configs(self) -> list[Config]:
+        """The config that ran, then all that Inductor considered."""
+        return [
+            {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+            for config in (self._best(), *self._authors)
+        ]
+
+    def compile_options(self) -> dict[str, Any]:
+        autotuner, best = self._autotuner, self._best()
+        given = (
+            {} if self.interpreted else autotuner._create_compile_options(best, autotuner._create_compile_meta(best))
+        )
+        return {name: given[name] for name in _OPTIONS if name in given}
+
+    def _best(self) -> Any:
+        return self._autotuner.configs[0] if self.interpreted else self._autotuner.launchers[0].config
+
+    def block_limits(self, default: Config) -> dict[str, tuple[int, int]]:
+        """Inductor leaves out a mask where its largest block divides the size, so no block may be larger."""
+        limits = {}
+        for prefix, hint in self.size_hints.items():
+            if (name := f"{prefix.upper()}BLOCK") in default:
+                largest = min(hint, TRITON_MAX_BLOCK[prefix.upper()], int(default.get("RSPLIT_SIZE") or hint))
+                limits[name] = self._meta.get(f"min_{prefix[0]}block") or 1, largest
+        return limits
+
+    def grid_text(self, config: Config) -> str:
+        """Statements over sizes and blocks, the last of which sets `grid`."""
+        symbols: Any = config if self._meta["grid_type"] == _SPLIT_GRID else {name: name for name in config}
+        grid = GridExpr.from_meta(self._meta, symbols)
+        return "\n".join([*grid.prefix, f"grid = {grid.x_grid}, {grid.y_grid}, {grid.z_grid}"])
+
+    def launcher(self, blocks: Config, num_warps: object, num_stages: object) -> Run:
+        """A new one, kept apart from Inductor's own: it unloads the losers when another shape makes it tune."""
+        with self._autotuner.lock:
+            self.function()
+            config = triton.Config(blocks, num_warps=num_warps, num_stages=num_stages)
+            launcher: Run = self._autotuner._precompile_config(config).make_launcher()
+        return launcher
