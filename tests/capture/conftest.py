@@ -34,10 +34,9 @@ class Bench:
         self.folder, self._sessions = folder / "test.capture", (folder / f"session{n}" for n in count())
 
     @contextmanager
-    def _hooked(self, **settings):
-        session, events = next(self._sessions), []
-        session.mkdir()
-        (self.folder / DATA).mkdir(parents=True, exist_ok=True)
+    def hooked(self, session, **settings):
+        events = []
+        session.mkdir(exist_ok=True)
         with pytest.MonkeyPatch.context() as undo:
             for owner, name in [
                 *((c, "run") for c in (Autotuner, JITFunction, InterpretedFunction)),
@@ -56,8 +55,9 @@ class Bench:
     def capture(self, program, max_bytes=2**24, max_shapes=16):
         """The captured kernels by name. The program is a function."""
         torch.manual_seed(0)
+        (self.folder / DATA).mkdir(parents=True, exist_ok=True)
         settings = {"data": str(self.folder / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
-        with self._hooked(capture=settings) as events:
+        with self.hooked(next(self._sessions), capture=settings) as events:
             program()
         write_capture(self.folder, assembled(events))
         return {kernel.name: kernel for kernel in read_capture(self.folder).kernels}
@@ -90,7 +90,7 @@ class Bench:
 
     def run(self, program):
         """How many launches had each outcome: `hit`, or why they missed."""
-        with self._hooked(pins={"folders": [*map(str, pin_folders())]}) as events:
+        with self.hooked(next(self._sessions), pins={"folders": [*map(str, pin_folders())]}) as events:
             program()
         outcomes = {}
         for facts, launches in events:

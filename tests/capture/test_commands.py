@@ -2,15 +2,23 @@
 
 import json
 import os
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
-from tuner.api.capture import run_pinned
+from tuner.api.capture import capture_program, run_pinned
+from tuner.capture.record.assembly import scratch_folder
+from tuner.capture.session import Session
 from tuner.cli.main import app
 from tuner.core.errors import TunerError
 from tuner.workload.targets import read_plan
@@ -131,3 +139,61 @@ def test_the_exit_code_outlives_a_broken_stderr(words, tmp_path):
     done = subprocess.run([sys.executable, "-m", "tuner", *words, "sh", "-c", "exit 7"], stderr=pipe, cwd=tmp_path)
     os.close(pipe)
     assert done.returncode == 7
+
+
+def test_a_capture_that_the_disk_or_the_budget_emptied_does_not_replace_a_good_one(bench, monkeypatch):
+    def run_in_process(session, command, scratch):
+        with bench.hooked(session.folder, **json.loads((session.folder / "session.json").read_text())):
+            runpy.run_path(str(TRAIN))["step"](2)
+        return 0
+
+    def contents():
+        return {path: path.read_bytes() for path in bench.folder.parent.rglob("*") if path.is_file()}
+
+    monkeypatch.setattr(Session, "run", run_in_process)
+    assert capture_program(["train"], bench.folder, 2**20, 16).written
+    good = contents()
+    assert not capture_program(["train"], bench.folder, 1, 16).written
+    for room in (0, 2):  # for nothing, and for the first kernel alone
+        free = chain(repeat(2**40, room), repeat(0))
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: SimpleNamespace(free=next(free)))
+        with pytest.raises(TunerError, match=r"the disk has no room .* the older capture .* was kept"):
+            capture_program(["train"], bench.folder, 2**20, 16)
+    assert contents() == good
+
+
+FAMILY = """
+import os, subprocess, time
+orphan = subprocess.run("sleep 60 > /dev/null & echo $!", shell=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+apart = subprocess.Popen(["sleep", "60"], env={"PATH": os.environ["PATH"]}, start_new_session=True)
+print(os.getpid(), orphan, apart.pid, flush=True)
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("words", [["run"], ["capture", "-o", "a.capture"]])
+def test_a_killed_command_leaves_no_process_and_no_folder(words, tmp_path):
+    def is_running(pid):
+        with suppress(OSError):
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        return False
+
+    line, env = [sys.executable, "-m", "tuner", *words, sys.executable, "-c", FAMILY], os.environ | {"TMPDIR": tmp_path}
+    with subprocess.Popen(line, stdout=subprocess.PIPE, cwd=tmp_path, env=env) as command:
+        pids = [*map(int, command.stdout.readline().split())]
+        assert [*map(is_running, pids)] == [True] * 3
+        command.kill()
+    for _ in range(3000):
+        if not (left := [*filter(is_running, pids), *tmp_path.iterdir()]):
+            break
+        time.sleep(0.01)
+    assert left == []
+
+
+def test_a_folder_that_a_crash_left_is_removed_and_one_in_use_is_not(tmp_path):
+    stale = tmp_path / ".a.capture.0123.partial"
+    stale.mkdir()
+    (stale / "in-use").touch()
+    with scratch_folder(tmp_path / "a.capture") as in_use:
+        assert capture_program(["true"], tmp_path / "a.capture", 1, 1).exit_code == 0
+        assert list(tmp_path.iterdir()) == [in_use]

@@ -110,6 +110,12 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
     (captured,) = bench.capture(partial(on_a_stream, generated[kind])).values()
     assert captured.launches[0].reason is None
 
+    monkeypatch.setitem(generated[kind].inductor_meta, "strict_reduction_rblock", 64)
+    (captured,) = bench.capture(partial(on_a_stream, generated[kind])).values()
+    assert captured.launches[0].reason == "Inductor's strict numerics fix the order of its sums"
+    (outcome,) = bench.run(launch)
+    assert outcome.endswith("strict numerics fix the order of its sums")
+
     done = python(PROGRAMS / "offline.py", *files)
     report = json.loads(done.stdout)
     assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3

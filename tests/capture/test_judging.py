@@ -202,7 +202,7 @@ def test_another_order_passes_where_a_shift_leaves_only_whole_numbers(bench):
 
 def test_a_kernel_that_changes_nothing_is_refused(bench):
     with pytest.raises(TunerError, match="changes none of its tensors"):
-        bench.judge(lambda: copy_rows[(1,)](torch.randn(4), torch.empty(4), 0, BLOCK=4))
+        bench.judge(lambda: copy_rows[(1,)](torch.randn(4), torch.empty(4), -1, BLOCK=4))
 
 
 def test_a_kernel_that_does_not_repeat_itself_is_refused(bench):

@@ -13,12 +13,12 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tuner.api.scheduling import disagreements
 from tuner.bench.cards import choose_card
 from tuner.bench.problems import load_workload
 from tuner.bench.workers.describer import Describer
 from tuner.capture.pin.files import store_folder
 from tuner.capture.spaces import Traits, triton_space
-from tuner.cli.render.launches import note_disagreements
 from tuner.core.errors import TunerError
 from tuner.core.result import Rejection, Result
 from tuner.formats.capture import DATA, INDEX, read_capture
@@ -74,7 +74,7 @@ def test_heuristics_on_both_sides_of_a_subclassed_autotuner(bench):
     assert autotuner.best_config.kwargs == {"BLOCK": 32}
 
 
-def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench, capsys):
+def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench):
     def dividing(offered, named, **_):
         return [config for config in offered if named["n"] % config.kwargs["BLOCK"] == 0]
 
@@ -87,8 +87,8 @@ def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench, capsys):
     assert problem.domain.values["BLOCK"] == (8, 16, 32)
     assert [config["BLOCK"] for config in problem.first] == [16, 32]
     rejected = [Rejection(config, "wrong", "") for config in (problem.first[1], problem.default | {"BLOCK": 8})]
-    note_disagreements(workload, [Result(problem.task, "ok", rejected=rejected)])
-    assert "1 of the author's configs give other results" in capsys.readouterr().err
+    (warning,) = disagreements(workload, [Result(problem.task, "ok", rejected=rejected)])
+    assert "1 of the author's configs give other results" in warning
 
 
 @triton.jit

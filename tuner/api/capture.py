@@ -1,17 +1,19 @@
 """Runs a program with its kernels' launches recorded, or with their winners pinned."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.api.options import check_positive
 from tuner.capture.event_log import read_events, write_failed
 from tuner.capture.pin.files import pin_folders
 from tuner.capture.pin.pinning import PinReport
 from tuner.capture.record.assembly import assembled, put_in_place, scratch_folder
 from tuner.capture.session import Session
 from tuner.core.errors import TunerError
-from tuner.formats.capture import DATA, INDEX, SUFFIX, Capture
+from tuner.formats.capture import DATA, INDEX, SUFFIX, Capture, CapturedKernel, read_capture, split_target
+from tuner.workload.kernel_target import user_path
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ def capture_program(command: Sequence[str], folder: Path, max_bytes: int, max_sh
         >>> result = capture_program(["python", "train.py"], Path("train.capture"), 2**33, 16)
         >>> [kernel.name for kernel in result.capture.kernels]
     """
+    check_positive("--max-shapes", max_shapes, whole=True)
     folder = folder.resolve()
     if not folder.name.endswith(SUFFIX):
         raise TunerError(f"a capture's name must end in {SUFFIX}, as in -o {folder.name or 'train'}{SUFFIX}")
@@ -58,6 +61,21 @@ def _should_write(capture: Capture, folder: Path, incomplete: bool) -> bool:
             f"Free some space in {folder.parent} and {tempfile.gettempdir()}, or lower --max-size"
         )
     return any(kernel.recorded or not replaces for kernel in capture.kernels)
+
+
+def left_alone(target: str) -> list[str]:
+    """If the target is a capture, a line for each reason why some of its launches will not be tuned."""
+    parts = split_target(target)
+    kernels = read_capture(user_path(parts[0], Path())).kernels if parts else []
+    return list(reasons_of(kernel for kernel in kernels if parts and parts[1] in (None, kernel.name)))
+
+
+def reasons_of(kernels: Iterable[CapturedKernel]) -> Iterator[str]:
+    for kernel in kernels:
+        for reason in dict.fromkeys(launch.reason for launch in kernel.launches if launch.reason):
+            count = sum(launch.count for launch in kernel.launches if launch.reason == reason)
+            part = f" ({count:,} of its {sum(each.count for each in kernel.launches):,} launches)"
+            yield f"left alone: {kernel.name}{part if kernel.recorded else ''}: {reason}"
 
 
 def run_pinned(command: Sequence[str]) -> tuple[int, PinReport]:

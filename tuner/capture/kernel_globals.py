@@ -21,7 +21,7 @@ from typing import Any
 import triton.language as tl
 
 from tuner.capture.kernel_text import is_shared
-from tuner.core.source_hash import source_hash
+from tuner.core.source_hash import code_hash
 
 Path = tuple[str | tuple[Any], ...]  # a name, then attributes and constant subscripts: `a.b[0]` is ("a", "b", (0,))
 _MAX_DEPTH = 6
@@ -80,13 +80,14 @@ class KernelGlobals:
                 if is_shared(callee.__module__):  # as in `exp = fast_expf if FAST else tl.exp`; no source hash has it
                     self.values.append(callee.__name__)
                 else:
-                    self.helpers.append(source_hash(value))
+                    self.helpers.append(code_hash(value))
                 self.readers[function, path] = lambda: _resolve(function, path).__dict__.get("fn")
-        # A heuristic's list or dict may be a cache that fills as the program runs. Its result counts in their place.
-        elif _is_plain(value) or (compiled and not isinstance(value, ModuleType) and not _is_library_code(value)):
-            self.values.append(self._text(value))
-            self.readers[function, path] = lambda: repr(_resolve(function, path))
+        elif not isinstance(value, ModuleType) and not _is_library_code(value):
             self._reads.append((function, path))
+            # A heuristic's list or dict may be a cache that fills as the program runs. Its result counts instead.
+            if compiled or _is_plain(value):
+                self.values.append(self._text(value))
+                self.readers[function, path] = lambda: repr(_resolve(function, path))
 
     def _text(self, value: Any, depth: int = _MAX_DEPTH) -> str:
         """Like `repr`, but the same in every process. It also visits the functions that the value holds."""
@@ -97,7 +98,7 @@ class KernelGlobals:
             return inner(value.value)
         if _function_of(value):
             self._visit(value)
-            return source_hash(value)
+            return code_hash(value)
         if isinstance(value, Mapping | set | frozenset):
             return f"{{{', '.join(sorted(map(inner, value.items() if isinstance(value, Mapping) else value)))}}}"
         if isinstance(value, tuple | list):
@@ -203,10 +204,13 @@ def _follows_from_source(function: FunctionType, path: Path, depth: int = _MAX_D
         return name in _PURE_BUILTINS or (depth == _MAX_DEPTH and "<locals>" in function.__qualname__)
     setters = [] if is_free else [statement for statement in _module_of(function).body if _sets(statement, name)]
     if not any(isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign) for statement in setters):
+        value = None
         for length in range(1, len(path) + 1):
-            value = _resolve(function, path[:length])
+            owner, value = value, _resolve(function, path[:length])
             if not isinstance(value, ModuleType | type):
                 break
+        if isinstance(owner, type):  # of a class, it has only numbers, text and tuples
+            return _is_plain(value) and isinstance(value, int | float | str | tuple | Enum)
         library = getattr(_function_of(value) or value, "__module__", None) or ""
         return _is_plain(value) or (callable(value) and library.partition(".")[0] in ("triton", "math"))
     expression = getattr(setters[0], "value", None)

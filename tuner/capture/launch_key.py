@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tuner.core.source_hash import source_hash
+from tuner.core.source_hash import code_hash
 
 
 class Role(Enum):
@@ -71,5 +71,5 @@ def stable_text(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({', '.join(map(stable_text, value))})"
     if callable(value) and hasattr(value, "arg_names"):  # a kernel, passed to another
-        return f"{value.fn.__name__}-{source_hash(value)[:8]}"
+        return f"{value.fn.__name__}-{code_hash(value)[:8]}"
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

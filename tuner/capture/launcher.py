@@ -15,6 +15,7 @@ from tuner.core.task import Config, Value
 
 # With the values that Triton takes when it is given none.
 LAUNCH_OPTIONS: Config = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
+_UNLIKE = 100.0  # the distance of two unequal values that are no sizes, which outweighs any ratio of sizes
 
 Heuristics = list[tuple[str, Callable[[dict[str, Any]], Any]]]
 
@@ -79,20 +80,18 @@ def most_like(values: dict[str, Any], configs: Iterable[Any], names: Iterable[st
     compared = list(values if names is None else names)
 
     def distance(config: Any) -> tuple[float, ...]:
-        own, unlike, constants, options = config.all_kwargs(), 0, 0.0, 0.0
-        for name in compared:
-            pair = values[name], own.get(name)
-            if all(type(value) in (int, float) and value > 0 for value in pair):
-                apart = abs(math.log2(pair[0] / pair[1]))
-            else:
-                apart = float(pair[0] != pair[1])
-                unlike += name not in LAUNCH_OPTIONS and pair[0] != pair[1]
-            options, constants = (
-                (options + apart, constants) if name in LAUNCH_OPTIONS else (options, constants + apart)
-            )
-        return unlike, constants, options
+        own = config.all_kwargs()
+        constants = [_distance(values[name], own.get(name)) for name in compared if name not in LAUNCH_OPTIONS]
+        options = [_distance(values[name], own.get(name)) for name in compared if name in LAUNCH_OPTIONS]
+        return sum(constants), sum(options)
 
     return sorted(configs, key=distance)
+
+
+def _distance(ours: Any, theirs: Any) -> float:
+    if all(type(value) in (int, float) and value > 0 for value in (ours, theirs)):
+        return abs(math.log2(ours / theirs))
+    return 0.0 if ours == theirs else _UNLIKE
 
 
 def _pre_hook_for(values: dict[str, Any], configs: Sequence[Any]) -> Any:

@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
 from importlib import import_module
 from types import CodeType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
@@ -88,7 +89,7 @@ class _RecipePickler(CodePickler):
 
 
 class _TrimmingPickler(_RecipePickler):
-    """Of an object that a function holds, such as `self` or autograd's `ctx`, keeps only the attributes that code names.
+    """Of an object that a function holds, such as `self` or autograd's `ctx`, keeps the attributes that code names.
 
     What cannot be pickled is refused if a function holds it or names it, and becomes None inside a container.
     """
@@ -111,9 +112,9 @@ class _TrimmingPickler(_RecipePickler):
         if reduced is not NotImplemented or isinstance(value, type | FunctionType | ModuleType | tuple | dict | list):
             return reduced
         picklable, held = self._can_reduce(value), id(value) in self._held
-        if hasattr(value, "__dict__") and not isinstance(value, io.IOBase):
-            if not picklable or (held and type(value).__reduce_ex__ is object.__reduce_ex__ and _is_users(value)):
-                return SimpleNamespace, (), self._named_attributes(value)
+        has_attributes = hasattr(value, "__dict__") and not isinstance(value, io.IOBase | Enum)
+        if has_attributes and (not picklable or (held and _is_users(value))):
+            return SimpleNamespace, (), self._named_attributes(value)
         return NotImplemented if picklable or held else (NoneType, ())
 
     def _hold(self, *values: Any) -> None:

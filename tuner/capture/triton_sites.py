@@ -27,7 +27,7 @@ from tuner.capture.launcher import (
 )
 from tuner.capture.site import ID, MAX_SHOWN, LaunchInfo, Site, Untunable, digest
 from tuner.capture.spaces import triton_space
-from tuner.core.source_hash import source_hash
+from tuner.core.source_hash import code_hash
 from tuner.core.task import Config, Shape
 from tuner.core.template import RESERVED, module_name
 
@@ -58,7 +58,7 @@ class PlainSite(Site):
 
     @cached_property
     def source(self) -> str:
-        return source_hash(self._layers[-1])
+        return code_hash(self._layers[-1])
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
         values = (*args, *kwargs.values())
@@ -177,7 +177,7 @@ class AutotunedSite(PlainSite):
         configs = self.kernel.configs
         hooks = tuple(dict.fromkeys(config.pre_hook for config in configs))
         listed = stable_text([sorted(config.all_kwargs().items()) for config in configs])
-        return source_hash(*self._code, *hooks, self.kernel.early_config_prune, listed)
+        return code_hash(*self._code, *hooks, self.kernel.early_config_prune, listed)
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
         key = super().key(args, kwargs)

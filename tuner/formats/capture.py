@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any
 
 from tuner.core.dtypes import ITEMSIZE
 from tuner.core.errors import TunerError, choices
@@ -22,18 +20,37 @@ DATA = "data"
 CAPTURED = "captured-from."
 INDUCTOR = "inductor"  # the module of a kernel that it generated
 _MAX_BYTES = 256 * 2**20
-_COUNTS = ("storage", "storages", "stride", "offset", "count", "time_us")
+
+
+class _NotNegative:
+    """Tells pydantic to take only a number from 0 to 2^63. It needs no import, which a pinned program would pay for."""
+
+    @staticmethod
+    def __get_pydantic_core_schema__(source: type, handler: Any) -> Any:
+        return handler(source) | {"strict": True, "ge": 0, "le": 2**63 - 1}
+
+
+_Count = Annotated[int, _NotNegative]
+
+
+def _require(condition: object, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
 
 
 @dataclass(frozen=True)
 class View:
     """A tensor argument. Arguments that alias each other name the same storage."""
 
-    storage: int
+    storage: _Count
     dtype: str
-    shape: list[int]
-    stride: list[int]
-    offset: int
+    shape: list[_Count]
+    stride: list[_Count]
+    offset: _Count
+
+    def __post_init__(self) -> None:
+        fault = f"a tensor has the shape {self.shape!r:.60} and the strides {self.stride!r:.60}"
+        _require(len(self.shape) == len(self.stride), fault)
 
 
 @dataclass(frozen=True)
@@ -41,21 +58,37 @@ class Recording:
     """What it takes to launch again."""
 
     recipe: str  # the file with the kernel's code, its grid and its other arguments
-    storages: list[tuple[str, int]]  # each one's file and size
+    storages: list[tuple[str, _Count]]  # each one's file and size
     views: dict[str, View]
     default: Config  # what the program ran
     authors: list[Config]
     constants: Config  # the `constexpr` arguments that the host code gave
+
+    @property
+    def files(self) -> list[str]:
+        return [self.recipe, *(file for file, _ in self.storages)]
+
+    def __post_init__(self) -> None:
+        for file in self.files:
+            _require(re.fullmatch(r"[0-9a-f]+", file), f"a data file is named {file!r:.60}")
+        _require(all(view.storage < len(self.storages) for view in self.views.values()), "a tensor has no storage")
 
 
 @dataclass(frozen=True)
 class Launch:
     shape: Shape
     dtype: str
-    count: int
-    time_us: float | None = None  # of one
+    count: _Count
+    time_us: Annotated[float, _NotNegative] | None = None  # of one launch
     recording: Recording | None = None
     reason: str | None = None  # why there is no recording
+
+    def __post_init__(self) -> None:
+        if self.recording:
+            _require("id" in self.shape, "a shape has no id")
+            _require(isinstance(self.shape["id"], str), f"id is {self.shape['id']!r:.60}")
+            known = ITEMSIZE.keys() & {view.dtype for view in self.recording.views.values()}
+            _require(self.dtype in known, f"dtype is {self.dtype!r:.60}, which none of its tensors has")
 
     @property
     def total_us(self) -> float:
@@ -64,12 +97,18 @@ class Launch:
 
 @dataclass(frozen=True)
 class CapturedKernel:
-    name: str  # the function's, with a piece of `source` if the capture has a namesake
+    name: str  # the function's, with a piece of `source` if another kernel has the same
     module: str
     source: str
     launches: list[Launch]  # hottest first
     values: dict[str, list[Value]] = field(default_factory=dict)
     rules: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        _require(self.name and self.name.isprintable(), f"name is {self.name!r:.60}")
+        _require(self.launches, f"{self.name} has no launch")
+        ids = {launch.shape["id"] for launch in self.recorded}
+        _require(len(ids) == len(self.recorded), f"two shapes of {self.name} have one id")
 
     @property
     def identity(self) -> str:
@@ -86,13 +125,15 @@ class Capture:
     path: list[str]  # the program's `sys.path`, for what a recipe holds by name
     kernels: list[CapturedKernel]  # hottest first
 
+    def __post_init__(self) -> None:
+        _require(len({kernel.name for kernel in self.kernels}) == len(self.kernels), "two kernels have one name")
+
     def kernel(self, name: str) -> CapturedKernel:
         for kernel in self.kernels:
             if kernel.name == name:
                 return kernel
-        raise TunerError(
-            f"the capture has no kernel {name!r:.80}; {choices(name[:80], (k.name for k in self.kernels))}"
-        )
+        known = choices(name[:80], (kernel.name for kernel in self.kernels))
+        raise TunerError(f"the capture has no kernel {name!r:.80}; {known}")
 
 
 def split_target(target: str) -> tuple[str, str | None] | None:
@@ -107,92 +148,28 @@ def split_target(target: str) -> tuple[str, str | None] | None:
 def read_capture(folder: Path) -> Capture:
     path = folder / INDEX
     if not path.is_file():
-        problem = (
-            f"{folder} is not a capture: it has no {INDEX}" if folder.exists() else f"there is no capture {folder}"
-        )
-        raise TunerError(f"{problem}. To make one: tuner capture -o NAME{SUFFIX} -- COMMAND")
+        why = f"{folder} is not a capture: it has no {INDEX}" if folder.exists() else f"there is no capture {folder}"
+        raise TunerError(f"{why}. To make one: tuner capture -o NAME{SUFFIX} -- COMMAND")
     return _parse(path, read_text(path, _MAX_BYTES))
 
 
 @lru_cache(maxsize=1)  # a worker reads it once for each kernel
 def _parse(path: Path, text: str) -> Capture:
+    from pydantic import TypeAdapter, ValidationError
+
     try:
         data = json.loads(text)
         check_format(path, data.get("format"), FORMAT)
-        kernels = [
-            CapturedKernel(k["name"], k["module"], k["source"], [*map(_launch, k["launches"])], k["values"], k["rules"])
-            for k in data["kernels"]
-        ]
-        capture = Capture(data["python"], data["path"], kernels)
-        _check(capture, Capture, INDEX)
-        return capture
-    except (ValueError, RecursionError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise TunerError(f"{path} is damaged ({type(error).__name__}: {error}); capture the program again") from None
+        return TypeAdapter(Capture).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(part for part in first["loc"] if isinstance(part, str))
+        found = "missing" if first["type"] == "missing" else f"{first['input']!r:.60}"
+        cause = str(first["ctx"]["error"]) if first["type"] == "value_error" else f"{where:.120} is {found}"
+    except (ValueError, RecursionError, AttributeError) as error:
+        cause = f"{type(error).__name__}: {error}"
+    raise TunerError(f"{path} is damaged ({cause}); capture the program again")
 
 
 def write_capture(folder: Path, capture: Capture) -> None:
     write_atomically(folder / INDEX, json.dumps({"format": FORMAT, **asdict(capture)}).encode())
-
-
-def recording_from(data: dict[str, Any]) -> Recording:
-    views = {
-        label: View(view["storage"], view["dtype"], view["shape"], view["stride"], view["offset"])
-        for label, view in data["views"].items()
-    }
-    storages = [(file, size) for file, size in data["storages"]]
-    return Recording(data["recipe"], storages, views, data["default"], data["authors"], data["constants"])
-
-
-def _check(value: Any, kind: Any, name: str) -> None:
-    """Holds what was read to the annotations, so that a wrong value is named here and fails nothing later."""
-    origin, parts = get_origin(kind) or kind, get_args(kind)
-    if not isinstance(value, kind if origin is UnionType else origin):
-        raise TypeError(f"{name} is {value!r:.60}")
-    if is_dataclass(value):
-        for member in fields(value):
-            _check(getattr(value, member.name), member.type, member.name)
-    elif origin is tuple:
-        for item, part in zip(value, parts, strict=True):
-            _check(item, part, name)
-    elif origin in (list, dict):
-        for item in value.values() if origin is dict else value:
-            _check(item, parts[-1], name)
-    for fault in _faults(value, name):
-        raise ValueError(fault)
-
-
-def _faults(value: Any, name: str) -> Iterator[str]:
-    """What is wrong with a value of the right type."""
-    if name in _COUNTS and isinstance(value, int | float) and (type(value) is bool or not 0 <= value < 2**63):
-        yield f"{name} is {value!r:.60}"
-    elif isinstance(value, Capture) and len({kernel.name for kernel in value.kernels}) < len(value.kernels):
-        yield "two kernels have one name"
-    elif isinstance(value, CapturedKernel):
-        if not value.name or not value.name.isprintable():
-            yield f"name is {value.name!r:.60}"
-        if not value.launches:
-            yield f"{value.name} has no launch"
-        if len({launch.shape["id"] for launch in value.recorded}) < len(value.recorded):
-            yield f"two shapes of {value.name} have one id"
-    elif isinstance(value, Launch) and value.recording:
-        if "id" not in value.shape:
-            yield "a shape has no id"
-        if not isinstance(value.shape["id"], str):
-            yield f"id is {value.shape['id']!r:.60}"
-        if value.dtype not in ITEMSIZE.keys() & {view.dtype for view in value.recording.views.values()}:
-            yield f"dtype is {value.dtype!r:.60}, which none of its tensors has"
-    elif isinstance(value, Recording):
-        for file in (value.recipe, *(file for file, _ in value.storages)):
-            if not re.fullmatch(r"[0-9a-f]+", file):
-                yield f"a data file is named {file!r:.60}"
-        for view in value.views.values():
-            if view.storage >= len(value.storages):
-                yield "a tensor has no storage"
-            if len(view.shape) != len(view.stride) or any(type(size) is bool or size < 0 for size in view.shape):
-                yield f"a tensor has the shape {view.shape!r:.60} and the strides {view.stride!r:.60}"
-
-
-def _launch(data: dict[str, Any]) -> Launch:
-    recording = data["recording"] and recording_from(data["recording"])
-    time_us = None if data["time_us"] is None else float(data["time_us"])
-    return Launch(data["shape"], data["dtype"], data["count"], time_us, recording, data["reason"])

@@ -1,7 +1,7 @@
 """Winners of captured kernels, as config files. A kernel finds its own by the hash of its source."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tuner.core import settings
@@ -10,7 +10,15 @@ from tuner.core.files import locked
 from tuner.core.result import Origin, Result
 from tuner.core.task import Config
 from tuner.formats.capture import CAPTURED
-from tuner.formats.config_file import ConfigFile, Entry, config_path, read_config_file, write_config_file
+from tuner.formats.config_file import (
+    ConfigFile,
+    Entry,
+    config_folders,
+    config_path,
+    read_config_file,
+    read_config_files,
+    write_config_file,
+)
 
 
 def store_folder() -> Path:
@@ -24,23 +32,15 @@ def stored_path(kernel: str, source: str, gpu: str) -> Path:
 
 def pin_folders() -> list[Path]:
     """Where pins are looked for, best first."""
-    chosen = settings.config_dir()
-    return [*([Path(chosen).expanduser().resolve()] if chosen else []), store_folder()]
+    return [*config_folders(), store_folder()]
 
 
-def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> Iterator[ConfigFile]:
+def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> list[ConfigFile]:
     """The files for exactly this card: all, or those of the functions with this name, whatever their source."""
-    for folder in folders:
-        for place in sorted(folder.glob("*/")):
-            path = config_path(folder, place.name, gpu)
-            if name in (None, place.name.partition("-")[0]) and path.is_file():
-                try:
-                    file = read_config_file(path)
-                except TunerError as error:
-                    warnings.warn(f"tuner: {error}", stacklevel=1)
-                    continue
-                if file.gpu == gpu and (file.template or "").startswith(CAPTURED):
-                    yield file
+    places = [place for folder in folders for place in sorted(folder.glob("*/"))]
+    paths = [config_path(each.parent, each.name, gpu) for each in places if name in (None, each.name.partition("-")[0])]
+    files = read_config_files(filter(Path.is_file, paths), lambda error: warnings.warn(f"tuner: {error}", stacklevel=1))
+    return [file for file in files.values() if file.gpu == gpu and (file.template or "").startswith(CAPTURED)]
 
 
 def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Config]:

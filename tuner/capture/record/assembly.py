@@ -16,7 +16,7 @@ from tuner.capture.event_log import Events
 from tuner.capture.spaces import in_order
 from tuner.core.files import locked
 from tuner.core.task import key_of
-from tuner.formats.capture import DATA, INDEX, INDUCTOR, Capture, CapturedKernel, Launch, recording_from, write_capture
+from tuner.formats.capture import DATA, INDEX, INDUCTOR, Capture, CapturedKernel, Launch, Recording, View, write_capture
 
 _UNSEEN = "its launch failed, or it ran only inside CUDA graphs"
 _IN_USE = "in-use"
@@ -44,7 +44,7 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
 def put_in_place(capture: Capture, scratch: Path, folder: Path) -> None:
     """The old capture is whole until the new index replaces its own. Users' own files in the folder stay."""
     recordings = [launch.recording for kernel in capture.kernels for launch in kernel.launches if launch.recording]
-    used = {name for each in recordings for name in (each.recipe, *(file for file, _ in each.storages))}
+    used = {name for recording in recordings for name in recording.files}
     write_capture(scratch, capture)  # first, since only this needs space on the disk
     with locked(folder):
         (folder / DATA).mkdir(exist_ok=True)
@@ -90,7 +90,8 @@ def _launch(events: Events) -> Launch:
     count = sum(count for _, count in events)
     launch = Launch(_first(events, "shape"), _first(events, "dtype"), count, min(times, default=None))
     if recording := _first(events, "recording"):
-        return replace(launch, recording=recording_from(recording))
+        views = {label: View(**view) for label, view in recording["views"].items()}
+        return replace(launch, recording=Recording(**recording | {"views": views}))
     return replace(launch, reason=_first(events, "reason") or _UNSEEN)
 
 

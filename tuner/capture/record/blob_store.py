@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from tuner.capture.site import Untunable
 from tuner.core.errors import TunerError
-from tuner.core.files import locked
+from tuner.core.files import LOCK_FILE, locked
 from tuner.formats.capture import View
 from tuner.gate.storage import flat
 
@@ -30,7 +30,7 @@ class BlobStore:
         self._folder, self._budget = folder, budget
 
     def store_tensors(self, tensors: Mapping[str, Tensor]) -> tuple[list[tuple[str, int]], dict[str, View]]:
-        """Stores whole storages, since a kernel may reach past a view. Returns each one's file and size, and the views."""
+        """Stores whole storages, since a kernel may reach past a view. Returns their files and sizes, and the views."""
         storages, views = _storages(tensors.values()), {}
         for label, tensor in tensors.items():
             index, dtype = [*storages].index(_extent(tensor)), str(tensor.dtype).removeprefix("torch.")
@@ -55,7 +55,7 @@ class BlobStore:
         return names
 
     def _write(self, contents: Mapping[str, memoryview]) -> None:
-        stored = {entry.name: entry.stat().st_size for entry in os.scandir(self._folder)}
+        stored = {entry.name: entry.stat().st_size for entry in os.scandir(self._folder) if entry.name != LOCK_FILE}
         new = {name: content for name, content in contents.items() if name not in stored}
         size = sum(map(len, new.values()))
         if sum(stored.values()) + size > self._budget:

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from tuner.cli import options
 from tuner.core.errors import TunerError
 
 Command = Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program as you would run it, after --.")]
@@ -29,7 +28,6 @@ def capture(
     from tuner.cli.render.launches import note_capture
     from tuner.workload.kernel_target import user_path
 
-    options.check_positive("--max-shapes", max_shapes)
     folder = user_path(str(output), Path()).resolve()
     result = capture_program(command, folder, _parse_size(max_size), max_shapes)
     note_capture(result, folder, output)

@@ -2,19 +2,15 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from tuner.api.capture import CaptureResult
-from tuner.bench.problems import Workload
+from tuner.api.capture import CaptureResult, left_alone, reasons_of
 from tuner.capture.session import ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
-from tuner.cli.render.console import note, warn
-from tuner.core.result import Result
+from tuner.cli.render.console import note
 from tuner.core.task import text_of
 from tuner.core.text import time_text
-from tuner.formats.capture import DATA, Capture, CapturedKernel, read_capture, split_target
-from tuner.workload.kernel_target import user_path
+from tuner.formats.capture import DATA, Capture
 
 _MAX_ROWS = 40
 
@@ -29,11 +25,12 @@ def note_capture(result: CaptureResult, folder: Path, as_typed: Path) -> None:
             note("  Python's -E, -I and -S keep the hook out. With no GPU, set TRITON_INTERPRET=1.")
         elif not result.written:
             note(f"tuner: no launch could be recorded, so the older capture {folder} was kept.", "yellow")
-            _note_reasons(kernels)
         else:
             _note_launches(result.capture, folder)
-            if any(kernel.recorded for kernel in kernels):
-                note(f"Next: tuner search {shlex.quote(str(as_typed))}", "bold")
+        for line in reasons_of(kernels):
+            note(line, "yellow")
+        if any(kernel.recorded for kernel in kernels):
+            note(f"Next: tuner search {shlex.quote(str(as_typed))}", "bold")
 
 
 def _note_launches(capture: Capture, folder: Path) -> None:
@@ -56,31 +53,8 @@ def _note_launches(capture: Capture, folder: Path) -> None:
         note("".join(text for text, _ in line))
     if len(rows) > _MAX_ROWS:
         note(f"and {len(rows) - _MAX_ROWS} more shapes")
-    _note_reasons(capture.kernels)
 
 
 def note_left_alone(target: str) -> None:
-    """If the target is a capture, what of it will not be tuned, and why."""
-    if parts := split_target(target):
-        kernels = read_capture(user_path(parts[0], Path())).kernels
-        _note_reasons([kernel for kernel in kernels if parts[1] in (None, kernel.name)])
-
-
-def note_disagreements(workload: Workload, results: Sequence[Result]) -> None:
-    """The reference is only what the author's autotuner chose, so it may be the one that is wrong."""
-    authors = {problem.task: problem.first for problem in workload.problems if workload.description.captured}
-    for result in results:
-        rejected = [each for each in result.rejected if each.status == "wrong"]
-        if count := sum(each.config in authors.get(result.task, ()) for each in rejected):
-            warn(
-                f"{result.task}: {count} of the author's configs give other results than the one that the program ran. "
-                "Unless each block writes a part of its own, one side is wrong"
-            )
-
-
-def _note_reasons(kernels: Sequence[CapturedKernel]) -> None:
-    for kernel in kernels:
-        for reason in dict.fromkeys(launch.reason for launch in kernel.launches if launch.reason):
-            count = sum(launch.count for launch in kernel.launches if launch.reason == reason)
-            part = f" ({count:,} of its {sum(each.count for each in kernel.launches):,} launches)"
-            note(f"left alone: {kernel.name}{part if kernel.recorded else ''}: {reason}", "yellow")
+    for line in left_alone(target):
+        note(line, "yellow")
