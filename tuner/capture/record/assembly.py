@@ -45,8 +45,10 @@ def put_in_place(capture: Capture, scratch: Path, folder: Path) -> None:
     """The old capture is whole until the new index replaces its own. Users' own files in the folder stay."""
     recordings = [launch.recording for kernel in capture.kernels for launch in kernel.launches if launch.recording]
     used = {name for recording in recordings for name in recording.files}
-    write_capture(scratch, capture)  # first, since only this needs space on the disk
+    write_capture(scratch, capture)  # first, since the moves below need no space on the disk
     with locked(folder):
+        if not (folder / INDEX).exists():  # so that a folder which a crash leaves half full can be captured to again
+            write_capture(folder, capture)
         (folder / DATA).mkdir(exist_ok=True)
         for name in used:
             shutil.move(scratch / DATA / name, folder / DATA / name)
