@@ -69,7 +69,7 @@ def _publish(word, summary):
 
 @triton.jit
 def _await(words, lanes, parts, patience):
-    """Each thread has a lane of its own. If two read one word they could disagree, and part ways at a barrier."""
+    """Each thread has a lane of its own. If two read one word they could disagree, and diverge at a barrier."""
     found = tl.zeros(lanes.shape, tl.int64)
     missing, patience = parts > 0, tl.cast(patience, tl.int32)
     while missing & (patience > 0):

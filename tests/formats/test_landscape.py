@@ -104,7 +104,9 @@ def test_a_spreadsheets_spellings_are_flags_and_numbers(tmp_path, text):
     assert repr([trial.config for trial in trials]) == repr(configs)
 
 
-@pytest.mark.parametrize(("cell", "message"), [('"1,024"', "may be a fraction"), ("#N/A", "where a value should be")])
+@pytest.mark.parametrize(
+    ("cell", "message"), [('"1,024"', "may be a fraction"), ("#N/A", "where a value"), ("NaN", "where a value")]
+)
 def test_a_doubtful_cell_is_refused_by_line(tmp_path, cell, message):
     with pytest.raises(TunerError, match=f"line 3: param.B .*{message}"):
         read(tmp_path, TEXT.replace("32,auto", f"{cell},auto"))

@@ -256,10 +256,10 @@ SIZES = st.one_of(st.integers(0, 70), st.builds(lambda p, d: 2**p + d, st.intege
 def test_the_default_obeys_the_rules_on_every_card(kernel, data):
     template = kernel.template
     shape = template.shape_of(template.make_inputs(data.draw(st.sampled_from(small_shapes(kernel))), None, CPU))
-    room = 2**35
+    limit = 2**35
     for name in data.draw(st.permutations([name for name in shape if name.isupper()])):
-        shape[name] = min(data.draw(SIZES), room, 1024 if name == "D" else room)
-        room //= max(shape[name], 1)
+        shape[name] = min(data.draw(SIZES), limit, 1024 if name == "D" else limit)
+        limit //= max(shape[name], 1)
     for gpu in CARDS:
         for dtype in ("bfloat16", "float32"):
             config = template.default_for(shape, getattr(torch, dtype), gpu)

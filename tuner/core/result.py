@@ -16,7 +16,7 @@ class Origin:
 
     template: str  # `module:name`; tells apart templates that share a name
     file: str  # the template's file on the machine that searched
-    source: str  # hash of the host function and the kernels that it reaches
+    source: str  # hash of the host function and of the code and data that it reaches
     harness: str  # hash of `inputs`, `reference` and `compare`, and of the versions of nvcc and CUTLASS if it uses them
     arch: str
     timing: str  # cold | interpreter | replay

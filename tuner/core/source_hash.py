@@ -173,9 +173,8 @@ class _Walk:
             # A template's own decorator holds its space, which may change without making trials stale.
             fields = [field for name, field in ast.iter_fields(node) if not (root and name == "decorator_list")]
             self._code(fields, scope, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
-            for name in syntax.nodes(node.args):  # type: ignore[attr-defined]
-                if isinstance(name, ast.Name) and name.id in scope:  # `def kernel(EPS=EPS)` hides the global
-                    self._defer(self._global, name.id, scope, module)
+            for name in sorted(syntax.names(node.args) & scope.keys()):  # type: ignore[attr-defined]
+                self._defer(self._global, name, scope, module)  # `def kernel(EPS=EPS)` hides the global
         if code.co_name not in ("__init__", "__post_init__"):
             self._caches |= syntax.changed_names(nodes)
         if "<locals>" in code.co_qualname:  # a factory's own variables may be its defaults

@@ -63,7 +63,7 @@ def assigned_values(module: ast.Module, name: str) -> list[ast.expr | None]:
         statement.value
         for statement in module.body
         if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
-        and name in _names(statement.targets if isinstance(statement, ast.Assign) else statement.target)
+        and name in names(statement.targets if isinstance(statement, ast.Assign) else statement.target)
     ]
 
 
@@ -76,12 +76,12 @@ def writers(module: ast.Module) -> dict[str, list[ast.stmt]]:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef) or _is_main_block(statement):
             continue
         inner = list(nodes(statement))
-        names = {node.id for node in inner if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-        names |= {chain[-1] for chain in _changed_chains(statement)}
+        changed = {node.id for node in inner if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        changed |= {chain[-1] for chain in _changed_chains(statement)}
         for node in inner:
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):  # such as `register("relu", 4)`
-                names.update(functions.get(ast.unparse(node.value.func), ()))
-        for name in names:
+                changed.update(functions.get(ast.unparse(node.value.func), ()))
+        for name in changed:
             found.setdefault(name, []).append(statement)
     return found
 
@@ -117,9 +117,9 @@ def _changed_chains(tree: Any) -> Iterator[list[str]]:
             yield [*chain, node.id]
 
 
-def _names(tree: Any) -> set[str]:
+def names(tree: Any) -> set[str]:
     return {node.id for node in nodes(tree) if isinstance(node, ast.Name)}
 
 
 def _is_main_block(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and "__name__" in _names(statement.test)
+    return isinstance(statement, ast.If) and "__name__" in names(statement.test)

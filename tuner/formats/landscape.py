@@ -72,8 +72,8 @@ def _cell(value: Value) -> str:
 def _needs_quote(text: str) -> bool:
     """Whether text must follow an apostrophe, or a spreadsheet would run it or `read_landscape` would change it."""
     text = text.lstrip("'")
-    is_literal = text.lower() in ("", "true", "false") or text == "None" or is_number(clean(text))
-    return is_literal or text != text.strip() or text.startswith((*"=+-@#", "```", ":---"))
+    is_word = clean(text).lower() in ("", "true", "false") or clean(text) == "None" or NO_NUMBER.fullmatch(text)
+    return bool(is_word) or is_number(clean(text)) or text != text.strip() or text.startswith((*"=+-@#", "```", ":---"))
 
 
 def _text(cell: str) -> str:
@@ -127,8 +127,6 @@ def _literal(name: str, cell: str, decimal: str) -> Value:
     text = clean(cell)
     if text in ("", "None") or text.lower() in ("true", "false"):
         return {"true": True, "false": False}.get(text.lower())
-    if text.startswith("#") and NO_NUMBER.fullmatch(text):
-        raise TunerError(f"{name} is {text}, where a value should be")
     if not is_number(text):
         return cell
     with suppress(ValueError):  # as Python writes it, so that 1.125 is not in doubt
@@ -148,7 +146,11 @@ def _columns(header: Sequence[str], rows: Sequence[Row], prefix: str, decimal: s
         for cell, line in first_lines.items():
             with located(f"line {line}"):
                 values[cell] = _literal(name, cell, decimal)
-        if any(isinstance(value, str) and _text(cell) == cell for cell, value in values.items()):
+        words = [cell for cell, value in values.items() if isinstance(value, str) and _text(cell) == cell]
+        for word in words:  # `inf` may be a choice beside 1 and 2, as for the order of a norm
+            if NO_NUMBER.fullmatch(word) and word != "inf" and len(words) < len(values):
+                raise TunerError(f"line {first_lines[word]}: {name} is {word}, where a value should be")
+        if words:
             values = {cell: cell for cell in values}
         elif all(value.is_integer() for value in values.values() if isinstance(value, float)):
             values = {cell: int(value) if isinstance(value, float) else value for cell, value in values.items()}

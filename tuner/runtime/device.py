@@ -15,6 +15,9 @@ def gpu_of(tensor: torch.Tensor) -> Gpu:
 
     Use this in a host function in place of `torch.cuda.get_device_properties`. It also answers on the interpreter
     and for the `meta` tensors on which configs are compiled in parallel.
+
+    Example:
+        programs = min(tiles, tuner.gpu_of(x).sms)
     """
     return gpu_at(tensor.device)
 

@@ -51,7 +51,7 @@ class Kernel:
         self._by_shape: dict[_Key, Config] = {}
         self._by_call: dict[_Key, Config] = {}
         self._reads = Reads.SIZES  # the most that `shape` has ever read
-        # What names it in a compiled graph: the same in each run of a program, so that the graph stays cached.
+        # Its name in a compiled graph. It is the same in each run of a program, so that the graph stays cached.
         self._made[template.name] += 1
         self.handle = f"{template.name}#{self._made[template.name]}"
         KERNELS[self.handle] = self
@@ -61,7 +61,7 @@ class Kernel:
             from tuner.runtime.compiled import call
 
             return call(self.handle, args, kwargs, config)
-        # Each line here costs every call, so one that is like an earlier one skips even `shape`.
+        # This is the hot path. A call whose key matches an earlier call's does not even run `shape`.
         facts: list[Any] = [beyond_sizes := self._reads, config_dir_mark() if config is None else repr(config)]
         if kwargs:
             facts += dict, tuple(kwargs)
@@ -94,7 +94,7 @@ class Kernel:
         return self.template.function.__qualname__  # by reference, as a function is pickled
 
     def config_for(self, *args: Any, **kwargs: Any) -> Config:
-        """The config that this call would use."""
+        """The config that this call would use: `softmax.config_for(x)` may give `{"BLOCK": 1024, "num_warps": 4}`."""
         return self._config(args, kwargs, None).copy()
 
     def _learn(self, key: _Key, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given) -> Config:
@@ -202,6 +202,19 @@ def template(
         flops: maps the dimensions to the floating-point operations of one call.
         features: derived numbers that help the sampler, written as rules are.
         outputs: stands in for the reference while `torch.compile` traces a call, if that reads tensor values.
+
+    Example:
+        @tuner.template(
+            space={"BLOCK": [256, 1024], "num_warps": [2, 4]},
+            default={"BLOCK": 256, "num_warps": 4},
+            shape=lambda x: {"n": len(x)},
+            inputs=lambda n, dtype, device: (torch.randn(n, dtype=dtype, device=device),),
+            reference=lambda x: 2 * x,
+        )
+        def double(x, *, config):
+            y = torch.empty_like(x)
+            _double[(triton.cdiv(len(x), config["BLOCK"]),)](x, y, len(x), **config)
+            return y
     """
 
     def decorate(function: Function) -> Kernel:

@@ -87,7 +87,7 @@ class Describer:
             return Resolved(task, default, flops, bytes_in(arguments), first, self._allowed(template, task, default))
 
     def _allowed(self, template: Template, task: Task, default: Config) -> list[Config] | None:
-        """The configs that the template's own code keeps, if it has a say. With none, the default is all there is."""
+        """The configs that the template's pruner keeps, or None without one. If it keeps none, only the default."""
         if template.prune is None:
             return None
         domain = RuleDomain(template.space.for_arch(self._gpu.arch), facts_of(task.shape, task.dtype, self._gpu))
