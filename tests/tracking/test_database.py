@@ -56,7 +56,7 @@ def test_only_a_search_upgrades_an_embedded_store_and_it_keeps_a_copy(store, ear
 
     recorder = Recorder(store.folder)
     recorder.record(ORIGIN, result(3), "search")
-    assert recorder.close() is None
+    assert "migrated the store" in recorder.close()
     assert len(read_runs(store.folder, pytest.fail)) == 3
     assert (revision(earlier), revision(f"{earlier}.{PREVIOUS}.bak")) == (HEAD, PREVIOUS)
 

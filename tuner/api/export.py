@@ -14,6 +14,7 @@ from tuner.core import settings
 from tuner.core.errors import TunerError, choices
 from tuner.core.result import FORMAT, Origin
 from tuner.export.configs import Options, WrittenFile, export_configs, folders_read, output_path
+from tuner.export.landscape import export_landscape
 from tuner.export.moe import FOLDER_VARIABLES, export_moe
 from tuner.tracking.reader import read_runs
 from tuner.tracking.selection import Selection
@@ -72,8 +73,6 @@ def export_kernel(
             on_file(file)
 
     if format == "landscape":
-        from tuner.export.landscape import export_landscape  # Optuna and SciPy take a second that others need not
-
         done.kernel, file = export_landscape(store, origin or kernel, gpu, typed, warn)
         add([file])
         return done
@@ -89,7 +88,7 @@ def export_kernel(
     place = output_path(typed or next(iter(read), Path("configs")))
     target = "" if format == "tuner" and not max_configs else kernel if origin else template.loadable(kernel)
     if max_configs:
-        from tuner.export.max_configs import limit_configs
+        from tuner.export.max_configs import limit_configs  # SciPy takes a second that a plain export need not
 
         limit = partial(limit_configs, max_configs, target, store, options, observer.note)
         options = Options(replace, allow_unwell, warn, limit)

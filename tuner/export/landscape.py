@@ -9,6 +9,7 @@ from tuner.export.configs import WrittenFile, folders_read, output_path
 from tuner.formats.config_file import config_path
 from tuner.formats.landscape import write_landscape
 from tuner.search.journal import Journal, stands_in
+from tuner.tracking.reader import deliver_waiting
 from tuner.tracking.selection import matching_gpus
 from tuner.tracking.templates import TemplateIndex, same_hash
 
@@ -17,6 +18,7 @@ def export_landscape(
     store: Path, kernel: str | Origin, gpu: str | None, output: Path | None, warn: Callable[[str], None]
 ) -> tuple[str, WrittenFile]:
     """Writes each GPU's trials that can be compared with its newest one. Returns the kernel's name and the file."""
+    deliver_waiting(store, warn)
     journal = Journal(store).read()
     if not (history := TemplateIndex((trial.task.kernel, origin) for origin, trial in journal).find(kernel, warn)):
         name = kernel if isinstance(kernel, str) else kernel.template

@@ -43,10 +43,12 @@ def _write(path: Path, latest: LatestRuns, won: list[Run], lost: list[Run], opti
     new = {_tokens(run): _values(run) for run in won if _layer(run) == layer}
     with locked(path.parent):
         existing, problem = read_existing(path, lambda: _read(path), options)
-        old, failed = existing or {}, {run.id for run in latest.failed}
-        # The file does not say what it was tuned for, so an outdated entry is known by its config.
-        withdrawn = {_tokens(run) for run in lost if run.id in failed or old.get(_tokens(run)) == run.result.config}
-        if dropped := (withdrawn & old.keys()) - new.keys():
+        old = existing or {}
+        # The file does not say what it was tuned for, so an outdated winner is known by its config.
+        stale = {
+            _tokens(run) for run in lost if run.result.status != "ok" or run.result.config == old.get(_tokens(run))
+        }
+        if dropped := (stale & old.keys()) - new.keys():
             problem = f"dropped {len(dropped)} of the entries of {path}, whose shapes have failed since or are outdated"
         elif not new:
             return []

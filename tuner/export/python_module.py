@@ -18,7 +18,7 @@ from tuner.export.configs import Options, WrittenFile, back_up, card_named, entr
 from tuner.formats.config_file import MAX_BYTES, ConfigFile, Entry
 from tuner.tracking.run import DAMAGE
 from tuner.tracking.selection import LatestRuns
-from tuner.tracking.templates import describe, reference_of, same_hash
+from tuner.tracking.templates import describe, same_hash
 
 FORMAT = 1
 _DOCSTRING = '"""Tuned configs of one kernel: see `config_for`. Written by `tuner export --format python`."""\n'
@@ -70,7 +70,9 @@ def export_python(found: Sequence[LatestRuns], path: Path, target: str, options:
         ordered = [parts[name] for name in sorted(parts)]
         if lost := len(_tasks(old) - _tasks(ordered)):
             problem = f"dropped {lost} of the entries of {path}, which have failed or are outdated"
-            written = written or [WrittenFile(path, found[0].gpu, 0, 0, None)]
+            # The module does not notice a corrected reference, so it is rewritten even with no winner to add.
+            if not written and any(same_hash(part.file.source, description.origin.source) for part in old):
+                written = [WrittenFile(path, found[0].gpu, 0, 0, None)]
         if written:
             written[0] = replace(written[0], backup=back_up(path, problem, options))
             text = module_text(description.name, ordered, description.space, description.exact)
@@ -87,10 +89,9 @@ def _read_own(path: Path, description: Description) -> list[GpuConfigs]:
 
 
 def _is_current(file: ConfigFile, description: Description) -> bool:
-    reference = reference_of(description.origin)
-    return same_hash(file.source, description.origin.source) and same_hash(
-        file.notes.get("reference", reference), reference
-    )
+    origin = description.origin
+    reference = file.notes.get("reference", origin.reference)
+    return same_hash(file.source, origin.source) and same_hash(reference, origin.reference)
 
 
 def _card(file: ConfigFile, before: GpuConfigs | None) -> dict[str, int]:
@@ -155,7 +156,7 @@ def read_module(path: Path) -> list[GpuConfigs]:
 
 def _gpu_configs(kernel: str, gpu: str, data: Any) -> GpuConfigs:
     entries = [Entry(row.pop("dtype"), dict(row.pop("shape")), dict(row.pop("config")), row) for row in data["entries"]]
-    labels = {label: data[label] for label in _LABELS if label in data}
+    labels = {label: data[label] for label in _LABELS[:-1]} | {"notes": dict(data.get("notes", {}))}
     return GpuConfigs(ConfigFile(kernel, gpu, entries, **labels), dict(data["card"]))
 
 

@@ -122,9 +122,9 @@ def _upgrade(database: Path, revision: str) -> None:
     """Keeps the old database beside the new one."""
     scratch = _scratch(database)
     with Outbox(database.parent).turn():  # so that no other command adds a run meanwhile
-        _copy(database, database.with_name(f"{database.name}.{revision}.bak"))
         _copy(database, scratch)
         import_module("mlflow.db").commands.main(["upgrade", f"sqlite:///{scratch.name}"], standalone_mode=False)
+        _copy(database, database.with_name(f"{database.name}.{revision}.bak"))
         _copy(scratch, database)
     scratch.unlink()
 

@@ -48,6 +48,13 @@ def read_runs(store: Path, warn: Callable[[str], None], superseded: bool = False
     return sorted(runs.values(), key=lambda run: run.id)
 
 
+def deliver_waiting(store: Path, warn: Callable[[str], None]) -> None:
+    if Outbox(store).waiting():
+        with closing(MlflowProxy(store, TIMEOUT_S)) as mlflow:
+            if warning := mlflow.flush():
+                warn(warning)
+
+
 def _read_outbox(outbox: Outbox, warn: Callable[[str], None]) -> list[Run]:
     runs = []
     for path in outbox.waiting():

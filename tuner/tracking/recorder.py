@@ -11,12 +11,14 @@ from tuner.tracking.outbox import Outbox
 from tuner.tracking.run import Run
 
 _TIMEOUT_S = 2.0  # for one answer of a server, once the search is over
+_BACKUPS = "mlflow.db.*.bak"
 
 
 class Recorder:
     def __init__(self, store: Path) -> None:
         """Starts to open the MLflow store in the background, and to deliver what earlier commands left."""
-        self._outbox = Outbox(store)
+        self._store, self._outbox = store, Outbox(store)
+        self._backups = set(store.glob(_BACKUPS))
         self._mlflow = MlflowProxy(store, _TIMEOUT_S, writer=True)
         self._last_ns = 0
 
@@ -26,6 +28,9 @@ class Recorder:
         self._outbox.put(Run(f"{self._last_ns:020}-{uuid.uuid4().hex[:12]}", search_id, origin, result))
 
     def close(self) -> str | None:
-        """Waits for delivery and ends the worker. Returns a warning if some results stay in the outbox."""
+        """Waits for delivery and ends the worker. Returns a warning of results left waiting, or of a migration."""
         with closing(self._mlflow):
-            return self._mlflow.flush()
+            warning = self._mlflow.flush()
+        for backup in set(self._store.glob(_BACKUPS)) - self._backups:
+            warning = warning or f"migrated the store for this MLflow, so earlier ones cannot add to it; kept {backup}"
+        return warning

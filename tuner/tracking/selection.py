@@ -11,7 +11,7 @@ from tuner.core.result import Origin, Result
 from tuner.core.text import reading_order
 from tuner.formats.capture import read_capture, split_target
 from tuner.tracking.run import Run
-from tuner.tracking.templates import History, TemplateId, TemplateIndex, same_hash, same_reference, same_version
+from tuner.tracking.templates import History, TemplateId, TemplateIndex, same_hash, same_reference
 from tuner.workload.kernel_target import user_path
 
 
@@ -44,7 +44,8 @@ class LatestRuns:
 
     def check_current(self, loaded: Origin) -> None:
         """Raises unless these runs are of the template as it was just loaded."""
-        if not same_version(loaded, self.origin):
+        corrected = self.origin.reference and not same_reference(loaded, self.origin)
+        if corrected or not same_hash(loaded.source, self.origin.source):
             kernel = self.template.kernel
             raise TunerError(f"{kernel} was edited after its last search on {self.gpu}; search again first")
 

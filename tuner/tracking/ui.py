@@ -121,14 +121,10 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
 
     def _answers(self) -> bool:
-        connection = HTTPConnection(HOST, self._port, timeout=5)
-        try:
+        with closing(HTTPConnection(HOST, self._port, timeout=5)) as connection, suppress(OSError, HTTPException):
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
-        except (OSError, HTTPException):
-            return False
-        finally:
-            connection.close()
+        return False
 
     def _failure(self, what: str) -> TunerError:
         cause = self._address.scrub(last_line(self._log))[:400]
