@@ -18,9 +18,10 @@ from unittest.mock import patch
 
 from tuner.backends.binary import Binary
 from tuner.bench.cards import Card
+from tuner.bench.description import Description
 from tuner.bench.interface import Race
 from tuner.bench.pool import WorkerPool
-from tuner.bench.problems import Description, Workload
+from tuner.bench.problems import Workload
 from tuner.bench.replay import ReplayBench
 from tuner.cluster.node import Node
 from tuner.cluster.protocol import Setup

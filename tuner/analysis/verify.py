@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple, NoReturn
 
+from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Problem, Unmeasurable
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
-from tuner.bench.problems import Description, load_workload
+from tuner.bench.problems import load_workload
 from tuner.bench.race import PendingRace, loses, rounded_median
 from tuner.capture.pin.files import stored_path
 from tuner.core import settings

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tuner.api import options
+from tuner.api.capture import left_alone
 from tuner.api.observer import Observer
 from tuner.bench.cards import choose_card
 from tuner.bench.interface import Problem, Unmeasurable, raise_if_all_mistaken
@@ -35,6 +36,8 @@ def check(
     """One result for each shape, which lists the configs that failed. Nothing is timed or stored."""
     options.check_card_options(gpu, seed, timeout, jobs)
     card = choose_card(gpu)
+    for line in left_alone(target):
+        observer.note(line)
     plan = read_plan(target, card.gpu.arch, options.listed_shapes(shapes), None, options.listed(dtypes))
     results = []
     with WorkerPool(card, timeout, seed, jobs) as pool:

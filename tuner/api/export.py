@@ -13,7 +13,8 @@ from tuner.api.records import SILENT, store_name
 from tuner.core import settings
 from tuner.core.errors import TunerError, choices
 from tuner.core.result import FORMAT, Origin
-from tuner.export.configs import Options, WrittenFile, export_configs, folders_read, output_path
+from tuner.export.configs import Options, export_configs, folders_read, output_path
+from tuner.export.configs import WrittenFile as WrittenFile
 from tuner.export.landscape import export_landscape
 from tuner.export.moe import FOLDER_VARIABLES, export_moe
 from tuner.tracking.reader import read_runs

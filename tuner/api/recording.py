@@ -9,8 +9,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Self
 
 from tuner.api.observer import Observer
+from tuner.bench.description import Description
 from tuner.bench.device_group import DeviceGroup
-from tuner.bench.problems import Description, Workload
+from tuner.bench.problems import Workload
 from tuner.capture.pin.files import save_pin
 from tuner.core import settings
 from tuner.core.gpu import Gpu

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from tuner.api.observer import Observer
 from tuner.api.recording import Recording
+from tuner.bench.description import Description
 from tuner.bench.device_group import DeviceGroup, Usage
-from tuner.bench.problems import Description, Workload
+from tuner.bench.problems import Workload
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.result import Result

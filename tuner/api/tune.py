@@ -77,7 +77,7 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
     with ExitStack() as stack:
         manager = stack.enter_context(_cluster_manager(given, observer)) if given.many_cards else None
         cards = manager.kinds() if manager else [choose_card(given.gpu)]
-        plans = _plans(target, given, cards)
+        plans = _plans(target, given, cards, observer)
         first = plans[cards[0].gpu.arch]
         if trials is None and seconds is None and not given.exhaustive:
             trials, seconds = first.trials, first.seconds
@@ -97,8 +97,9 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
         return run_jobs(jobs, budget, "exhaustive" if given.exhaustive else given.sampler, given.seed, observer)
 
 
-def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card]) -> Mapping[str, "Plan"]:
+def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], observer: Observer) -> Mapping[str, "Plan"]:
     """What to tune, for each architecture among the cards."""
+    from tuner.api.capture import left_alone
     from tuner.workload.model import read_model_plan
     from tuner.workload.targets import read_plan
 
@@ -107,6 +108,8 @@ def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card]) -> M
         tokens = None if given.tokens is None else options.comma_separated(given.tokens)
         return {arch: read_model_plan(Path(given.model), given.tp, tokens, arch, target, dtypes) for arch in archs}
     assert target is not None
+    for line in left_alone(target):
+        observer.note(line)
     shapes = options.listed_shapes(given.shapes)
     return {arch: read_plan(target, arch, shapes, None, dtypes) for arch in archs}
 

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Sequence
 
 from tuner.backends.binary import Binary
+from tuner.bench.deadline import COMPILE_LIMIT_S
 from tuner.bench.workers.client import Worker, WorkerDied
-from tuner.bench.workers.deadline import COMPILE_LIMIT_S
 from tuner.core.errors import TunerError
 from tuner.core.task import Config, Task
 

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tuner.bench.description import Description
 from tuner.bench.interface import Bench
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
-from tuner.bench.problems import Description, Workload, load_workload
+from tuner.bench.problems import Workload, load_workload
 from tuner.core.gpu import Gpu
 from tuner.workload.plan import Job
 

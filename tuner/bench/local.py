@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from tuner.backends.binary import Binary
+from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Capacity, Race, Unmeasurable
 from tuner.bench.pool import WorkerPool
-from tuner.bench.problems import Description
 from tuner.bench.workers.client import WorkerDied
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu

@@ -1,56 +1,24 @@
 """From a job as the user wrote it to problems that a search can take."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from tuner.bench.description import Description, Resolved
 from tuner.bench.interface import Problem
 from tuner.bench.pool import WorkerPool
 from tuner.bench.replay import TableDomain
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
-from tuner.core.result import Origin
-from tuner.core.space import Space, facts_of
-from tuner.core.task import Config, Shape, Task, text_of
-from tuner.formats.capture import CAPTURED
+from tuner.core.space import facts_of
+from tuner.core.task import Task, text_of
 from tuner.workload.plan import Job, Request
 from tuner.workload.study import study_jobs
 
 # Triton's interpreter gives wrong results in these, and says nothing.
 _NOT_INTERPRETED = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _COPIES_OF_INPUTS = 2  # the gate keeps a pristine one
-
-
-@dataclass(frozen=True)
-class Description:
-    """What the searching process knows of a template, whose code only workers load."""
-
-    target: str
-    name: str
-    origin: Origin
-    space: Space  # for this card's architecture
-    shapes: tuple[Shape, ...] | Path
-    dtypes: tuple[str, ...]
-    exact: tuple[str, ...]
-    settable: frozenset[str] | None  # as in `Template`
-
-    @property
-    def captured(self) -> bool:
-        return self.origin.template.startswith(CAPTURED)
-
-
-@dataclass(frozen=True)
-class Resolved:
-    """A requested shape, completed by the template."""
-
-    task: Task
-    default: Config
-    flops: float | None
-    input_bytes: int
-    first: Sequence[Config] = ()  # to try before any proposal
-    allowed: Sequence[Config] | None = None  # where code decides that, and not the rules alone
 
 
 @dataclass

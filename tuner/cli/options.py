@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from tuner.api.options import check_positive as check_positive
-
 _TARGETS = "A built-in kernel, file.py:name, module:name, a study's TOML file, a config file or a capture."
 Target = Annotated[str, typer.Argument(metavar="TARGET", help=_TARGETS)]
 OptionalTarget = Annotated[str | None, typer.Argument(metavar="TARGET", help=_TARGETS, show_default=False)]

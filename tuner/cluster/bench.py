@@ -8,10 +8,11 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
+from tuner.bench.description import Description
 from tuner.bench.device_group import DeviceGroup, Usage
 from tuner.bench.interface import Bench, Capacity, Race, Unmeasurable
 from tuner.bench.local import still_holds
-from tuner.bench.problems import Description, Workload
+from tuner.bench.problems import Workload
 from tuner.cluster.calibration import Calibration
 from tuner.cluster.node_client import NodeClient
 from tuner.cluster.node_group import WAIT_STEP_S, NodeGroup

@@ -15,11 +15,12 @@ from functools import partial
 from typing import Any
 
 from tuner.bench.cards import Card, find_cards, interpreter_card
+from tuner.bench.description import Description
 from tuner.bench.device_group import Usage
 from tuner.bench.interface import Capacity, Race, Unmeasurable
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool, spare_cores
-from tuner.bench.problems import Description, Workload, load_workload
+from tuner.bench.problems import Workload, load_workload
 from tuner.cluster.protocol import Call, NodeLost, Report, Setup
 from tuner.cluster.upload import UnpackedUpload
 from tuner.core.errors import TunerError, summary

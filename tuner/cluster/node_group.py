@@ -6,9 +6,10 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from tuner.bench.description import Description
 from tuner.bench.device_group import Usage
 from tuner.bench.loop_thread import LoopThread
-from tuner.bench.problems import Description, Workload
+from tuner.bench.problems import Workload
 from tuner.cluster.node_client import NodeClient
 from tuner.cluster.protocol import NodeLost
 from tuner.core.errors import TunerError

@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from tuner.bench.problems import Description
+from tuner.bench.description import Description
 from tuner.core.dtypes import ITEMSIZE
 from tuner.core.errors import TunerError
 from tuner.core.expression import Expression

@@ -24,7 +24,7 @@ from tuner.formats.capture import CAPTURED
 from tuner.workload.kernel_target import builtin_kernels, resolve_kernel, user_path
 
 if TYPE_CHECKING:
-    from tuner.bench.problems import Description
+    from tuner.bench.description import Description
 
 
 class TemplateId(NamedTuple):

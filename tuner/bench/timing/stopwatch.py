@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from tuner.bench.cards import Card
+from tuner.bench.deadline import deadline
 from tuner.bench.timing.health import CANARY_SIZE, Health
 from tuner.bench.timing.timer import Call, ColdTimer, HostTimer
-from tuner.bench.workers.deadline import deadline
 
 _LARGE = 8192
 _PAUSES_S = (0.0, 0.01, 0.3, 1.0)  # before each further attempt

@@ -11,7 +11,7 @@ from tuner.backends.binary import Binary
 from tuner.backends.meta_device import shaped_inputs, to_meta, with_all
 from tuner.backends.triton_jit import OfflineCompiler, skip_autotuners
 from tuner.bench.cards import Card
-from tuner.bench.workers.deadline import COMPILE_LIMIT_S, deadline
+from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.workers.loading import load
 from tuner.core.errors import TunerError
 from tuner.core.task import Config, Task

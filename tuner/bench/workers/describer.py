@@ -12,7 +12,7 @@ import triton
 from tuner.backends.cuda import toolchain_of
 from tuner.backends.meta_device import bytes_in, shaped_inputs
 from tuner.bench.cards import Card
-from tuner.bench.problems import Description, Resolved
+from tuner.bench.description import Description, Resolved
 from tuner.bench.timing.health import driver_version
 from tuner.bench.workers.loading import load, users_code
 from tuner.core.domain import RuleDomain

@@ -20,8 +20,8 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from tuner.bench.deadline import IDLE_LIMIT_S, deadline
 from tuner.bench.interface import Unmeasurable
-from tuner.bench.workers.deadline import IDLE_LIMIT_S, deadline
 from tuner.core.errors import TunerError
 
 _PR_SET_PDEATHSIG = 1

@@ -17,9 +17,9 @@ import torch
 
 from tuner.backends import meta_device, triton_jit
 from tuner.bench.cards import Card
+from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.interface import BrokenTemplate, Race, Unmeasurable
 from tuner.bench.timing.stopwatch import Stopwatch
-from tuner.bench.workers.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.workers.loading import load, users_code
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, summary

@@ -25,12 +25,10 @@ def check(
     """
     from tuner.api.check import check
     from tuner.cli.render.console import say
-    from tuner.cli.render.launches import note_left_alone
     from tuner.cli.render.progress import Progress
     from tuner.cli.render.table import print_results
     from tuner.core.task import text_of
 
-    note_left_alone(target)
     results = check(
         target, gpu, [*(shape or []), *filter(None, [shapes])], dtype, exhaustive, seed, timeout, jobs, Progress()
     )

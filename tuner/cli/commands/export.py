@@ -13,7 +13,7 @@ from tuner.cli.render.progress import Progress
 from tuner.core.gpu import INTERPRETER
 
 if TYPE_CHECKING:
-    from tuner.export.configs import WrittenFile
+    from tuner.api.export import WrittenFile
 
 
 class Format(StrEnum):

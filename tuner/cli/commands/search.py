@@ -40,7 +40,6 @@ def search(
     """
     started = time.monotonic()
     from tuner.api.tune import SearchOptions, tune
-    from tuner.cli.render.launches import note_left_alone
     from tuner.cli.render.progress import Progress
 
     given = SearchOptions(
@@ -61,8 +60,6 @@ def search(
         jobs=jobs,
     )
     try:
-        if target:
-            note_left_alone(target)
         with Progress() as progress:
             outcome = tune(target, given, progress)
     except KeyboardInterrupt:

@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from tuner.api.capture import CaptureResult, left_alone, reasons_of
+from tuner.api.capture import CaptureResult, reasons_of
 from tuner.capture.session import ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note
@@ -53,8 +53,3 @@ def _note_launches(capture: Capture, folder: Path) -> None:
         note("".join(text for text, _ in line))
     if len(rows) > _MAX_ROWS:
         note(f"and {len(rows) - _MAX_ROWS} more shapes")
-
-
-def note_left_alone(target: str) -> None:
-    for line in left_alone(target):
-        note(line, "yellow")
