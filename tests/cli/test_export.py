@@ -42,3 +42,16 @@ def test_a_landscape_holds_the_trials_of_the_latest_source(cli, tmp_path):
     cli("export", "other:scale", "--format", "landscape", "-o", "other.csv")
     assert read_landscape(tmp_path / "out/scale.csv.gz") == trials[1:3]
     assert read_landscape(tmp_path / "other.csv") == trials[3:]
+
+
+def test_with_no_name_it_exports_each_kernel_of_the_last_search(cli, tmp_path):
+    earlier = run(result(kernel="other"), template="mine:other")
+    last = [run(result(kernel=name), template=f"mine:{name}") for name in ("scale", "shift")]
+    Store(tmp_path / "store").add(earlier, *(replace(each, search_id="last") for each in last))
+    files = json.loads(cli("export", "--json").stdout)["files"]
+    assert [(file["kernel"], Path(file["path"]).parent.name) for file in files] == [("scale",) * 2, ("shift",) * 2]
+    assert "only one kernel" in cli("export", "--format", "python", "-o", "all.py", code=2).stderr
+
+    Path(files[0]["path"]).write_text("{")
+    done = cli("export", code=2)
+    assert "not valid JSON" in done.stderr and files[1]["path"] in done.stdout

@@ -1,5 +1,6 @@
 """Looking at recorded results: what `tuner show`, `tuner compare` and `tuner ui` do."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -25,6 +26,19 @@ def store_name(store: Path | None = None) -> str:
 def latest_results(kernel: str | None = None, gpu: str | None = None, observer: Observer = SILENT) -> list[LatestRuns]:
     """The current runs of each template and GPU, as in `latest_results("matmul", "h100")[0].runs`."""
     return Selection(read_runs(settings.store_dir(), observer.warn), kernel, observer.warn).latest(gpu)
+
+
+def last_searched(gpu: str | None = None) -> list[str]:
+    """The templates that the newest search tuned, as the commands name them. `gpu` means the newest search there."""
+    runs = read_runs(settings.store_dir(), SILENT.warn)  # whoever reads these templates' results gives the warnings
+    found = Selection(runs, None, SILENT.warn).latest(gpu)
+    if not (current := [run for latest in found for run in latest.runs]):
+        raise TunerError(f"there are no results in {store_name()}; first run: tuner search KERNEL")
+    search = max(current, key=lambda run: run.id).search_id
+    tuned = dict.fromkeys(latest.template for latest in found if any(run.search_id == search for run in latest.runs))
+    everything = Selection(runs, None, SILENT.warn).latest() if gpu else found
+    names = Counter(template.kernel for template in {latest.template for latest in everything})
+    return [template.kernel if names[template.kernel] == 1 else template.target for template in tuned]
 
 
 def compare_results(a: str, b: str, kernel: str | None = None, observer: Observer = SILENT) -> Comparison:

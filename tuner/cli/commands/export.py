@@ -1,19 +1,21 @@
 """`tuner export`: winners to config files or a Python module, or trials to a landscape."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tuner.cli.commands.show import GpuFilter
 from tuner.cli.options import Json
-from tuner.cli.render.console import note, print_json, say
+from tuner.cli.render.console import error, note, print_json, say
 from tuner.cli.render.progress import Progress
+from tuner.core.errors import TunerError
 from tuner.core.gpu import INTERPRETER
 
 if TYPE_CHECKING:
-    from tuner.api.export import WrittenFile
+    from tuner.api.export import Export, WrittenFile
 
 
 class Format(StrEnum):
@@ -25,7 +27,12 @@ class Format(StrEnum):
 
 
 def export(
-    kernel: Annotated[str, typer.Argument(metavar="KERNEL", help="A name, file.py:name or module:name.")],
+    kernel: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[KERNEL]", help="A name, file.py:name or module:name. Default: all that the last search tuned."
+        ),
+    ] = None,
     gpu: GpuFilter = None,
     output: Annotated[
         Path | None,
@@ -55,27 +62,57 @@ def export(
 ) -> None:
     """Write a kernel's winners to the JSON files that it reads when it is called."""
     from tuner.api.export import export_kernel
+    from tuner.api.records import last_searched
 
-    done = export_kernel(
-        kernel,
-        gpu,
-        output=output,
-        format=form.value,
-        max_configs=max_configs,
-        replace=replace,
-        allow_unwell=allow_unwell,
-        observer=Progress(),
-        on_file=lambda file: None if as_json else _print_file(file, kernel, form),
-    )
-    if any(file.gpu == INTERPRETER.name for file in done.files):
+    def export_one(name: str) -> "Export":
+        return export_kernel(
+            name,
+            gpu,
+            output=output,
+            format=form.value,
+            max_configs=max_configs,
+            replace=replace,
+            allow_unwell=allow_unwell,
+            observer=Progress(),
+            on_file=lambda file: None if as_json else _print_file(file, name, form),
+        )
+
+    names = last_searched(gpu) if kernel is None else [kernel]
+    if kernel is None:
+        note(f"The last search tuned {', '.join(names)}.")
+    if names[1:] and output and output.name.lower().endswith((".py", ".csv", ".csv.gz")):
+        raise TunerError(f"{output} can hold only one kernel; name the kernel, or give -o a folder")
+    exports = _export_each(names, export_one)
+    if any(file.gpu == INTERPRETER.name for done in exports for file in done.files):
         note("Those were tuned on the interpreter, so no GPU will use them.")
     if as_json:
-        print_json(done.to_json())
-    if not done.files:
-        note(f"Nothing was exported: {kernel} has no winner to publish.")
-        raise typer.Exit(1)
-    if done.hint:
-        note(done.hint)
+        print_json(_joined([done.to_json() for done in exports]))
+    for done in exports:
+        if not done.files:
+            note(f"Nothing was exported: {done.kernel} has no winner to publish.")
+        elif done.hint:
+            note(done.hint)
+    if len(exports) < len(names) or not all(done.files for done in exports):
+        raise typer.Exit(2 if len(exports) < len(names) else 1)
+
+
+def _export_each(names: list[str], export_one: Callable[[str], "Export"]) -> list["Export"]:
+    """A kernel that cannot be exported does not stop the others."""
+    exports = []
+    for name in names:
+        try:
+            exports.append(export_one(name))
+        except TunerError as problem:
+            if not exports and name == names[-1]:
+                raise
+            error(str(problem))
+    return exports
+
+
+def _joined(exports: list[dict[str, Any]]) -> dict[str, Any]:
+    files = [file | {"kernel": done["kernel"]} for done in exports for file in done["files"]]
+    warnings = [text for done in exports for text in done["warnings"]]
+    return exports[0] | {"kernel": None, "files": files, "warnings": warnings} if exports[1:] else exports[0]
 
 
 def _print_file(file: "WrittenFile", kernel: str, form: Format) -> None:
