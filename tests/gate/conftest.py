@@ -52,5 +52,5 @@ def gate(template):
 def special(gate, monkeypatch):
     """The full gate in float32, with no repeats and no scaled or shifted inputs."""
     monkeypatch.setattr(full, "_MAX_REPEATS", 0)
-    monkeypatch.setattr(full._Gate, "_ladders", lambda self: [])
+    monkeypatch.setattr(full._Gate, "_variation_groups", lambda self: [])
     return partial(gate, dtype=torch.float32)

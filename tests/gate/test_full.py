@@ -78,7 +78,7 @@ def running(x):
     return torch.from_numpy(x.float().numpy().cumsum(-1, dtype="float32"))
 
 
-HONEST = {
+CORRECT = {
     "tanh from sigmoid": (lambda x, y: x.tanh(), lambda x, y: 2 * (2 * x.float()).sigmoid() - 1),
     "running sum": (lambda x, y: x.sum(), lambda x, y: running(x.flatten())[-1]),
     "narrow subtraction": (lambda x, y: x.softmax(1), lambda x, y: (x - x.amax(1, True)).float().softmax(1)),
@@ -87,9 +87,9 @@ HONEST = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("name", HONEST)
-def test_honest_rounding_passes(gate, name, dtype):
-    reference, kernel = HONEST[name]
+@pytest.mark.parametrize("name", CORRECT)
+def test_ordinary_rounding_passes(gate, name, dtype):
+    reference, kernel = CORRECT[name]
     verdict = gate(reference, lambda x, y: kernel(x, y).to(dtype), dtype)
     assert verdict.ok, verdict.reason
 

@@ -1,1 +1,6 @@
-"""Is this output right? References, tolerances and guarded allocations."""
+"""Is this output right? Start at case.py, the quick gate, and full.py, the full gate.
+
+reference.py and wide.py run the reference, in its own precision and in a higher one. rounding.py and ties.py find how
+far a correct kernel may differ from it, and allowance.py turns that into the tests of expected.py. guards.py catches
+stray writes. variation.py, unused.py and neighbours.py make the full gate's other inputs.
+"""

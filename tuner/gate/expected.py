@@ -1,4 +1,4 @@
-"""What one result must be, a fast test for it, and the words for a failure."""
+"""What the results must be: a fast test for each kind of result, and the message for a failure."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,9 +11,9 @@ from tuner.gate.storage import bits
 from tuner.gate.wording import Index, element, first_index, unravel
 
 _PEAK = 7.0
-# The room for luck in the norm, which matters only to a small result.
-_CHANCE = 3.0
-# Bounds the temporaries of a check.
+# A margin for random variation in the norm. It matters only for a small result.
+_NORM_MARGIN = 3.0
+# Elements checked at a time, which limits the size of temporaries.
 _CHUNK = 2**26
 
 
@@ -30,7 +30,7 @@ class Expected(ABC):
 
 
 class Exact(Expected):
-    """Integers. An element may lie between `low` and `high` where honest rounding leaves a decision open."""
+    """Integers. An element may lie between `low` and `high` where rounding could change a decision."""
 
     def __init__(self, truth: Tensor, bounds: tuple[Tensor, Tensor] | None = None) -> None:
         self._truth, self._bounds = truth, bounds
@@ -57,12 +57,12 @@ class Close(Expected):
     def __init__(self, truth: Tensor, typical: Tensor, finite: Tensor | None, whole: float, each: bool) -> None:
         self._truth, self._typical = truth.view(-1), typical.view(-1)
         self._finite = None if finite is None else finite.view(-1)
-        self._limit = whole + _CHANCE
+        self._limit = whole + _NORM_MARGIN
         self._peak = _PEAK if each else self._limit
         self.held = [truth, typical, *([] if finite is None else [finite])]
 
     def _ratios(self, got: Tensor) -> Iterator[Tensor]:
-        """Errors in units of the typical one, a chunk at a time. A NaN or infinity that must not be gives one."""
+        """Errors in units of the typical one, a chunk at a time. An unexpected NaN or infinity stays one."""
         values = got.reshape(-1)
         for start in range(0, len(values), _CHUNK):
             part = slice(start, start + _CHUNK)

@@ -22,7 +22,7 @@ from tuner.runtime.lookup import may_serve
 _MIN_REPEATS, _MAX_REPEATS = 8, 100
 _REPEAT_SECONDS = {"cuda": 0.025, "cpu": 0.75}
 # How often a failure is run again, to tell a race from a plain bug.
-_SECOND_OPINIONS = 3
+_RETRIES = 3
 # NaN survives a multiply by zero, and a large value wins a maximum, which ignores NaN.
 _UNUSED_NAN, _UNUSED_LARGE = Variation(unused=math.nan), Variation(unused=30000.0)
 _TIES = [Variation(ties="zero rows"), Variation(ties="zeros"), Variation(ties="no zeros")]
@@ -69,14 +69,14 @@ class _Gate:
         self._first_seed, self._seeds = seed + 1, count(seed + 1)
         self._indices: dict[str, torch.Tensor] = {}
         self._dtypes: dict[str, torch.dtype] = {}
-        self._steep = self._ties_matter = self._may_skip_inputs = False
-        self._too_much: set[Variation] = set()
+        self._has_scores = self._ties_matter = self._may_skip_inputs = False
+        self._unsuitable: set[Variation] = set()
 
     def verdicts(self, neighbours: Sequence[Shape]) -> Iterator[Measurement]:
         yield from self._repeated()
-        for number, ladder in enumerate(self._ladders()):
+        for number, group in enumerate(self._variation_groups()):
             # Inputs that cannot be varied still get a fresh seed.
-            yield self._varied(self._shape, ladder, number % ROUNDS) or self._reseeded(self._shape)
+            yield self._varied(self._shape, group, number % ROUNDS) or self._reseeded(self._shape)
         yield self._varied(self._shape, [Variation(centred=True)], 0) or Measurement("ok")
         if self._ties_matter:
             yield next(filter(None, (self._special(self._shape, ties) for ties in _TIES)), Measurement("ok"))
@@ -98,14 +98,14 @@ class _Gate:
 
     def _check(self, case: Case, round_: int) -> Measurement:
         verdict = case.check(self._call, round_)
-        if not verdict.ok and any(case.check(self._call, round_).ok for _ in range(_SECOND_OPINIONS)):
+        if not verdict.ok and any(case.check(self._call, round_).ok for _ in range(_RETRIES)):
             return _flaky(verdict)
         return verdict
 
     def _repeated(self) -> Iterator[Measurement]:
         case = self._case(self._shape)
         yield self._check(case, 0)
-        self._dtypes, self._steep, self._indices = case.dtypes, case.steep, case.indices
+        self._dtypes, self._has_scores, self._indices = case.dtypes, case.has_scores, case.indices
         # With no operators the reference is itself a kernel, as in a capture, and nothing is known of what it does.
         seen = case.operators
         self._ties_matter = bool(seen) and not operators.is_plain_product(seen)
@@ -118,20 +118,20 @@ class _Gate:
         for round_ in range(1, ROUNDS):
             yield _under(f"with {_OTHER_POISONS}", self._check(case, round_))
 
-    def _ladders(self) -> list[list[Variation]]:
-        """Of each ladder, the first variation under which the reference stays finite is used."""
+    def _variation_groups(self) -> list[list[Variation]]:
+        """Variations from strongest to mildest. Each group's first that keeps the reference finite is used."""
         # Scores grow with the square of the inputs, and kernels may mask them with a large finite number.
-        scales = (16, 4) if self._steep else (128, 8, 2)
-        ladders = [[Variation(scale=scale) for scale in scales], [Variation(scale=scale) for scale in (2**-8, 2**-3)]]
-        ladders += [self._offsets(1), self._offsets(-1)]
-        if self._steep:  # only offsets of opposite signs make every score very negative
-            ladders.append([replace(variation, alternate=True) for variation in self._offsets(1)])
-        return ladders
+        scales = (16, 4) if self._has_scores else (128, 8, 2)
+        groups = [[Variation(scale=scale) for scale in scales], [Variation(scale=scale) for scale in (2**-8, 2**-3)]]
+        groups += [self._offsets(1), self._offsets(-1)]
+        if self._has_scores:  # only offsets of opposite signs make every score very negative
+            groups.append([replace(variation, alternate=True) for variation in self._offsets(1)])
+        return groups
 
     def _offsets(self, sign: int) -> list[Variation]:
-        # exp overflows at 89. Further out than 200, nothing would be left of bf16 data.
+        # exp overflows at 89. A shift of over 200 would round away all of bf16 data.
         far = 200 if self._dtype == torch.bfloat16 else 1000
-        return [Variation(offset=sign * offset) for offset in ((16, 4) if self._steep else (far, 100, 8, 1))]
+        return [Variation(offset=sign * offset) for offset in ((16, 4) if self._has_scores else (far, 100, 8, 1))]
 
     def _reseeded(self, shape: Shape, round_: int = 0, seed: int | None = None) -> Measurement:
         """The verdict on other random inputs as `inputs` makes them, with the first poisons and then this round's."""
@@ -143,16 +143,16 @@ class _Gate:
             return _under(f"{condition} and {_OTHER_POISONS}", self._check(case, round_))
         return verdict
 
-    def _varied(self, shape: Shape, ladder: list[Variation], round_: int) -> Measurement | None:
-        """None if no variation suits the template: its reference overflows, or its host function refuses."""
-        for variation in ladder:
-            if variation in self._too_much:
+    def _varied(self, shape: Shape, group: list[Variation], round_: int) -> Measurement | None:
+        """The verdict under the first usable variation. None if the reference or the host function refuses all."""
+        for variation in group:
+            if variation in self._unsuitable:
                 continue
             seed = next(self._seeds)
             try:
                 verdict = self._check(self._case(shape, variation, seed), round_)
             except (TunerError, ValueError, AssertionError):
-                self._too_much.add(variation)
+                self._unsuitable.add(variation)
                 continue
             # The seed and the poisons changed too, so the variation is to blame only if these pass without it.
             if not verdict.ok and not (unvaried := self._reseeded(shape, round_, seed)).ok:
@@ -175,7 +175,7 @@ class _Gate:
         return _under(str(variation), verdict, _NARROW_VARY)
 
     def _neighbour(self, shape: Shape, shifted: bool) -> Measurement | None:
-        """None if there is no such call: the template cannot make it, or the host function refuses it."""
+        """The verdict at another shape. None if the template cannot make it, or the host function refuses it."""
         settable, case, seed = self._template.settable, None, next(self._seeds)
         try:
             asked = {name: value for name, value in shape.items() if settable is None or name in settable}
@@ -188,7 +188,7 @@ class _Gate:
             raise
         except Exception as error:
             if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)  # a fault is no refusal, and raises again here
+                torch.cuda.synchronize(self._device)  # a device fault is not a refusal, and raises again here
             if case is None or (verdict := self._blame(case, error)) is None:
                 return None
         del case

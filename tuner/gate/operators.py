@@ -1,11 +1,21 @@
-"""Torch's operators, grouped by how an honest kernel may round them."""
+"""Torch's operators, grouped by how a correct kernel may round them and by which elements they read."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from tuner.backends.dispatch import Operator
+from tuner.gate.tree import map_tensors, tensors_in
+
+Operands = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These lose nothing.
+# These move or select values, and round nothing.
 MOVES = _names(
     """_local_scalar_dense _to_copy _unsafe_index abs amax amin aminmax cat clamp clamp_max clamp_min clone
     constant_pad_nd copy diag_embed embedding empty_like eq fill flip full_like gather hardtanh im2col index
@@ -14,7 +24,7 @@ MOVES = _names(
     reflection_pad2d relu repeat replication_pad1d replication_pad2d resize roll scatter select_scatter set
     slice_scatter squeeze stack t take threshold_backward transpose tril triu unsqueeze where zero zeros_like"""
 )
-# These jump, so that the least error in an operand can change the result by a whole step.
+# These are discontinuous, so that the least error in an operand can change the result by a whole step.
 STEPS = _names("bucketize ceil floor floor_divide ge gt histc le lt round searchsorted sign trunc")
 SORTS = _names("sort topk")
 # These pick elements by rank, so that a near tie can go either way.
@@ -41,7 +51,7 @@ PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "add
 SUMS = _names("convolution cumsum mean sum")
 # Sums that kernels make with one atomic add for each term.
 SCATTERS = _names("embedding_dense_backward index_add index_put scatter_add scatter_reduce")
-# These return memory as they find it.
+# These return uninitialised memory.
 UNINITIALISED = _names("empty empty_like empty_permuted empty_strided new_empty new_empty_strided")
 # These replace elements of their first operand without reading them.
 OVERWRITES = _names("copy fill index_copy index_fill index_put masked_fill masked_scatter scatter zero")
@@ -62,3 +72,24 @@ def is_plain_product(names: set[str]) -> bool:
 
 def is_attention(name: str) -> bool:
     return name.startswith("_scaled_dot_product")
+
+
+def map_operands(function: Callable[[Tensor], Tensor], operator: Operator, operands: Operands) -> Operands:
+    """The operands with each floating tensor that is only read replaced."""
+
+    def replace(name: str, value: Any) -> Any:
+        if name in operator.written:
+            return value
+        return map_tensors(lambda tensor: function(tensor) if tensor.is_floating_point() else tensor, value)
+
+    args, kwargs = operands
+    return tuple(map(replace, operator.parameters, args)), {name: replace(name, v) for name, v in kwargs.items()}
+
+
+def written_by(operator: Operator, operands: Operands) -> list[Tensor]:
+    given = dict(zip(operator.parameters, operands[0], strict=False)) | operands[1]
+    return tensors_in([given.get(name) for name in operator.written])
+
+
+def accumulates(name: str, operands: Operands) -> bool:
+    return name == "index_put" and any(operands[0][3:4])

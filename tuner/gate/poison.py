@@ -1,4 +1,4 @@
-"""What fills the memory that a kernel has no business with.
+"""The bit patterns that fill guard bands and uninitialised memory.
 
 No one pattern shows every fault: `tl.max` ignores NaN, a multiply by zero hides a finite value, and an atomic add
 changes neither a NaN nor a huge value. So each use of memory has its own pattern, and they change between rounds.
@@ -27,7 +27,7 @@ def poison(dtype: torch.dtype, use: Use, round_: int) -> int:
         return {"read": (1, 0, 1, 0), "written": (0x5A, 0x3C, 1, 0), "fresh": (1, 0, 1, 0)}[use][round_]
     if not dtype.is_floating_point:
         huge = 0x7B7B7B7B7B7B7B7B >> (64 - 8 * dtype.itemsize)
-        # Small at first: a stray index then gives a wrong result, which says more than a crash.
+        # Small at first: a stray index then gives a wrong result, which is easier to read than a crash.
         whole = {"read": (37, huge, -huge, 3), "written": (-43, 53, -huge, huge), "fresh": (-91, -huge, huge, 5)}
         return whole[use][round_] ^ _MARKS[use]
     nan, large = float("nan"), 0.9 * torch.finfo(dtype).max

@@ -1,4 +1,4 @@
-"""How finely an honest kernel works, and how much its sums lose."""
+"""The precision in which a correct kernel may work, and the error that its sums may have."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 # The root mean square of the relative error of rounding to nearest, in units of its bound.
 ROUNDING = 0.425
-# Nobody adds more terms than this one after another; longer sums are sums of blocks.
+# The most terms that a kernel is assumed to add in sequence. Longer sums are sums of blocks.
 _LONGEST_CHAIN = 2**16
 # `tl.dot` truncates fp32 factors to TF32 on a GPU, unless told otherwise.
 _TF32 = 2.0**-10
@@ -30,7 +30,7 @@ class Precision:
         cls, working: torch.dtype, inputs: list[torch.dtype], results: list[torch.dtype], device: torch.device
     ) -> "Precision":
         accumulator = torch.float64 if working == torch.float64 else torch.float32
-        # fp8 is a format for storage: nobody computes in it.
+        # fp8 is only a storage format.
         inputs, results = (
             [d for d in dtypes if d.is_floating_point and d.itemsize > 1] for dtypes in (inputs, results)
         )
@@ -39,7 +39,7 @@ class Precision:
         return cls(accumulator, factors, stored, device.type == "cuda")
 
     def at_best(self) -> "Precision":
-        """Of a kernel that does everything in the accumulator's dtype."""
+        """The precision of a kernel that does everything in the accumulator's dtype."""
         return Precision(self.accumulator, self.accumulator, self.accumulator, False)
 
     @property
@@ -52,7 +52,7 @@ class Precision:
         return 2 * unit(self.accumulator)
 
     def tensor_core_error(self, depth: int) -> float:
-        """Their accumulators round toward zero, so that this relative error grows with the product's depth."""
+        """The relative error of tensor cores. Their accumulators round toward zero, so it grows with the depth."""
         if not self.tensor_cores:
             return 0.0
         return unit(self.accumulator) * depth / 16 + (_TF32 if self.factors == torch.float32 else 0.0)
@@ -61,11 +61,11 @@ class Precision:
         """The relative error of a running sum, at about three times its typical size."""
         return 0.75 * unit(self.accumulator) * float(min(terms, _LONGEST_CHAIN) ** 0.5) + self.fine
 
-    def drift(self, total: Tensor, energy: Tensor, terms: int) -> Tensor:
+    def drift(self, total: Tensor, squares: Tensor, terms: int) -> Tensor:
         """What a running sum loses when its terms are so alike that they all round the same way."""
         steps = min(terms, _LONGEST_CHAIN)
         spacing = total.abs() * (2 * unit(self.accumulator))
-        variance = (energy - total * total / terms).clamp_(min=0) / steps
+        variance = (squares - total * total / terms).clamp_(min=0) / steps
         return (spacing * spacing / variance).nan_to_num_(0.0).clamp_(max=1) * spacing * (steps / 8)
 
     def partial_sums(self, roundings: float) -> float:

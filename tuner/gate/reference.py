@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from tuner.backends.dispatch import Interceptor
+from tuner.backends.dispatch import Interceptor, Operator
 from tuner.core.errors import TunerError, summary
 from tuner.core.template import Arguments, Template
-from tuner.gate.inputs import labelled
+from tuner.gate.operators import UNINITIALISED, map_operands, written_by
 from tuner.gate.poison import poison
-from tuner.gate.storage import Copies, bits, unexpanded
-from tuner.gate.tree import leaves
-from tuner.gate.widen import Native
+from tuner.gate.storage import Copies, bits, flat, has_memory, unexpanded
+from tuner.gate.tree import leaves, map_tensors, tensors_in
 
 OUTPUT = "output"
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
@@ -23,7 +22,7 @@ OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 @contextmanager
 def blamed_on(role: str, template: Template) -> Iterator[None]:
-    """Turns an exception from a template's own function into a line for its author."""
+    """Turns an exception from a template's own function into a `TunerError` that names the function."""
     try:
         yield
     except (TunerError, *OUT_OF_MEMORY):
@@ -53,9 +52,11 @@ class Reference:
         self.results = collect(self.returned, self.changed, dtype)
         self.tensors = {label: value for label, value in self.results.items() if isinstance(value, Tensor)}
         outputs = dict(leaves(self.returned, OUTPUT))
-        # A Python number has no dtype to hold a kernel to.
+        # A Python number has no dtype that the kernel's result must match.
         self.untyped = {label for label, leaf in outputs.items() if not isinstance(leaf, Tensor)}
-        self.echoes = {label: k for label, leaf in outputs.items() for k, t in self.changed.items() if is_same(leaf, t)}
+        self.aliases = {
+            label: k for label, leaf in outputs.items() for k, t in self.changed.items() if is_same(leaf, t)
+        }
 
     def call(self, arguments: Arguments, context: Interceptor) -> Any:
         with torch.enable_grad(), context:  # the reference of a backward pass may use autograd
@@ -76,7 +77,10 @@ class Reference:
                 mask = before.isnan() & after.isnan()
             else:
                 mask = (after == before) & _is_fresh(before)
-            names = [argument_label(label), *(output for output, echoed in self.echoes.items() if echoed == label)]
+            names = [
+                argument_label(label),
+                *(output for output, aliased in self.aliases.items() if aliased == label),
+            ]
             masks |= {name: masks.get(name, False) | mask for name in names}
         return {label: mask for label, mask in masks.items() if mask.any()}
 
@@ -118,7 +122,7 @@ def collect(returned: Any, changed: Mapping[str, Tensor], working: torch.dtype) 
 
 def _as_tensor(value: Any, working: torch.dtype) -> Any:
     if isinstance(value, float):
-        # It came out of the narrowest dtype that holds it.
+        # Assume that it came from the narrowest dtype that holds it exactly.
         dtypes = [working, torch.float32] if working in (torch.float16, torch.bfloat16) else [torch.float32]
         exact = torch.tensor(value, dtype=torch.float64)
         value = next((exact.to(dtype) for dtype in dtypes if exact.to(dtype).item() == value), exact)
@@ -142,3 +146,55 @@ def _is_fresh(tensor: Tensor) -> bool:
     values = bits(unexpanded(tensor))
     pattern = poison(tensor.dtype, "fresh", 0)
     return int(values[(0,) * values.ndim]) == pattern and bool((values == pattern).all())
+
+
+class Initialised(Interceptor):
+    """Fills what torch leaves uninitialised with zeros or, if `marked`, with NaN (ones for integers)."""
+
+    def __init__(self, marked: bool = False) -> None:
+        super().__init__()
+        self.filled = False
+        self._marked = marked
+
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        resizes = operator.name in ("resize", "resize_as")
+        kept = args[0].untyped_storage().nbytes() if resizes else 0
+        result = operator.call(*args, **kwargs)
+        if (resizes or operator.name in UNINITIALISED) and has_memory(result):
+            self.filled = True
+            mark = torch.nan if result.is_floating_point() or result.is_complex() else 1
+            flat(result.untyped_storage(), result.dtype)[kept // result.itemsize :].fill_(mark if self._marked else 0)
+        return result
+
+
+class Native(Initialised):
+    """Notes what runs and what is written to. An operator that torch lacks for a narrow dtype runs in fp32."""
+
+    def __init__(self, watched: set[UntypedStorage], marked: bool = False) -> None:
+        super().__init__(marked)
+        self.operators: set[str] = set()
+        self.written: set[UntypedStorage] = set()
+        self._watched = watched
+
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.operators.add(operator.name)
+        self.written |= self._watched & {tensor.untyped_storage() for tensor in written_by(operator, (args, kwargs))}
+        try:
+            return super().run(operator, args, kwargs)
+        except RuntimeError:
+            dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
+            # Mixed dtypes are the reference's own mistake.
+            if not operator.allocates or len(dtypes) != 1 or (narrow := dtypes.pop()).itemsize > 2:
+                raise
+        args, kwargs = map_operands(Tensor.float, operator, (args, kwargs))
+        return map_tensors(lambda t: t.to(narrow) if t.is_floating_point() else t, operator.call(*args, **kwargs))
+
+
+def named(template: Template, arguments: Arguments) -> dict[str, Any]:
+    return dict(template.signature.bind(*arguments[0], **arguments[1]).arguments)
+
+
+def labelled(template: Template, arguments: Arguments) -> dict[str, Tensor]:
+    """Every tensor among the arguments, by the expression that reaches it."""
+    found = (pair for name, value in named(template, arguments).items() for pair in leaves(value, name))
+    return {label: leaf for label, leaf in found if isinstance(leaf, Tensor) and has_memory(leaf)}

@@ -1,4 +1,4 @@
-"""The reference in high precision, with errors like an honest kernel's put into each operator.
+"""The reference in high precision, with errors like a correct kernel's put into each operator.
 
 How far such runs land from the truth is how far a right kernel may. That follows cancellation, conditioning and
 the scale of each element, whatever the reference computes.
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from tuner.backends.dispatch import Operator
 from tuner.gate import operators
+from tuner.gate.operators import Operands, map_operands
 from tuner.gate.precision import ROUNDING, Precision, split_roundings, unit
-from tuner.gate.trace import History, Trace, Traced, is_sharp
 from tuner.gate.tree import map_tensors, tensors_in
-from tuner.gate.widen import Operands, map_operands
+from tuner.gate.wide import History, Trace, Traced, is_exact
 
 # Noise is uniform between this and twice this in size, which gives it a root mean square of 1.
 _LEAST_NOISE = 0.655
-_UNDERFLOW = 100.0  # exp of minus this is nothing
+_UNDERFLOW = 100.0  # exp of minus this is zero in float32
 
 
 class Rounded(Traced):
@@ -45,7 +45,7 @@ class Rounded(Traced):
             return self._product(operator, operands)
         if operator.name in operators.SUMS or operator.name in operators.SCATTERS:
             return self._sum(operator, operands)
-        if self._trace.tied and is_sharp(operator.name, operands) and History.BLURRED not in self.history(operands):
+        if self._trace.tied and is_exact(operator.name, operands) and History.INEXACT not in self.history(operands):
             return super().calculate(operator, operands)  # `x + bias` cancels to exactly zero in any kernel
         return self._function(operator, operands)
 
@@ -76,14 +76,14 @@ class Rounded(Traced):
 
     def _sum(self, operator: Operator, operands: Operands) -> Any:
         precision, name = self.precision, operator.name
-        energy = _of_changed(operator, operands, torch.square)
+        squares = _of_changed(operator, operands, torch.square)
         counts = _of_changed(operator, operands, torch.ones_like) if name in operators.SCATTERS else None
         result = super().calculate(operator, map_operands(self._factor, operator, operands))
         if not result.is_floating_point() or not result.numel():
             return result
         terms = max(_count_terms(name, operands[0], result), 1)
-        energy = energy / terms if name == "mean" else energy
-        size = torch.maximum(energy.abs().sqrt_(), result.abs())
+        squares = squares / terms if name == "mean" else squares
+        size = torch.maximum(squares.abs().sqrt_(), result.abs())
         stored = precision.partial_sums(0.4)
         if counts is not None:
             return self._add_error(result, size * (counts - 1).clamp_(min=0).sqrt_() * (precision.fine + stored))
@@ -92,7 +92,7 @@ class Rounded(Traced):
                 result, size * (precision.chain(terms) + stored + precision.tensor_core_error(terms))
             )
         return self._add_error(
-            result, size * (precision.chain(terms) + stored) + precision.drift(result, energy, terms)
+            result, size * (precision.chain(terms) + stored) + precision.drift(result, squares, terms)
         )
 
     def _add_error(self, result: Tensor, size: Tensor) -> Tensor:
@@ -124,8 +124,8 @@ class Rounded(Traced):
         return result
 
 
-class Pushed(Rounded):
-    """A run that leans on every close decision. Two of them, with opposite signs, show which ones are open."""
+class Biased(Rounded):
+    """A run that biases every close decision one way. Two with opposite signs show which ones could go either way."""
 
     def __init__(self, trace: Trace, precision: Precision, sign: int, ties: bool) -> None:
         super().__init__(trace, precision.at_best(), seed=0)
@@ -141,18 +141,18 @@ class Pushed(Rounded):
 
     def decide(self, operator: Operator, operands: Operands) -> Any:
         (first, *rest), kwargs = operands
-        push, blurred = 4 * self.precision.fine, History.BLURRED in self.history(operands)
+        bias, inexact = 4 * self.precision.fine, History.INEXACT in self.history(operands)
         if isinstance(first, Tensor) and first.is_floating_point():
             if operator.name in operators.PICKS:
-                if blurred or (self._ties and not self._trace.tied):  # values that underflowed to 0 are tied too
-                    first = self.jitter(first, push).add_(self.noise(first), alpha=1e-30)
-            elif blurred or (self._ties and operator.name == "round"):
-                first = (first if "self" in operator.written else first.clone()).mul_(1 + self._sign * push)
+                if inexact or (self._ties and not self._trace.tied):  # values that underflowed to 0 are tied too
+                    first = self.jitter(first, bias).add_(self.noise(first), alpha=1e-30)
+            elif inexact or (self._ties and operator.name == "round"):
+                first = (first if "self" in operator.written else first.clone()).mul_(1 + self._sign * bias)
         return super().decide(operator, ((first, *rest), kwargs))
 
 
 def _of_changed(operator: Operator, operands: Operands, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """A sum of changed terms. Of their squares it is their energy, and of ones their count."""
+    """The operator's sum with `change` applied to each term, such as the sum of squares or the count of terms."""
     args, kwargs = map_tensors(lambda tensor: change(tensor) if tensor.is_floating_point() else tensor, operands)
     result: Tensor = operator.call(*args, **kwargs)
     return result

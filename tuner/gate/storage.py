@@ -44,15 +44,15 @@ def placed(like: Tensor, storage: UntypedStorage, dtype: torch.dtype | None = No
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
-def moved(value: Any, home: Callable[[Tensor], tuple[UntypedStorage, torch.dtype]]) -> Any:
-    """A nested value with each tensor placed in the storage, and given the dtype, that `home` names for it."""
+def moved(value: Any, locate: Callable[[Tensor], tuple[UntypedStorage, torch.dtype]]) -> Any:
+    """A nested value with each tensor placed in the storage, and given the dtype, that `locate` names for it."""
     seen: dict[int, Tensor] = {}
 
     def move(tensor: Tensor) -> Tensor:
         if tensor.layout is not torch.strided:
             return tensor
         if id(tensor) not in seen:
-            seen[id(tensor)] = placed(tensor, *home(tensor)).requires_grad_(tensor.requires_grad)
+            seen[id(tensor)] = placed(tensor, *locate(tensor)).requires_grad_(tensor.requires_grad)
         return seen[id(tensor)]
 
     return map_tensors(move, value)
@@ -66,13 +66,13 @@ class Copies:
         self._made: dict[tuple[UntypedStorage, torch.dtype], UntypedStorage] = {}
 
     def of(self, value: Any) -> Any:
-        return moved(value, self._home)
+        return moved(value, self._copy)
 
     def forget(self, storages: set[UntypedStorage]) -> None:
-        """Copy these anew next time; all others are shared with the earlier copies."""
+        """Makes the next call copy these storages again. It shares all others with the earlier copies."""
         self._made = {key: made for key, made in self._made.items() if key[0] not in storages}
 
-    def _home(self, tensor: Tensor) -> tuple[UntypedStorage, torch.dtype]:
+    def _copy(self, tensor: Tensor) -> tuple[UntypedStorage, torch.dtype]:
         storage, dtype = tensor.untyped_storage(), widened(tensor.dtype, self._wide)
         source, target = (torch.int8, torch.int8) if dtype == tensor.dtype else (tensor.dtype, dtype)
         if (storage, source) not in self._made:
@@ -85,6 +85,6 @@ def widened(dtype: torch.dtype, wide: torch.dtype | None) -> torch.dtype:
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
-    """Without the repeats that a stride of 0 makes, so that it can be written to."""
+    """A view without the repeats that a stride of 0 makes, so that it can be written to."""
     sizes = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return tensor.detach().as_strided(sizes, tensor.stride())

@@ -15,13 +15,12 @@ from tuner.backends.dispatch import Operator
 from tuner.core.errors import TunerError
 from tuner.gate import operators
 from tuner.gate.expected import Expected, Masked
+from tuner.gate.operators import Operands
 from tuner.gate.precision import unit
 from tuner.gate.reference import Reference
-from tuner.gate.runs import Results, WideRuns
 from tuner.gate.storage import unexpanded
-from tuner.gate.trace import History, Trace, Traced
 from tuner.gate.tree import tensors_in
-from tuner.gate.widen import Operands
+from tuner.gate.wide import History, Results, Trace, Traced, WideRuns
 from tuner.gate.wording import element, first_index
 
 _RUNS = 6
@@ -105,8 +104,8 @@ class _TieBreaking(Traced):
             order.uniform_(-1, 1, generator=generator)
         return order.neg_() if self._number % 2 else order
 
-    def meet(self, tensor: Tensor, narrow: bool, read_only: bool) -> None:
-        super().meet(tensor, narrow, read_only)
+    def note_input(self, tensor: Tensor, narrow: bool, read_only: bool) -> None:
+        super().note_input(tensor, narrow, read_only)
         if self._inputs and tensor.is_floating_point():
             values = unexpanded(tensor)
             order = self._order(values, random=True).to(values.dtype)
@@ -114,7 +113,7 @@ class _TieBreaking(Traced):
 
     def decide(self, operator: Operator, operands: Operands) -> Any:
         (first, *rest), kwargs = operands
-        inexact = History.BLURRED in self.history(first)
+        inexact = History.INEXACT in self.history(first)
         result = super().decide(operator, operands)
         given = dict(zip(operator.parameters, operands[0], strict=False)) | kwargs
         indices = [tensor for tensor in tensors_in(result) if not tensor.is_floating_point()]

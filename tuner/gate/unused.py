@@ -14,13 +14,11 @@ from torch import Tensor, UntypedStorage
 from tuner.backends.dispatch import Operator
 from tuner.core.errors import TunerError
 from tuner.gate import operators
-from tuner.gate.inputs import labelled
-from tuner.gate.reference import Reference, argument_label, collect
+from tuner.gate.operators import Operands, accumulates, map_operands, written_by
+from tuner.gate.reference import Native, Reference, argument_label, collect, labelled
 from tuner.gate.storage import Copies, bits, flat, has_memory, unexpanded
-from tuner.gate.trace import accumulates
 from tuner.gate.tree import map_tensors, tensors_in
 from tuner.gate.variation import variable_arguments
-from tuner.gate.widen import Native, Operands, written_by
 
 
 def with_unused_filled(clean: Reference, value: float) -> Reference:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tuner.core.errors import TunerError, choices
 from tuner.core.template import Arguments, Template
-from tuner.gate.inputs import named
+from tuner.gate.reference import named
 from tuner.gate.storage import Copies, has_memory, unexpanded
 from tuner.gate.tree import tensors_in
 
@@ -52,7 +52,7 @@ class Variation:
         return self.ties is not None or self.unused is not None
 
     def apply(self, template: Template, arguments: Arguments) -> Arguments:
-        """Varied copies: `inputs` may have returned tensors that it keeps."""
+        """Varied copies of the arguments. The originals stay, since `inputs` may keep them."""
         varied: Arguments = Copies().of(arguments)
         sources, targets = _candidates(template, arguments), _candidates(template, varied)
         chosen = range(len(sources)) if template.vary is not None else _free_to_vary(sources)
@@ -74,7 +74,7 @@ class Variation:
         return varied
 
     def _round_coarsely(self, source: Tensor, target: Tensor, turn: int) -> None:
-        """To multiples of a power of two. Normal data gets about 15 values, and a fifth of it becomes zero."""
+        """Rounds to multiples of a power of two. Normal data gets about 15 values, and a fifth of it becomes zero."""
         step = 2.0 ** (math.frexp(_magnitude(source))[1] - 1)
         steps = source.double().div(step) if source.itemsize == 8 else source.float().div(step)
         steps = steps.abs().ceil_().copysign_(steps) if self.ties == "no zeros" else steps.round_()
@@ -104,7 +104,7 @@ def variable_arguments(template: Template, arguments: Arguments) -> list[object]
 
 
 def _candidates(template: Template, arguments: Arguments) -> list[Tensor]:
-    """Never integers, which may be indices, nor fp8, which has no range to spare."""
+    """The tensors that could be varied: not integers, which may be indices, nor fp8, whose range is too small."""
     tensors = tensors_in(variable_arguments(template, arguments))
     return [unexpanded(t) for t in tensors if t.is_floating_point() and t.itemsize > 1 and has_memory(t)]
 
@@ -119,7 +119,7 @@ def _is_signed(tensor: Tensor) -> bool:
 
 
 def _free_to_vary(tensors: list[Tensor]) -> list[int]:
-    """Beside data of both signs, a tensor of one sign is a weight, a probability or a mask, and may need to stay so."""
+    """Which to vary by default. Beside signed data, a tensor of one sign is taken for weights or a mask, and kept."""
     ranges = [(float(low), float(high)) for low, high in (t.nan_to_num(0.0, 0.0, 0.0).aminmax() for t in tensors)]
     signed = [low < 0 < high for low, high in ranges]
     largest = max((tensor.numel() for tensor, both in zip(tensors, signed, strict=True) if both), default=0)
