@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from tuner.backends.dispatch import Operator
 from tuner.core.errors import TunerError
 from tuner.gate import operators
-from tuner.gate.operators import Operands, accumulates, map_operands, written_by
+from tuner.gate.operators import Operands, accumulates, written_by
 from tuner.gate.reference import Native, Reference, argument_label, collect, labelled
 from tuner.gate.storage import Copies, bits, flat, has_memory, unexpanded
 from tuner.gate.tree import map_tensors, tensors_in
