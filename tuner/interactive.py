@@ -98,7 +98,7 @@ class SearchResults(Results):
             for description in {each.origin.template: each for each in self._winners}.values():
                 done = export_kernel(
                     own or description.target,
-                    output=output and Path(output),
+                    output=None if output is None else Path(output),
                     format=format,
                     max_configs=max_configs,
                     replace=replace,

@@ -25,7 +25,8 @@ def install(module: ModuleType, folder: str, settings: dict[str, Any]) -> None:
     if module.__name__ == "triton":
         launch_hooks.intercept_triton(through("triton_sites", "PlainSite"), through("triton_sites", "AutotunedSite"))
         # A child writes an event log of its own.
-        os.register_at_fork(after_in_child=lambda: (_handlers.clear(), launch_hooks.routes.clear()))
+        os.register_at_fork(after_in_child=_handlers.clear)
+        os.register_at_fork(after_in_child=launch_hooks.routes.clear)
     else:
         launch_hooks.intercept(module.CachingAutotuner, through("inductor_site", "InductorSite"))
 

@@ -252,7 +252,8 @@ def _may_hold_values(constant: Any) -> bool:
         return any(map(_may_hold_values, constant))
     if type(constant).__name__ == "constexpr":
         return _may_hold_values(constant.value)
-    return callable(constant) or type(constant).__repr__ is object.__repr__
+    to_text: object = type(constant).__repr__
+    return callable(constant) or to_text is object.__repr__
 
 
 def _module_of(function: Any) -> str:

@@ -68,7 +68,8 @@ def limit_configs(
     file: ConfigFile,
 ) -> tuple[ConfigFile, dict[str, Any]]:
     """The file with at most `limit` configs, and what that costs. One that is within the limit needs no card."""
-    before, shares = _count_configs(file), []
+    before = _count_configs(file)
+    shares: list[Share] = []
     if before > limit:
         shares, triton = _measure_shares(limit, target, store, note, latest, file)
         if (problem := next((s.warning for s in shares if s.warning), None)) and not options.allow_unwell:

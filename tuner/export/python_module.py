@@ -63,7 +63,7 @@ def export_python(found: Sequence[LatestRuns], path: Path, target: str, options:
             latest.check_current(description.origin)
             new, before = winners(latest, options), parts.get(latest.gpu)
             if new or before:
-                file, details = options.limit(latest, merged(before and before.file, latest, new))
+                file, details = options.limit(latest, merged(before.file if before else None, latest, new))
                 parts[file.gpu] = GpuConfigs(file, _card(file, before))
                 _warn_of_unknown_facts(parts[file.gpu], description.space, options)
                 written.append(WrittenFile(path, file.gpu, len(file.entries), len(new), None, details))
@@ -156,8 +156,8 @@ def read_module(path: Path) -> list[GpuConfigs]:
 
 def _gpu_configs(kernel: str, gpu: str, data: Any) -> GpuConfigs:
     entries = [Entry(row.pop("dtype"), dict(row.pop("shape")), dict(row.pop("config")), row) for row in data["entries"]]
-    labels = {label: data[label] for label in _LABELS[:-1]} | {"notes": dict(data.get("notes", {}))}
-    return GpuConfigs(ConfigFile(kernel, gpu, entries, **labels), dict(data["card"]))
+    labels = {label: data[label] for label in _LABELS[:-1]}
+    return GpuConfigs(ConfigFile(kernel, gpu, entries, **labels, notes=dict(data.get("notes", {}))), dict(data["card"]))
 
 
 def python_rule(rule: Expression) -> str:

@@ -52,7 +52,7 @@ class Run:
         check_format("it", data["format"], FORMAT)
         result = result_from_json(data["result"])
         known = {key: value for key, value in data["origin"].items() if key in _ORIGIN_KEYS}
-        origin = Origin(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})
+        origin = Origin(**known | {"older_hashes": tuple(known.get("older_hashes", ()))})
         return cls(data["id"], data["search_id"], origin, result, data["rejected_omitted"], mlflow_id)
 
 
