@@ -101,6 +101,7 @@ def _default(HQ: int, HKV: int, SQ: int, D: int, dtype: torch.dtype, gpu: Any) -
     reference=_reference,
     outputs=lambda query, *_: query.new_empty(query.shape),
     baseline=_flash,
+    baseline_name="flash SDPA",
     exact=("D",),
     flops=_flops,
 )

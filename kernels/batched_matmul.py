@@ -56,6 +56,7 @@ def _bmm_inputs(
     inputs=_bmm_inputs,
     reference=lambda a, b: torch.bmm(a, b),
     baseline=torch.bmm,
+    baseline_name="cuBLAS",
     flops=lambda B, M, N, K: 2 * B * M * N * K,
 )
 def bmm(a: torch.Tensor, b: torch.Tensor, *, config: dict[str, Any]) -> torch.Tensor:
@@ -105,6 +106,7 @@ def _grouped_reference(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> 
     reference=_grouped_reference,
     outputs=lambda a, b, offs: a.new_empty(a.shape[0], b.shape[2]),
     baseline=lambda a, b, offs: torch.nn.functional.grouped_mm(a, b, offs=offs),
+    baseline_name="grouped_mm",
     flops=lambda M, N, K: 2 * M * N * K,
 )
 def grouped_gemm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor, *, config: dict[str, Any]) -> torch.Tensor:

@@ -106,6 +106,7 @@ _template = partial(
     reference=torch.nn.functional.conv2d,
     outputs=_empty_output,
     baseline=torch.nn.functional.conv2d,
+    baseline_name="cuDNN",
 )
 def conv2d(
     input: Tensor,
@@ -133,6 +134,7 @@ def conv2d(
     shape=lambda size, weight, grad, *steps: geometry(size, weight.shape, *steps, grad=grad.shape).dimensions(),
     inputs=_inputs(lambda make, x, w, y, _: (x, make(w), make(y))),
     reference=lambda size, weight, grad, *steps: _torch_gradient(0, empty_image(size, grad), weight, grad, *steps),
+    baseline_name="cuDNN",
     outputs=lambda size, weight, *_: empty_image(size, weight),
 )
 def conv2d_dgrad(
@@ -166,6 +168,7 @@ def _wgrad_default(K: int, dtype: torch.dtype) -> dict[str, Any]:
     shape=lambda input, size, grad, *steps: geometry(input.shape, size, *steps, grad=grad.shape).dimensions(),
     inputs=_inputs(lambda make, x, w, y, _: (make(x), w, make(y))),
     reference=lambda input, size, grad, *steps: _torch_gradient(1, input, empty_image(size, grad), grad, *steps),
+    baseline_name="cuDNN",
     outputs=lambda input, size, *_: empty_image(size, input),
 )
 def conv2d_wgrad(

@@ -87,6 +87,7 @@ def _workspace_floats(config: dict[str, Any], outputs: int, sms: int) -> int:
     shape=_shape,
     inputs=_inputs,
     reference=lambda a, b: a @ b,
+    baseline_name="cuBLAS",
     flops=lambda M, N, K: 2 * M * N * K,
 )
 def cutlass_matmul(a: torch.Tensor, b: torch.Tensor, *, config: dict[str, Any]) -> torch.Tensor:

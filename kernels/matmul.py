@@ -93,6 +93,7 @@ def _default(M: int, dtype: torch.dtype) -> dict[str, Any]:
     inputs=_inputs,
     reference=_reference,
     baseline=_cublas,
+    baseline_name="cuBLAS",
     flops=lambda M, N, K: 2 * M * N * K,
 )
 def matmul(

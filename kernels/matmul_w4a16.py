@@ -121,6 +121,7 @@ def _default(M: int, N: int, K: int, group_size: int, dtype: torch.dtype, gpu: A
     reference=_reference,
     outputs=lambda x, packed, *_: x.new_empty((*x.shape[:-1], packed.shape[1])),
     baseline=_unquantised,
+    baseline_name="16-bit cuBLAS",
     exact=("group_size",),
     vary=("x",),
     flops=lambda M, N, K: 2 * M * N * K,

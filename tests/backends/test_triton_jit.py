@@ -20,6 +20,7 @@ CONFIG = {"ALGORITHM": "tma", "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "GROU
         "triton.runtime.jit:JITFunction.cache_key",
         "triton.runtime.autotuner:Autotuner._bench",
         "triton.runtime.cache:triton_key",
+        "triton.compiler:CompiledKernel.run.fget",
         "triton.runtime.interpreter:InterpreterBuilder.create_splat",
         "triton.runtime:driver.set_active",
         "triton.backends.nvidia.driver:CudaLauncher",

@@ -7,6 +7,8 @@ import pytest
 
 from tuner.bench.cards import find_cards
 
+from ..backends.test_occupancy import resident_blocks
+
 pytestmark = pytest.mark.skipif(not find_cards(), reason="needs a GPU")
 FAULTY = Path(__file__).parents[1] / "templates/faulty.py"
 
@@ -48,3 +50,14 @@ def test_matmul_in_eight_bits_and_with_epilogues(cli, tmp_path):
     results = json.loads(done.stdout)["results"]
     assert [result["status"] for result in results] == ["ok"] * 5
     assert [r for result in results for r in result["rejected"] if r["status"] != "out_of_resources"] == []
+
+
+def test_the_finalists_have_their_occupancy_and_the_probes_their_times(cli):
+    done = cli("search", "matmul", "--shape", "M=256,N=4096,K=4096", "--trials", 8, "--sampler", "random", "--json")
+    (result,) = json.loads(done.stdout)["results"]
+    assert result["baseline_name"] == "cuBLAS" and result["probes_us"].keys() == {"product", "copy", "empty"}
+    launches = [launch for contender in result["contenders"] for launch in contender["launches"]]
+    assert len(launches) >= 3 and all(0 < launch["occupancy"] <= 1 and launch["waves"] > 0 for launch in launches)
+    for launch in launches if "H100" in result["gpu"] else ():
+        expected = resident_blocks(launch["registers"], 32 * launch["warps"], launch["shared_bytes"])
+        assert launch["blocks_per_sm"] == expected

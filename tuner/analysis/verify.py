@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Literal, NamedTuple, NoReturn
 
 from tuner.bench.description import Description
@@ -151,6 +152,8 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
         flops=problem.flops,
         traffic_bytes=pending.race.traffic_bytes,
         ceilings=pending.race.ceilings,
+        baseline_name=pending.race.baseline_name,
+        probes_us={name: round(median(samples), 3) for name, samples in pending.race.probes.items()},
     )
     # An unwell card ranks configs wrongly, so it fails none for being slow.
     if default and loses(ours, theirs) and not result.warning:

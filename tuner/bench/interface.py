@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from tuner.core.domain import Domain
 from tuner.core.errors import TunerError
+from tuner.core.explanation import Launch
 from tuner.core.measurement import Measurement, Trial
-from tuner.core.task import Config, Task
+from tuner.core.task import Config, Key, Task
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Race:
     ceilings: dict[str, float] = field(default_factory=dict)  # as in `Result`
     card: str = ""  # where a bench has several; samples from two cards must not be mixed
     baseline_error: str | None = None  # why the baseline has no timings, although it was asked for
+    baseline_name: str | None = None
+    probes: dict[str, list[float]] = field(default_factory=dict)  # timings of fixed calls; they run with the baseline
+    launches: dict[Key, list[Launch]] = field(default_factory=dict)  # by config
 
 
 class Unmeasurable(Exception):

@@ -42,6 +42,10 @@ class Domain(ABC):
     def candidates(self, limit: int, rng: np.random.Generator) -> tuple[Rows, bool]:
         """Up to `limit` distinct allowed rows, at random if there are more, and whether they are all there is."""
 
+    def would_allow(self, config: Config) -> bool:
+        """Whether this config could be tried if the space listed its values. A table of configs cannot say."""
+        return False
+
     def features(self, rows: Rows) -> NDArray[np.float64]:
         """The template's derived features, one column each."""
         return np.empty((len(rows), 0))
@@ -66,6 +70,9 @@ class RuleDomain(Domain):
         for rule in self._space.rules:
             allowed &= rule.holds(named)
         return allowed
+
+    def would_allow(self, config: Config) -> bool:
+        return self._space.broken_rule(config, self._facts) is None
 
     def candidates(self, limit: int, rng: np.random.Generator) -> tuple[Rows, bool]:
         rows, complete = self._walk(min(_FRONTIER, 4 * limit + 1000), rng)

@@ -1,8 +1,9 @@
 """What a search found for one task, and the conditions that it holds under."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from tuner.core.explanation import Contender, Edge
 from tuner.core.measurement import Status
 from tuner.core.task import Config, Shape, Task
 
@@ -57,6 +58,10 @@ class Result:
     ceilings: dict[str, float] = field(default_factory=dict)
     curve: list[tuple[int, float]] = field(default_factory=list)  # (trial number, latency) of each new best
     baseline_error: str | None = None  # why there is no `baseline_us`
+    baseline_name: str | None = None  # such as `cuBLAS` or `the reference`
+    probes_us: dict[str, float] = field(default_factory=dict)  # of fixed calls that ran in the same race
+    contenders: list[Contender] = field(default_factory=list)  # the winner first
+    edges: list[Edge] = field(default_factory=list)
 
     @property
     def kernel(self) -> str:
@@ -77,4 +82,5 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         task = {name: getattr(self.task, name) for name in ("kernel", "gpu", "dtype", "shape")}
         own = {name: value for name, value in vars(self).items() if name != "task"}
-        return task | own | {"rejected": [vars(rejection) for rejection in self.rejected]}
+        why = {"contenders": list(map(asdict, self.contenders)), "edges": list(map(asdict, self.edges))}
+        return task | own | why | {"rejected": [vars(rejection) for rejection in self.rejected]}

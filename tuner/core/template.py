@@ -39,6 +39,7 @@ class Template:
     vary: tuple[str | int, ...] | None = None
     flops: Function | None = None
     outputs: Function | None = None
+    baseline_name: str | None = None
     # Only a captured kernel has these. Each takes the dimensions that it names.
     first: Function | None = None  # the configs to try before any proposal
     prune: Function | None = None  # those of `configs` that may run, or None for all

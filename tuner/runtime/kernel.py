@@ -177,6 +177,7 @@ def template(
     dtypes: Sequence[str | torch.dtype] = (),
     exact: Sequence[str] = (),
     baseline: Function | None = None,
+    baseline_name: str | None = None,
     compare: Function | None = None,
     vary: Sequence[str | int] | None = None,
     flops: Function | None = None,
@@ -197,6 +198,7 @@ def template(
         dtypes: what to tune when no dtype is given.
         exact: dimensions for which a config never serves another value.
         baseline: what to beat, if not the reference.
+        baseline_name: what tables and charts call that, such as `"cuBLAS"`.
         compare: judges `(got, expected)` in place of the built-in tolerance.
         vary: the arguments that the gate may rescale, if not all the floating ones.
         flops: maps the dimensions to the floating-point operations of one call.
@@ -226,6 +228,8 @@ def template(
         for role, given in {"shape": shape, "inputs": inputs, "reference": reference}.items():
             if not callable(given):
                 raise TunerError(f"the {role} of {title} must be a function, not {given!r}")
+        if not isinstance(baseline_name, str | None):
+            raise TunerError(f"the baseline_name of {title} must be text, not {baseline_name!r}")
         folder = file_of(function).parent
         declared = read_space(folder / space) if isinstance(space, str | os.PathLike) else Space.parse(space)
         if not declared.values:
@@ -242,6 +246,7 @@ def template(
             dtypes=tuple(map(dtype_name, _listed(dtypes))),
             exact=_listed(exact),
             baseline=baseline,
+            baseline_name=baseline_name,
             compare=compare,
             vary=None if vary is None else _listed(vary),
             flops=flops,

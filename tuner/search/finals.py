@@ -3,19 +3,23 @@
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import median
 from typing import Any
 
 from tuner.bench.interface import Bench, Race
-from tuner.core.measurement import Measurement
+from tuner.core.explanation import Contender, Launch
+from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Result
 from tuner.core.stats import interval
 from tuner.core.task import Config, key_of
+from tuner.search.edges import edges
 from tuner.search.task_state import TaskState
 
 _STAGES = (8, 4, 2)  # the most finalists in each stage of the race, besides the default
 _REACH = 1.10  # a trial's timing is usually within 7%, so a config further behind than this will not win
 _TIE = 1.02
+_RIVALS = 2  # recorded beside the winner and the default
 _MAX_REFUSALS = 48  # by the full gate; a kernel with more has a fault that no config mends
 
 Reject = Callable[[Config, Measurement], None]
@@ -25,13 +29,16 @@ Reject = Callable[[Config, Measurement], None]
 class _Finalist:
     config: Config
     samples: list[float] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
 
 
 @dataclass
 class _Ranking:
     order: list[_Finalist]  # best first
     default: _Finalist | None
+    entrants: list[_Finalist]
     baseline: list[float] = field(default_factory=list)
+    probes: dict[str, list[float]] = field(default_factory=dict)
     last: Race = field(default_factory=lambda: Race([]))
     warning: str | None = None
 
@@ -43,6 +50,8 @@ def finals(bench: Bench, state: TaskState, reject: Reject) -> Generator[Future[A
         reach = _REACH * (ranked[0].measurement.latency_us or 0.0)
         close = [t for t in ranked[: _STAGES[0]] if (t.measurement.latency_us or 0.0) <= reach]
         default = [t for t in ranked if t.config == state.problem.default]
+        if ranked[0].measurement.binary:  # only a race shows a compiled rival's occupancy, however far behind it is
+            close += islice((t for t in ranked[len(close) :] if t not in default), max(0, _RIVALS + 1 - len(close)))
         chosen = default if refusals >= _MAX_REFUSALS else [*close, *(t for t in default if t not in close)]
         if not chosen:
             break
@@ -71,7 +80,7 @@ def _race(
     bench: Bench, state: TaskState, finalists: list[_Finalist], reject: Reject
 ) -> Generator[Future[Any], Any, _Ranking]:
     default = next((finalist for finalist in finalists if finalist.config == state.problem.default), None)
-    ranking, running, eliminated = _Ranking([], default), finalists, list[_Finalist]()
+    ranking, running, eliminated = _Ranking([], default, finalists), finalists, list[_Finalist]()
     for stage, limit in enumerate(_STAGES if bench.rounds else ()):
         if stage:
             leader_high = interval(running[0].samples)[1]
@@ -87,7 +96,9 @@ def _race(
             reject(running[position].config, failure)
         for finalist, samples in zip(running, race.samples, strict=True):
             finalist.samples = finalist.samples + samples if samples else []
+            finalist.launches = race.launches.get(key_of(finalist.config), [])
         ranking.baseline += race.baseline
+        ranking.probes = {name: ranking.probes.get(name, []) + samples for name, samples in race.probes.items()}
         ranking.last, ranking.warning = race, ranking.warning or race.warning
         running = sorted((finalist for finalist in running if finalist.samples), key=lambda e: median(e.samples))
         if not running:
@@ -128,5 +139,27 @@ def _result(state: TaskState, winner: _Finalist, ranking: _Ranking) -> Result:
         ceilings=ranking.last.ceilings,
         warning=ranking.warning,
         baseline_error=None if ranking.baseline else ranking.last.baseline_error,
+        baseline_name=ranking.last.baseline_name,
+        probes_us={name: round(median(samples[: len(winner.samples)]), 3) for name, samples in ranking.probes.items()},
+        contenders=_contenders(state, winner, ranking),
+        edges=edges(state.problem.domain, winner.config, state.ranked()),
         **medians,
     )
+
+
+def _contenders(state: TaskState, winner: _Finalist, ranking: _Ranking) -> list[Contender]:
+    """The winner, the default unless it won or failed, and the fastest others. One that did not race has its trial."""
+    raced = {key_of(finalist.config): finalist for finalist in ranking.entrants if finalist.samples}
+
+    def contender(trial: Trial) -> Contender:
+        config, found = trial.config, trial.measurement
+        finalist = raced.get(key_of(config)) or _Finalist(config, [found.latency_us or 0.0])
+        compiled = [] if found.registers is None else [Launch(found.registers, found.spills, found.shared_bytes)]
+        role: Any = "winner" if finalist is winner else "default" if config == state.problem.default else "rival"
+        latency = round(median(finalist.samples[: len(winner.samples)]), 3)
+        return Contender(role, config, latency, finalist.launches or compiled)
+
+    leading = (t for i, t in enumerate(state.ranked()) if i <= _RIVALS + 1 or key_of(t.config) in raced)
+    found = sorted(map(contender, leading), key=lambda each: (key_of(each.config) not in raced, each.latency_us))
+    roles = {"winner": 1, "default": 1, "rival": _RIVALS}
+    return [each for role, most in roles.items() for each in [c for c in found if c.role == role][:most]]

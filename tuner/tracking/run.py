@@ -5,13 +5,20 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tuner.core.explanation import Contender, Edge, Launch
 from tuner.core.files import check_format
 from tuner.core.result import USUAL_COMPILER_OPTIONS, Origin, Rejection, Result
 from tuner.core.task import Task
 
 FORMAT = 1
-_RESULT_KEYS = {field.name for field in fields(Result)} - {"task", "rejected", "intervals", "curve"}
-_ORIGIN_KEYS = {field.name for field in fields(Origin)}
+_RESULT_KEYS = {field.name for field in fields(Result)} - {
+    "task",
+    "rejected",
+    "intervals",
+    "curve",
+    "contenders",
+    "edges",
+}
 
 
 @dataclass(frozen=True)
@@ -51,8 +58,7 @@ class Run:
         """Raises one of `DAMAGE` for what `to_json` did not write, or `TunerError` for a newer format."""
         check_format("it", data["format"], FORMAT)
         result = result_from_json(data["result"])
-        known = {key: value for key, value in data["origin"].items() if key in _ORIGIN_KEYS}
-        origin = Origin(**known | {"older_hashes": tuple(known.get("older_hashes", ()))})
+        origin = _known(Origin, {key: tuple(v) if isinstance(v, list) else v for key, v in data["origin"].items()})
         return cls(data["id"], data["search_id"], origin, result, data["rejected_omitted"], mlflow_id)
 
 
@@ -62,8 +68,18 @@ def result_from_json(stored: Any) -> Result:
         rejected=[Rejection(item["config"], item["status"], item["reason"]) for item in stored["rejected"]],
         intervals={key: (low, high) for key, (low, high) in stored["intervals"].items()},
         curve=[(number, latency) for number, latency in stored["curve"]],
+        contenders=[
+            _known(Contender, item | {"launches": [_known(Launch, launch) for launch in item["launches"]]})
+            for item in stored.get("contenders", ())
+        ],
+        edges=[_known(Edge, item) for item in stored.get("edges", ())],
         **{key: value for key, value in stored.items() if key in _RESULT_KEYS},
     )
+
+
+def _known(kind: Any, stored: dict[str, Any]) -> Any:
+    """Leaves out the keys that a later version has added."""
+    return kind(**{key: value for key, value in stored.items() if key in kind.__dataclass_fields__})
 
 
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)

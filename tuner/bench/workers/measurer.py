@@ -16,16 +16,19 @@ from typing import Any, TypeVar
 import torch
 
 from tuner.backends import meta_device, triton_jit
+from tuner.backends.occupancy import launches_of
 from tuner.bench.cards import Card
 from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.interface import BrokenTemplate, Race, Unmeasurable
+from tuner.bench.timing.probes import probes_for
 from tuner.bench.timing.stopwatch import Stopwatch
 from tuner.bench.workers.loading import load, users_code
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, summary
+from tuner.core.explanation import Launch
 from tuner.core.measurement import Measurement
 from tuner.core.space import serves
-from tuner.core.task import Config, Shape, Task
+from tuner.core.task import Config, Shape, Task, key_of
 from tuner.core.template import Template
 from tuner.gate.case import Case
 from tuner.gate.full import full_gate
@@ -58,6 +61,7 @@ class Measurer:
                 jobs.append(beside.submit(triton_jit.load_driver))
                 torch.cuda.set_device(self._device)
             self._stopwatch = Stopwatch(card, timeout_s)
+            self._probes = probes_for(card)
         for job in jobs:
             job.result()
 
@@ -98,16 +102,33 @@ class Measurer:
         """The timings, or the failure of one of the calls."""
         case = self._case(target, task)
         calls = [self._bare_call(target, case, config) for config in configs]
-        other, error = self._baseline_call(load(target).template, case) if baseline else (None, None)
+        template = load(target).template
+        other, error = self._baseline_call(template, case) if baseline else (None, None)
+        probes = self._probes if baseline else {}
 
         def run() -> Race:
             if self._on_card:  # a replaced process has yet to load the binaries
                 self._stopwatch.time(calls, case.restore, 1)
-            timings, warning = self._stopwatch.time([*calls, other] if other else calls, case.restore, rounds)
+            entrants = [*calls, *probes.values(), *([other] if other else [])]
+            timings, warning = self._stopwatch.time(entrants, case.restore, rounds)
             theirs, ceilings = timings.pop() if other else [], self._stopwatch.ceilings
-            return Race(timings, {}, theirs, case.traffic_bytes, warning, ceilings, baseline_error=error)
+            return replace(
+                Race(timings[: len(calls)], {}, theirs, case.traffic_bytes, warning, ceilings, baseline_error=error),
+                baseline_name=template.baseline_name or ("the baseline" if template.baseline else "the reference"),
+                probes=dict(zip(probes, timings[len(calls) :], strict=True)),
+                launches={key_of(c): self._launches(case, call) for c, call in zip(configs, calls, strict=True)},
+            )
 
         return self._or_failure(run)
+
+    def _launches(self, case: Case, call: Callable[[], object]) -> list[Launch]:
+        if not self._on_card:
+            return []
+        with deadline(self._timeout_s):
+            case.restore()
+            launches = launches_of(call)
+            torch.cuda.synchronize()
+        return launches
 
     def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
         template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)

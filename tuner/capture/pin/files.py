@@ -64,7 +64,7 @@ def save_pin(origin: Origin, result: Result) -> None:
         ids = task.shape.get("id"), str(task.shape.get("id")).partition("-")[0]
         entries = [entry for entry in old if entry.shape.get("id") not in ids]
         if result.config is not None:
-            notes = {"latency_us": result.latency_us, "default_us": result.default_us}
+            notes = {"latency_us": result.latency_us, "default_us": result.default_us, "probes_us": result.probes_us}
             entries.append(Entry(task.dtype, task.shape, result.config, notes))
         labels = origin.source, origin.triton, origin.arch, origin.template
         write_config_file(path, ConfigFile(task.kernel, task.gpu, entries, *labels))

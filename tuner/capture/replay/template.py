@@ -60,6 +60,7 @@ class Captured:
             inputs=self._inputs,
             reference=self._reference,
             baseline=lambda data, args, id: self._launch(data, args, id, config=self._replays[id].default),
+            baseline_name="the original",
             compare=lambda got, expected: expected[0].objection(got, expected[1]),
             vary=("data",),
             shapes=tuple(shape for id, shape in self._shapes.items() if not self._replays[id].is_empty()),
