@@ -163,6 +163,20 @@ def test_a_task_that_closed_early_meets_the_later_winners():
     assert heard == [(TASK, 0), (OTHER, 2), (TASK, 2)]
 
 
+def test_a_result_is_recorded_again_if_the_later_winners_only_add_trials():
+    bench, heard = Rigged(table([5, 20, 10]) + table([30, 20, 10], OTHER)), []
+    problems, listener = [replace(problem, default={"B": 0}) for problem in bench.problems], Listener()
+    listener.result = heard.append
+    results = Search(bench, problems, Studies(problems, HastySampler(0)), Budget(), listener).run()
+    assert [result.trials for result in heard if result.task == TASK] == [1, 2] and heard[-1] == results[0]
+
+
+def test_the_winner_the_default_and_the_closest_rivals_are_recorded():
+    (result,) = search(Rigged(table([100, 10, 10.5, 70, 60, 10.2]), true_us=[100, 10, 10.1, 70, 60, 9], refused=(5,)))
+    found = [(each.role, each.config["B"], each.latency_us) for each in result.contenders]
+    assert found == [("winner", 1, 10), ("default", 0, 100), ("rival", 2, 10.1), ("rival", 4, 60)]
+
+
 def test_a_winner_stands_if_its_task_can_no_longer_be_measured():
     class Full(Rigged):
         def trial(self, task, config):

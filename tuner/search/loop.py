@@ -112,6 +112,7 @@ class Search:
         won = {task: state for task, state in self._states.items() if state.winner}
         winners = {key_of(state.winner): state.winner for state in won.values() if state.winner}
         best_us = {task: state.best_us for task, state in won.items()}
+        tried = {task: len(state.trials) for task, state in won.items()}
         for task, state in won.items():
             for key, config in list(winners.items())[-_MAX_SHARED:]:
                 if key not in state.trials and state.may_try(config):
@@ -123,6 +124,9 @@ class Search:
         improved = (task for task, state in won.items() if state.best_us * _WORTH_FINALS < best_us[task])
         self._open = {task: won[task] for task in improved if task not in self._unmeasurable}
         self._spent.update(self._open)
+        for task, state in won.items():
+            if task not in self._open and len(state.trials) > tried[task]:  # its result now counts these trials too
+                self._listener.result(state.result(self._bench.timing))
         self._phase(math.inf, math.inf)
 
     def _run_until(self, deadline: float) -> None:
