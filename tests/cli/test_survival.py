@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 from tuner.search.journal import Journal
 
 PLAIN = f"{Path(__file__).parents[1]}/templates/plain.py:plain"
@@ -68,6 +70,21 @@ def test_kills_and_ctrl_c(cli, tmp_path):
     assert "resumes" in errors
     assert_resumes(cli, len(finished))
     assert len(json.loads(cli("show", "--json").stdout)["results"]) == 1
+
+
+@pytest.mark.parametrize("module", ["typer", "optuna"])
+def test_ctrl_c_during_an_import(python, tmp_path, module):
+    program = f"""
+import signal, sys
+from tuner.__main__ import main
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == {module!r} and signal.raise_signal(signal.SIGINT))
+main()
+"""
+    done = python("-c", program, *SEARCH, code=130, SEARCH_UNDER_TEST=str(tmp_path))
+    assert "Traceback" not in done.stderr
+    wait_until(lambda: not survivors(tmp_path))
 
 
 def test_a_full_disk(cli, tmp_path):
