@@ -266,7 +266,14 @@ def test_the_first_digits_are_those_that_stored_files_hold(host_with):
         ("T = tl.constexpr(int(os.environ['GROUP']))", "GROUP", True),
         ("RAW = os.getenv('GROUP')\nT = int(RAW)", "GROUP", True),
         ("def setting(name):\n    return os.environ.get(name)\nT = setting('GROUP')", "GROUP", True),
+        ("def a(n):\n    return os.environ[n]\ndef b(n):\n    return int(a(n))\nT = b('GROUP')", "GROUP", True),
+        ("def T(group=int(os.environ['GROUP'])): ...", "GROUP", True),
+        ("def T():\n    return os.getenv('GROUP', 1)", "GROUP", True),
+        ("T = int(os.environ['LORA_RANK'])", "LORA_RANK", True),
+        ("T = int(os.environ['USE_FAST_PATH'])", "USE_FAST_PATH", True),
+        ("T = os.environ['CACHE_DIR']", "CACHE_DIR", False),
         ("T = int(os.environ.get('LOCAL_RANK', 0))", "LOCAL_RANK", False),
+        ("def T():\n    return os.environ['RANK']", "RANK", False),
     ],
 )
 def test_a_setting_from_the_environment_counts(host_with, monkeypatch, line, variable, counts):
@@ -275,6 +282,18 @@ def test_a_setting_from_the_environment_counts(host_with, monkeypatch, line, var
         monkeypatch.setenv(variable, value)
         hashes.add(source_hash(host_with("", f"import os, triton.language as tl\n{line}\ndef host():\n    return T")))
     assert len(hashes) == 1 + counts
+
+
+@pytest.mark.parametrize(
+    ("start", "statement", "counts"),
+    [("4", "pass", True), ("tl.constexpr(4)", "pass", True), ("None", "pass", False), ("4", "global T", False)],
+    ids=["number", "constexpr", "filled later", "counter"],
+)
+def test_a_constant_that_the_program_overrides_counts(host_with, start, statement, counts):
+    host = host_with("", f"import triton.language as tl\nT = {start}\ndef host():\n    {statement}\n    return T")
+    before = source_hash(host)
+    host.__globals__["T"] = 8
+    assert len(before) == 16 and (source_hash(host) != before) == counts
 
 
 @pytest.mark.parametrize("keeps_text", [True, False], ids=["notebook", "prompt"])

@@ -12,6 +12,7 @@ class's list, a value from the environment. Compare a stored hash with `same_sou
 import ast
 import hashlib
 import inspect
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -30,8 +31,12 @@ CODE_DIGITS = 16
 # Their versions are recorded beside the hash; their code stays out of it.
 _LIBRARIES = {"torch", "triton", "numpy", *sys.stdlib_module_names}
 # A variable that is set through one of these also counts by its value, unless that describes the process or machine.
-_READS_INPUT = re.compile(r"\b(environ|getenv|open|read_text|read_bytes)\b")
-_ABOUT_PROCESS = re.compile(r"TRITON_INTERPRET|RANK|WORLD_SIZE|VISIBLE_DEVICES|SLURM_|HOSTNAME|HOME|_DIR\b|PATH\b")
+_READS_INPUT = re.compile(r"\b(environ|getenv|open|loadtxt|read_text|read_bytes)\b")
+_ABOUT_PROCESS = re.compile(
+    r"((LOCAL|GROUP|NODE|ROLE|GLOBAL)_)?(RANK|WORLD_SIZE)|(SLURM|OMPI|PMI|MASTER|TUNER|PYTEST)_\w+"
+    r"|\w*(VISIBLE_DEVICES|HOME)|TRITON_INTERPRET|HOSTNAME"
+)
+_MAY_BE_PATH = re.compile(r"\w*(DIR|PATH)")  # or a setting, such as USE_FAST_PATH; its value tells
 # Configs ship for these under their first 16 digits. Leaving off the rest keeps the two equal until something changes.
 _SHIPPED = [
     "e193be84860c45469c55bf03",
@@ -100,6 +105,8 @@ class _Walk:
         self._deferred: list[Callable[[], None]] = []
         self._held: list[tuple[str, Any]] = []  # named values that count by their contents
         self._caches: set[str] = set()  # the variables and attributes that functions change
+        self._rebound: set[str] = set()  # the globals that functions assign to
+        self._overridden: list[tuple[str, Any]] = []  # globals that no longer have the constant that they start with
         for root in roots:
             self.value(root, root=True)
             self._hold(root)
@@ -113,7 +120,7 @@ class _Walk:
                 name, value = self._held.pop(0)
                 is_cache = name in self._caches and isinstance(value, dict | list | set)
                 self.parts.append("cache" if is_cache else self._contents(value, ()))
-        return self.parts
+        return self.parts + [self._contents(value, ()) for name, value in self._overridden if name not in self._rebound]
 
     def _defer(self, step: Callable[..., None], *args: Any) -> None:
         self._deferred.append(partial(step, *args))
@@ -175,6 +182,8 @@ class _Walk:
             self._code(fields, scope, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
             for name in sorted(syntax.names(node.args) & scope.keys()):  # type: ignore[attr-defined]
                 self._defer(self._global, name, scope, module)  # `def kernel(EPS=EPS)` hides the global
+            self._held += [("", os.environ.get(name)) for name in syntax.environment_names(fields) if _is_option(name)]
+        self._rebound |= syntax.declared_global(nodes)
         if code.co_name not in ("__init__", "__post_init__"):
             self._caches |= syntax.changed_names(nodes)
         if "<locals>" in code.co_qualname:  # a factory's own variables may be its defaults
@@ -263,8 +272,10 @@ class _Walk:
             self._code(statements, scope, module, set())
         if isinstance(value, type):
             self.value(value)
-        elif _is_notebook(scope) or not (statements or origins) or _reads_input(statements, scope):
+        elif _is_notebook(scope) or not (statements or origins) or _reads_input(statements, scope, value):
             self._held.append((name, value))  # in a notebook, any cell may have changed it
+        elif (written := syntax.last_constant(module, name)) is not None and ascii(written) != ascii(_bare(value)):
+            self._overridden.append((name, value))
 
     def _class_data(self, kind: type) -> None:
         """The attributes of a class that are more than simple constants."""
@@ -329,12 +340,15 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, FunctionType | partial | CudaFiles) or _wrapped(value) is not None
 
 
+def _bare(value: Any) -> Any:
+    return value.value if type(value).__name__ == "constexpr" else value
+
+
 def _is_simple(value: Any) -> bool:
     """Whether `_Walk.value` sees all of it."""
     if isinstance(value, partial):
         value = (*value.args, *value.keywords.values())
-    elif type(value).__name__ == "constexpr":
-        value = value.value
+    value = _bare(value)
     if isinstance(value, tuple):
         return all(map(_is_simple, value))
     is_code = _is_code(value) or inspect.isbuiltin(value) or isinstance(value, type | ModuleType)
@@ -414,13 +428,25 @@ def _origins(name: str, scope: _Scope, module: ast.Module) -> Iterator[tuple[Mod
                         yield owner, original
 
 
-def _reads_input(statements: list[ast.stmt], scope: _Scope) -> bool:
-    """Whether the statements read the environment or a file, themselves or in a function that they call."""
+def _is_option(variable: str) -> bool:
+    """Whether an environment variable may be a setting of the kernel, and does not describe the process or machine."""
+    is_path = _MAY_BE_PATH.fullmatch(variable) and "/" in os.environ.get(variable, "/")
+    return not (is_path or _ABOUT_PROCESS.fullmatch(variable))
+
+
+def _reads_input(statements: list[ast.stmt], scope: _Scope, value: Any) -> bool:
+    """Whether the statements that set this value read the environment or a file, or call a function that does."""
     text = "\n".join(map(ast.unparse, statements))
-    for node in syntax.nodes(statements):
-        if isinstance(node, ast.Call):
-            called = inspect.unwrap(_lookup(node.func, scope, set()))
-            if isinstance(called, FunctionType) and _is_users(called.__module__):
-                text += f" {called.__code__.co_names} {[c for c in called.__code__.co_consts if isinstance(c, str)]}"
-    variables = " ".join(re.findall(r"'(\w+)'", text))
-    return bool(_READS_INPUT.search(text)) and not _ABOUT_PROCESS.search(variables)
+    called = [_lookup(node.func, scope, set()) for node in syntax.nodes(statements) if isinstance(node, ast.Call)]
+    seen = set()
+    while called:
+        function = called.pop()
+        function = _wrapped(function) or function
+        if isinstance(function, FunctionType) and _is_users(function.__module__) and function not in seen:
+            seen.add(function)
+            code = function.__code__
+            text += f" {code.co_names} {[constant for constant in code.co_consts if isinstance(constant, str)]}"
+            called += map(function.__globals__.get, code.co_names)
+    variables = re.findall(r"'(\w+)'", text)
+    is_path = isinstance(value, str | os.PathLike | None) and any(map(_MAY_BE_PATH.fullmatch, variables))
+    return bool(_READS_INPUT.search(text)) and not is_path and not any(map(_ABOUT_PROCESS.fullmatch, variables))

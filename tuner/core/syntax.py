@@ -67,6 +67,33 @@ def assigned_values(module: ast.Module, name: str) -> list[ast.expr | None]:
     ]
 
 
+def last_constant(module: ast.Module, name: str) -> Any:
+    """The constant in the module's last assignment to `name`, such as 64 for `tl.constexpr(64)`, or None."""
+    for statement in reversed(module.body):
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=found)]) | ast.AnnAssign(target=ast.Name(id=found)) if found == name:
+                value = statement.value
+                if isinstance(value, ast.Call) and value.args and ast.unparse(value.func).endswith("constexpr"):
+                    value = value.args[0]
+                return value.value if isinstance(value, ast.Constant) else None
+    return None
+
+
+def declared_global(tree: Any) -> set[str]:
+    return {name for node in nodes(tree) if isinstance(node, ast.Global) for name in node.names}
+
+
+def environment_names(tree: Any) -> Iterator[str]:
+    """The environment variables that the code reads by a literal name."""
+    for node in nodes(tree):
+        match node:
+            case (
+                ast.Call(func=reader, args=[ast.Constant(value=str(name)), *_])
+                | ast.Subscript(value=reader, slice=ast.Constant(value=str(name)), ctx=ast.Load())
+            ) if ast.unparse(reader).endswith(("environ", "environ.get", "getenv")):
+                yield name
+
+
 @lru_cache(maxsize=32)
 def writers(module: ast.Module) -> dict[str, list[ast.stmt]]:
     """For each global, the statements that set or change it while the module is imported."""
