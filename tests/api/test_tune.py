@@ -112,6 +112,14 @@ def test_the_template_is_checked_as_this_process_has_it(monkeypatch):
     assert [rejection.status for rejection in result.rejected] == ["wrong"]
 
 
+def test_rejections_do_not_outlive_a_change_between_two_calls(monkeypatch):
+    monkeypatch.setitem(globals(), "FACTOR", 3)
+    assert not tuner.tune(double, gpu="cpu", trials=1).ok
+    monkeypatch.setitem(globals(), "FACTOR", 2)
+    (result,) = tuner.tune(double, gpu="cpu", trials=1)
+    assert (result.status, result.reused) == ("ok", 0)
+
+
 @dataclass
 class Settings:
     factor: int
@@ -243,10 +251,12 @@ def state():
         "logging": (logging.root.level, logging.root.handlers[:], optuna.logging.get_verbosity()),
         "random": (random.getstate(), numpy.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()),
         "python": (os.getcwd(), sys.path[:], sys.getswitchinterval(), torch.is_grad_enabled(), torch.get_num_threads()),
+        "warnings": warnings.filters[:],
         "threads": threading.enumerate(),
         "children": psutil.Process().children(recursive=True),
     }
 
+os.environ.pop("KMP_DUPLICATE_LIB_OK", None)  # inherited from the tests, which have imported threadpoolctl
 before = state()
 results = tuner.tune(double, shapes=[{"N": 300}], gpu="cpu", trials=3)
 after = state()

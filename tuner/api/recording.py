@@ -1,8 +1,10 @@
 """Runs the search of one kernel, and stores what it finds: trials in the journal, and winners in MLflow."""
 
+import os
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -45,8 +47,7 @@ class Recording:
 
     def __enter__(self) -> Self:
         try:
-            for name in "studies", "sampler.optuna_sampler":  # now, while the workers are still importing torch
-                import_module(f"tuner.search.{name}")
+            _import_samplers()  # now, while the workers are still importing torch
             self._journal = Journal(settings.store_dir())
         except BaseException:
             self.__exit__()
@@ -96,6 +97,17 @@ class Recording:
         with self._lock:
             self._states[search] = states
             self._observer.progress([state for own in self._states.values() for state in own])
+
+
+def _import_samplers() -> None:
+    """Undoes what the libraries do on import: threadpoolctl sets a variable, and SciPy adds warning filters."""
+    before = set(os.environ)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # Optuna's own progress bar, which is never shown
+        for name in "studies", "sampler.optuna_sampler":
+            import_module(f"tuner.search.{name}")
+    for name in os.environ.keys() - before:
+        del os.environ[name]
 
 
 @dataclass

@@ -76,6 +76,8 @@ class _TemplatePickler(CodePickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Kernel) and not (_variable_of(value) and _is_installed(value.template.function)):
+            for name in ("reach", "source", "harness"):
+                vars(value.template).pop(name, None)  # a later cell may have redefined a function or a global
             for name in ("file", "identity", "source", "harness"):
                 getattr(value.template, name)  # cached now, since a worker has no source text to compute them from
             # It is built last, because its host function may refer to it.
