@@ -71,7 +71,8 @@ def test_results_have_the_keys_of_the_json_and_a_study_each(tmp_path, capfd, mon
     assert results.ok and capfd.readouterr() == ("", "")
     assert [(r.shape["N"], r.dtype) for r in results] == [(n, d) for n in (1000, 700) for d in ("float32", "float16")]
     for result, study in zip(results, results.studies, strict=True):
-        assert all(getattr(result, key) == value for key, value in result.to_json().items())
+        attributes = {key: getattr(result, key) for key in result.to_json()}
+        assert json.dumps(attributes, default=vars) == json.dumps(result.to_json())
         assert isinstance(study, optuna.Study) and len(study.trials) == 3
         assert result.config in [trial.params for trial in study.trials]
     assert repr(results).startswith("double on cpu-interpreter, float32\n   N  ")

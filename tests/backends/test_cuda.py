@@ -144,7 +144,7 @@ def wait_until(condition):
 
 
 @needs_nvcc
-def test_a_killed_process_leaves_no_compiler_and_no_files(tmp_path):
+def test_a_killed_process_leaves_no_compiler_and_only_its_lock_file(tmp_path):
     os.mkfifo(tmp_path / "never.h")  # the preprocessor waits on it for ever
     script = f"""
 from tuner.backends.nvcc import Recipe
@@ -157,7 +157,7 @@ Recipe({{"slow.cu": '#include <{tmp_path}/never.h>'}}, "", (), 90, find_nvcc(), 
             wait_until(lambda: len(working_in(cache)) >= 3)
         finally:
             process.kill()
-    wait_until(lambda: not working_in(cache) and not list(cache.glob("*/*/*")))
+    wait_until(lambda: not working_in(cache) and [path.name for path in cache.glob("*/*/*")] == [LOCK_FILE])
 
 
 @pytest.mark.parametrize("constants", [{"A B": 1}, {"A": None}, {"A": float("inf")}, {"A": 2**63}, {"A": [1]}])
