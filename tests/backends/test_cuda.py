@@ -22,6 +22,7 @@ from tuner.backends.cuda_arguments import definitions
 from tuner.backends.nvcc import LIBRARY, Tool
 from tuner.bench.workers.loading import load
 from tuner.cluster.upload import pack
+from tuner.core.files import LOCK_FILE
 from tuner.core.gpu import Gpu
 from tuner.core.source_hash import source_hash
 
