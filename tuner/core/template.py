@@ -21,6 +21,15 @@ CELL = "<cell>"  # stands for the file of a template that was defined in a noteb
 
 
 @dataclass(frozen=True)
+class Backward:
+    """What `register_autograd` was given."""
+
+    function: Function
+    setup_context: Function | None
+    setup_parameters: dict[str, str]  # its name for each of `ctx`, `inputs`, `keyword_only_inputs` and `output`
+
+
+@dataclass(frozen=True)
 class Template:
     """See `tuner.template` for the fields."""
 
@@ -39,6 +48,7 @@ class Template:
     vary: tuple[str | int, ...] | None = None
     flops: Function | None = None
     outputs: Function | None = None
+    backward: Backward | None = None  # in neither hash, so that registering one leaves configs and trials valid
     baseline_name: str | None = None
     # Only a captured kernel has these. Each takes the dimensions that it names.
     first: Function | None = None  # the configs to try before any proposal

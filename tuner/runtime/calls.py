@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 
 # Every `Kernel` of this process by its handle. A compiled graph can hold a text, but not the kernel itself.
@@ -25,6 +26,11 @@ def leading_tensor(values: Iterable[Any]) -> torch.Tensor:
             if first is _NO_TENSOR:
                 first = value
     return first
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a tensor while one of torch's compilers builds a graph."""
+    return type(tensor) is not torch.Tensor and is_fake(tensor)
 
 
 class Reads(IntEnum):

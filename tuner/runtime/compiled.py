@@ -1,34 +1,30 @@
-"""A tuned kernel inside `torch.compile`: an opaque operator that looks its config up at run time.
+"""A tuned kernel inside `torch.compile` or `torch.export`: an opaque operator that looks its config up at run time.
 
 A lookup that Dynamo could trace would make one graph for each config. Importing this module imports Dynamo.
 """
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from tuner.core.errors import TunerError
+from tuner.runtime.autograd import Formula, refuse_keyword_gradients
 from tuner.runtime.calls import KERNELS, leading_tensor
+from tuner.runtime.forms import Slot, filled, leaves_of, map_leaves, slotted
 
+# Tensors and numbers become the operator's arguments. All else is part of the operator.
 _SCHEMA_TYPES = {"Tensor": Tensor, "SymInt": int | torch.SymInt, "float": float | torch.SymFloat}
 
 
 @dataclass(frozen=True)
-class _Operand:
-    """In a call's arguments or results, the place of one of the operator's arguments."""
-
-    number: int
-    kind: str
-
-
-@dataclass(frozen=True)
 class _Output:
-    number: int
     place: int  # among the results' tensors, of which some may be changed arguments
     dtype: torch.dtype
     order: tuple[int, ...]  # its dimensions, from the outermost in memory
@@ -39,27 +35,34 @@ def call(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any], config: Map
     if type(tensor) in (Tensor, torch.nn.Parameter):  # after a graph break, or in a graph that is run as it is
         untraced = torch.compiler.disable(kernel.__call__)  # type: ignore[no-untyped-call]
         return untraced(*args, **kwargs, config=config)
+    if kernel.autocast and kernel.autocast.is_on():
+        args, kwargs = kernel.autocast.cast((args, kwargs))
     operands: list[Any] = []
-    form = _map(lambda leaf: _lift(leaf, operands), (args, kwargs, config))
-    if torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in operands):
-        raise RuntimeError(f"{kernel.template.name} has no backward pass; call it under torch.no_grad()")
-    operator = _Operator(kernel, form, operands)
-    outputs = operator.registered()(*operands)
-    return _fill(operator.results, operands, [outputs] if isinstance(outputs, Tensor) else outputs or ())
+    form = map_leaves(lambda leaf: _lift(leaf, operands), (args, kwargs, config))
+    operator, template = _Operator(kernel, form, operands), kernel.template
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in leaves_of(operands)):
+        if template.backward is not None:
+            refuse_keyword_gradients(template, template.bind(args, kwargs)[1])
+            if operator.changed:
+                raise RuntimeError(f"{template.name} changes its arguments, so it cannot have a backward pass")
+        elif not torch.compiler.is_exporting():  # an exported program raises only if it is asked for the gradient
+            raise RuntimeError(f"{template.name} has no backward pass; call it under torch.no_grad()")
+    outputs = leaves_of(operator.registered()(*operands))
+    return filled(operator.results, [*outputs, *operands[::-1]])
 
 
 torch.compiler.allow_in_graph(call)  # type: ignore[no-untyped-call]
 
 
 class _Operator:
-    """One form of call. The reference, run on tensors without data, shows what it returns and changes."""
+    """One form of call. The reference, run on tensors without data, shows what it returns and changes.
+
+    In the form of the `results`, slots count the outputs from 0, and the operands that are returned from -1 down.
+    """
 
     def __init__(self, kernel: Any, form: Any, operands: Sequence[Any]) -> None:
         self._kernel, self._form = kernel, form
-        with torch.inference_mode(False), torch.no_grad():  # only ordinary tensors count their changes
-            probes = _probes(operands)
-            returned = self._predict(probes)
-        self._changed = [number for number, probe in enumerate(probes) if isinstance(probe, Tensor) and probe._version]
+        self._kinds = [next(k for k, types in _SCHEMA_TYPES.items() if isinstance(each, types)) for each in operands]
         self._outputs: list[_Output] = []
         places = count()
 
@@ -69,41 +72,53 @@ class _Operator:
                     raise TunerError(f"under torch.compile, {kernel.template.name} may return only tensors")
                 return None
             place = next(places)
-            for number in self._changed:
+            for number in self.changed:
                 if leaf is probes[number]:
-                    return _Operand(number, "Tensor")
-            self._outputs.append(_Output(len(self._outputs), place, leaf.dtype, tuple(leaf.dim_order())))
-            return self._outputs[-1]
+                    return Slot(-1 - number)
+            self._outputs.append(_Output(place, leaf.dtype, tuple(leaf.dim_order())))
+            return Slot(len(self._outputs) - 1)
 
-        self.results = _map(describe, returned)
+        with _outside_the_graph():
+            probes, returned = self._predict(operands)
+            self.changed = [number for number, each in enumerate(probes) if isinstance(each, Tensor) and each._version]
+            self.results = map_leaves(describe, returned)
 
     def registered(self) -> Any:
         # Inductor's caches know an operator by its name, so that must follow from all that the operator does.
-        identity = repr((self._kernel.handle, self._kernel.template.source, self._form, self._changed, self.results))
-        name = f"call_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        kernel = self._kernel
+        traits = (kernel.handle, kernel.template.source, self._form, self._kinds, self.changed, self._outputs)
+        name = f"call_{hashlib.sha256(repr((traits, self.results)).encode()).hexdigest()[:16]}"
         if not hasattr(torch.ops.tuner, name):
-            parameters = (
-                f"{operand.kind}{f'(a{operand.number}!)' * (operand.number in self._changed)} x{operand.number}"
-                for operand in _leaves(self._form, _Operand)
-            )
-            returns = ", ".join(["Tensor"] * len(self._outputs))
-            torch.library.define(f"tuner::{name}", f"({', '.join(parameters)}) -> ({returns})")
-            torch.library.impl(f"tuner::{name}", "default", self._run)
-            torch.library.register_fake(f"tuner::{name}", self._run_without_data)
+            self._define(f"tuner::{name}")
         return getattr(torch.ops.tuner, name).default
 
-    def _predict(self, operands: Sequence[Any]) -> Any:
-        template, (args, kwargs, _) = self._kernel.template, _fill(self._form, operands, ())
-        args, kwargs = template.bind(args, kwargs)
-        return (template.outputs or template.reference)(*args, **kwargs)
+    def _define(self, name: str) -> None:
+        parameters = (f"{kind}{f'(a{n}!)' * (n in self.changed)} x{n}" for n, kind in enumerate(self._kinds))
+        torch.library.define(name, f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(self._outputs))})")
+        torch.library.impl(name, "default", self._run)
+        torch.library.register_fake(name, self._run_without_data)
+        if self._outputs and not self.changed:
+            template = self._kernel.template
+            formula = Formula(template, template.bind(*self._form[:2]), self.results)
+            torch.library.register_autograd(name, formula.backward, setup_context=formula.setup_context)
+
+    def _predict(self, operands: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Stand-ins for the operands, which the reference may have changed, and what it returns."""
+        template = self._kernel.template
+        # Only ordinary tensors count their changes. Leaving inference mode also lets the reference use autograd.
+        with torch.inference_mode(False), torch.enable_grad(), _without_autocast(operands):
+            probes = [torch.empty_like(value) if isinstance(value, Tensor) else value for value in operands]
+            args, kwargs = template.bind(*filled(self._form[:2], probes))
+            return probes, (template.outputs or template.reference)(*args, **kwargs)
 
     def _run_without_data(self, *operands: Any) -> Any:
-        found = _leaves(self._predict(_probes(operands)), Tensor)
+        found = leaves_of(self._predict(operands)[1])
         return _packed(_empty(found[output.place], output) for output in self._outputs)
 
     def _run(self, *operands: Any) -> Any:
-        args, kwargs, config = _fill(self._form, operands, ())
-        found = _leaves(self._kernel(*args, **kwargs, config=config), Tensor)
+        args, kwargs, config = filled(self._form, operands)
+        with torch.no_grad():
+            found = leaves_of(self._kernel(*args, **kwargs, config=config))
         taken = {value.untyped_storage() for value in operands if isinstance(value, Tensor)}
         outputs = []
         for output in self._outputs:
@@ -121,9 +136,18 @@ class _Operator:
         return _packed(outputs)
 
 
-def _probes(operands: Sequence[Any]) -> list[Any]:
-    """Stand-ins that the reference may change."""
-    return [torch.empty_like(value) if isinstance(value, Tensor) else value for value in operands]
+@contextmanager
+def _outside_the_graph() -> Iterator[None]:
+    """Neither the operators that run meanwhile are recorded, nor the switches of autograd and autocast."""
+    with torch._C.DisableTorchFunction(), disable_proxy_modes_tracing():
+        yield
+
+
+def _without_autocast(operands: Sequence[Any]) -> AbstractContextManager[Any]:
+    """Autocast would change the dtypes that the reference returns, but not those of a kernel."""
+    device = leading_tensor(operands).device.type
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()
 
 
 def _empty(like: Tensor, output: _Output) -> Tensor:
@@ -136,33 +160,6 @@ def _packed(outputs: Any) -> Any:
 
 
 def _lift(leaf: Any, operands: list[Any]) -> Any:
-    """Tensors and numbers become the operator's arguments. All else is part of the operator."""
     if isinstance(leaf, bool | torch.SymBool):
         return bool(leaf)
-    for kind, types in _SCHEMA_TYPES.items():
-        if isinstance(leaf, types):
-            operands.append(leaf)
-            return _Operand(len(operands) - 1, kind)
-    return leaf
-
-
-def _fill(form: Any, operands: Sequence[Any], outputs: Sequence[Tensor]) -> Any:
-    sources = {_Operand: operands, _Output: outputs}
-    return _map(lambda leaf: sources[type(leaf)][leaf.number] if type(leaf) in sources else leaf, form)
-
-
-def _leaves(value: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    _map(found.append, value)
-    return [leaf for leaf in found if isinstance(leaf, kind)]
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _map(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [_map(function, item) for item in value]
-        if hasattr(value, "_fields"):
-            return type(value)(*items)
-        return tuple(items) if isinstance(value, tuple) else items
-    return function(value)
+    return slotted(leaf, operands, tuple(_SCHEMA_TYPES.values()))

@@ -3,12 +3,14 @@
 import functools
 import inspect
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
+from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tuner.core.dtypes import dtype_name
@@ -19,8 +21,10 @@ from tuner.core.space import Space, facts_of
 from tuner.core.task import Config, Shape, text_of
 from tuner.core.template import CELL, Function, Template, check_shape, file_of
 from tuner.formats.space import read_space
-from tuner.runtime.calls import KERNELS, Reads, ReadTracker, leading_tensor
+from tuner.runtime.autograd import Autocast, backward_of, call_with_backward, loses_gradient
+from tuner.runtime.calls import KERNELS, Reads, ReadTracker, is_traced, leading_tensor
 from tuner.runtime.device import gpu_at
+from tuner.runtime.forms import leaves_of
 from tuner.runtime.lookup import ExportedConfigs, nearest_first
 
 __all__ = ["Kernel", "forget_configs", "leading_tensor", "template"]
@@ -51,6 +55,8 @@ class Kernel:
         self._by_shape: dict[_Key, Config] = {}
         self._by_call: dict[_Key, Config] = {}
         self._reads = Reads.SIZES  # the most that `shape` has ever read
+        self._warned_of_gradient = False
+        self.autocast: Autocast | None = None
         # Its name in a compiled graph. It is the same in each run of a program, so that the graph stays cached.
         self._made[template.name] += 1
         self.handle = f"{template.name}#{self._made[template.name]}"
@@ -61,11 +67,16 @@ class Kernel:
             from tuner.runtime.compiled import call
 
             return call(self.handle, args, kwargs, config)
+        if self.autocast and self.autocast.is_on():
+            args, kwargs = self.autocast.cast((args, kwargs))
+            with torch.autocast(self.autocast.device_type, enabled=False):
+                return self(*args, **kwargs, config=config)
         # This is the hot path. A call whose key matches an earlier call's does not even run `shape`.
         facts: list[Any] = [beyond_sizes := self._reads, config_dir_mark() if config is None else repr(config)]
         if kwargs:
             facts += dict, tuple(kwargs)
         value: Any
+        requires_grad = False
         for value in (*args, *kwargs.values()) if kwargs else args:
             if (kind := type(value)) in _TENSORS:
                 try:
@@ -73,6 +84,8 @@ class Kernel:
                     facts += value.shape, value.dtype, value.get_device(), layout
                 except RuntimeError:  # it is sparse or nested
                     break
+                if value.requires_grad:
+                    requires_grad = True
             elif kind in _DISTINCT:
                 facts.append(value)
             elif kind in _PLAIN:
@@ -85,10 +98,66 @@ class Kernel:
                 break
         else:
             chosen = self._by_call.get(key := tuple(facts)) or self._learn(key, args, kwargs, config)
+            if requires_grad and is_grad_enabled():
+                return self._call_in_autograd(args, kwargs, chosen)
             if kwargs:
                 return self._function(*args, **kwargs, config=chosen.copy())
             return self._function(*args, config=chosen.copy())  # host functions often pop from it
-        return self._function(*args, **kwargs, config=self._config(args, kwargs, config).copy())
+        if is_traced(leading_tensor((*args, *kwargs.values()))):  # by torch.export, or in a compiled backward pass
+            from tuner.runtime.compiled import call
+
+            return call(self.handle, args, kwargs, config)
+        chosen = self._config(args, kwargs, config)
+        if is_grad_enabled() and any(tensor.requires_grad for tensor in leaves_of((args, kwargs))):
+            return self._call_in_autograd(args, kwargs, chosen)
+        return self._function(*args, **kwargs, config=chosen.copy())
+
+    def _call_in_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any], config: Config) -> Any:
+        """A call in which an argument requires a gradient."""
+        template, forward = self.template, functools.partial(self._function, config=config.copy())
+        if template.backward is not None:
+            is_bound = not kwargs and len(args) == self._arity
+            return call_with_backward(template, forward, (args, kwargs) if is_bound else template.bind(args, kwargs))
+        returned = forward(*args, **kwargs)
+        if not self._warned_of_gradient and loses_gradient((args, kwargs), returned):
+            self._warned_of_gradient = True
+            warnings.warn(
+                f"{template.name} has no backward pass, so no gradient reaches its arguments through its result. "
+                "Give it one with register_autograd, or call it under torch.no_grad()",
+                stacklevel=3,
+            )
+        return returned
+
+    def register_autograd(self, backward: Function, /, *, setup_context: Function | None = None) -> None:
+        """Gives the kernel a backward pass, as the method of this name does for a `torch.library` custom op.
+
+        The full gate then also checks the gradients, and a search also tunes the templates that `backward` calls.
+
+        Args:
+            backward: takes `ctx` and a gradient for each result, and returns one for each positional argument.
+            setup_context: takes `ctx, inputs, output`, and saves on `ctx` what `backward` needs. It also takes
+                `keyword_only_inputs` if the host function has such parameters besides `config`.
+
+        Example:
+            def setup_context(ctx, inputs, output):
+                ctx.save_for_backward(output)
+
+            def backward(ctx, dy):
+                return softmax_backward(dy, *ctx.saved_tensors)
+
+            softmax.register_autograd(backward, setup_context=setup_context)
+        """
+        vars(self.template)["backward"] = backward_of(self.template, backward, setup_context)
+
+    def register_autocast(self, device_type: str, cast_inputs: torch.dtype | None = None) -> None:
+        """Under `torch.autocast` for this kind of device, casts the floating arguments before each call.
+
+        They become `cast_inputs` or, if that is None, autocast's own dtype, as for `torch.matmul`.
+
+        Example:
+            linear.register_autocast("cuda")
+        """
+        self.autocast = Autocast(device_type, cast_inputs)
 
     def __reduce__(self) -> str:
         return self.template.function.__qualname__  # by reference, as a function is pickled
