@@ -13,6 +13,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,31 +64,43 @@ class PaddedAllocations(Interceptor):
 
 
 def passes_allclose(entry: Any, device: torch.device) -> bool:
-    """The usual test: one input, one call, and everything that the call returns."""
+    """The usual test: one input, one call, and everything that the call returns, with its gradients if it has any."""
     template = entry.kernel.template
     torch.manual_seed(0)
     arguments = template.make_inputs(entry.shape, entry.dtype, device)
     args, kwargs = Copies().of(arguments)
     expected = tensors_in(template.reference(*args, **kwargs))
+    if template.backward:
+        expected += gradients(template.reference, args)
     homes = {tensor.untyped_storage(): padded(tensor.untyped_storage()) for tensor in tensors_in(arguments)}
     args, kwargs = moved(arguments, lambda tensor: (homes[tensor.untyped_storage()], tensor.dtype))
     with PaddedAllocations():
         got = tensors_in(entry.call(*args, **kwargs))
+        if template.backward:
+            got += gradients(entry.kernel, args)
     return all(torch.allclose(g.double(), e.double(), atol=1e-2, rtol=1e-2) for g, e in zip(got, expected, strict=True))
 
 
-def entries_for(device: str) -> list[Any]:
+def gradients(function: Any, args: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    """Those of the arguments, for one random gradient of the first result."""
+    leaves = [tensor.detach().requires_grad_() for tensor in args]
+    result = tensors_in(function(*leaves))[0]
+    torch.manual_seed(1)
+    return list(torch.autograd.grad(result, leaves, torch.randn_like(result), materialize_grads=True))
+
+
+def entries_for(device: str, family: str | None) -> list[Any]:
     from suite import ENTRIES  # Triton must not be imported before TRITON_INTERPRET is set
 
-    entries = [entry for entry in ENTRIES if device in entry.devices]
+    entries = [entry for entry in ENTRIES if device in entry.devices and family in (None, entry.family)]
     twins = [entry for entry in entries if device == "cuda" and entry.dtype == torch.float16 and entry.bfloat16]
     return [*entries, *(replace(entry, dtype=torch.bfloat16) for entry in twins)]
 
 
-def run_entry(device: str, number: int, seed: int) -> Outcome:
+def run_entry(device: str, family: str | None, number: int, seed: int) -> Outcome:
     warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's numpy warns of each provoked overflow
     torch.set_num_threads(1)
-    entry, start = entries_for(device)[number], time.monotonic()
+    entry, start = entries_for(device, family)[number], time.monotonic()
     try:
         allclose = passes_allclose(entry, torch.device(device))
         verdict = entry.judge(torch.device(device), seed)
@@ -114,14 +127,15 @@ def table_row(title: str, outcomes: list[Outcome]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=("cuda", "cpu"), required=True, help="cpu is Triton's interpreter")
+    parser.add_argument("--family", help="only this one, such as gradients")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="processes; they share the card")
     parser.add_argument("--verbose", action="store_true", help="print every verdict, not only the wrong ones")
     options = parser.parse_args()
     os.environ["TRITON_INTERPRET"] = str(int(options.device == "cpu"))
-    count, start = len(entries_for(options.device)), time.monotonic()
+    count, start = len(entries_for(options.device, options.family)), time.monotonic()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        outcomes = list(pool.map(run_entry, [options.device] * count, range(count), [options.seed] * count))
+        outcomes = list(pool.map(partial(run_entry, options.device, options.family, seed=options.seed), range(count)))
     for outcome in outcomes:
         if options.verbose or outcome.misjudged:
             mark = "MISJUDGED " if outcome.misjudged else ""

@@ -9,7 +9,7 @@ Status = Literal["ok", "wrong", "out_of_bounds", "flaky", "compile_error", "out_
 
 # Raise this whenever the gate, or the way that workers run a config, comes to accept something that it used to reject.
 # Searches then try stored rejections again. A stricter gate needs no new version, since winners are always gated anew.
-GATE_VERSION = 2
+GATE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Measurement:
     shared_bytes: int | None = None
     registers: int | None = None
     spills: int | None = None
-    doubtful: bool = False  # the machine may be at fault: the card was slowed or shared, or short of memory
+    doubtful: bool = False  # not to be reused: the card was slowed, shared or full, or a backward pass may be wrong
     neighbour: Shape | None = None  # where it failed, if not at the task's own shape
     limit_s: float | None = None  # the deadline that a `timeout` missed
     gate_version: int = 1  # of the gate that gave this verdict; the first stored none

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from tuner.core.errors import TunerError
 from tuner.gate.expected import Close, Exact, Expected, Masked
+from tuner.gate.operators import EXPONENTIALS
 from tuner.gate.precision import ROUNDING, Precision, unit
 from tuner.gate.reference import Reference
 from tuner.gate.rounding import Biased, Rounded
 from tuner.gate.storage import widened
 from tuner.gate.ties import Ties
-from tuner.gate.variation import Variation
+from tuner.gate.variation import RESULT_GRADIENTS, Variation
 from tuner.gate.wide import Results, Trace, Traced, WideRuns
 
 _MANY_RUNS = 8
@@ -23,13 +24,17 @@ SIMULATED, _OWN_LOSS = 1.5, 2.0
 _FLOOR, _SUM_FLOOR, _FP8_FLOOR = 2.6, 2.1, 1.3
 # A row or column with fewer samples than this gives too noisy an estimate of its scale.
 _MIN_SAMPLES = 16
+# What a float32 probability loses when it is computed again as exp(x - logsumexp), with x up to 4,096.
+_RECOMPUTED = 2.0**-12
 
 
 class Truth:
     """Builds an `Expected` for each result. `dtypes` names the results that the kernel gives in a narrower dtype."""
 
-    def __init__(self, reference: Reference, dtypes: Mapping[str, torch.dtype], variation: Variation | None) -> None:
-        self._reference, self._variation = reference, variation
+    def __init__(
+        self, reference: Reference, dtypes: Mapping[str, torch.dtype], variation: Variation | None, has_derived: bool
+    ) -> None:
+        self._reference, self._variation, self._has_derived = reference, variation, has_derived
         self._dtypes = {label: dtypes.get(label, tensor.dtype) for label, tensor in reference.tensors.items()}
         given = [tensor.dtype for tensor in reference.inputs.values()]
         self._precision = Precision.of(reference.dtype, given, list(self._dtypes.values()), reference.device)
@@ -121,11 +126,27 @@ class Truth:
         )
         if gross:
             error.add_(sized.abs().mean(), alpha=0.25)
+        if saturation := self._saturation_error(sized):
+            error.add_(saturation)
         typical = steadied(error, sized, trusted=trace.ends_in_sum and self._sampled == _MANY_RUNS)
         minimum = max(least(dtype, precision), torch.finfo(error.dtype).tiny)
         typical.clamp_(min=minimum)
         whole = torch.linalg.vector_norm(torch.maximum(error, error.sign().mul_(minimum), out=error).div_(typical))
         return Close(truth, typical, finite, float(whole), each=not gross)
+
+    def _saturation_error(self, truth: Tensor) -> float:
+        """What any element may lose if these are gradients through a softmax or the like, on large inputs.
+
+        Kernels find those from saved values, as small differences of large terms.
+        """
+        reference, enlarged = self._reference, self._variation is not None and self._variation.enlarges
+        if not (enlarged and truth.numel() and reference.operators & EXPONENTIALS):
+            return 0.0
+        if RESULT_GRADIENTS in reference.arguments[1]:  # the terms are as large as those gradients, which are near 1
+            return max(unit(self._precision.stored), _RECOMPUTED)
+        if self._has_derived and any("backward" in name for name in reference.operators):
+            return _RECOMPUTED * float(truth.abs().max())
+        return 0.0
 
     def _exact(self, truth: Tensor, seen: list[Tensor]) -> Expected:
         if not self._trace.decides or all(torch.equal(other, truth) for other in seen):

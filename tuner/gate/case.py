@@ -13,6 +13,7 @@ from tuner.core.measurement import Measurement
 from tuner.core.task import Shape, text_of
 from tuner.core.template import Arguments, Function, Template
 from tuner.gate.allowance import Truth
+from tuner.gate.derived import Derived
 from tuner.gate.expected import Expected
 from tuner.gate.guards import Block, GuardedAllocations, GuardedInputs, PoisonedAllocations
 from tuner.gate.layout import Layout
@@ -20,7 +21,7 @@ from tuner.gate.reference import OUT_OF_MEMORY, Reference, argument_label, blame
 from tuner.gate.storage import Copies, has_gaps, has_memory, unexpanded, words
 from tuner.gate.tree import tensors_in
 from tuner.gate.unused import with_unused_filled
-from tuner.gate.variation import Variation, variable_arguments
+from tuner.gate.variation import Variation, free_tensors, variable_arguments
 
 Call = Callable[..., Any]
 _PASSED = Measurement("ok")
@@ -42,7 +43,7 @@ class Case:
         self._template, self._shape, self._dtype, self._device = template, shape, dtype, device
         self._seed, self._variation = seed, variation
         self.dtypes = dict(dtypes or {})  # of the results that the kernel gives narrower than the reference does
-        self._timed = False
+        self._timed = self._has_derived = False
         self._build()
 
     @property
@@ -62,11 +63,11 @@ class Case:
 
     def _build(self) -> None:
         reference = self._run_reference()
-        self._changed, self.operators = list(reference.changed), reference.operators
+        self.changed, self.operators = list(reference.changed), reference.operators
         self.indices = {label: t for label, t in reference.inputs.items() if t.dtype in (torch.int32, torch.int64)}
         self.has_gaps = has_gaps(reference.inputs.values())
         scratch = reference.uninitialised()
-        self._inputs = GuardedInputs(self._template, reference.arguments, [*self._changed, *scratch])
+        self._inputs = GuardedInputs(self._template, reference.arguments, [*self.changed, *scratch])
         self._layout = Layout(reference)
         read = [tensor for label, tensor in reference.inputs.items() if label not in scratch]
         written = [tensor for label, tensor in reference.tensors.items() if label not in reference.aliases]
@@ -91,7 +92,7 @@ class Case:
         self._expected: dict[str, Expected] = {}
         self.has_scores = False  # whether the reference exponentiates a product
         if judged:
-            truth = Truth(reference, self.dtypes, self._variation)
+            truth = Truth(reference, self.dtypes, self._variation, self._has_derived)
             self._expected, self.has_scores = {label: truth.expected[label] for label in judged}, truth.has_scores
         self._given = {label: tensor.dtype for label, tensor in reference.tensors.items()}
         held = [*(t for expected in self._expected.values() for t in expected.held), *tensors_in(self._own)]
@@ -100,14 +101,16 @@ class Case:
         self._held_words = [part for storage in (*storages, *self._inputs.originals) for part in words(storage)]
         self._checksums = self._checksum()
 
-    def _run_reference(self) -> Reference:
-        template = self._template
+    def _make_inputs(self) -> Arguments:
         # torch.manual_seed also records a stack trace for each kind of device that is not in use, which is slow.
         torch.default_generator.manual_seed(self._seed)
         if self._device.type == "cuda":
             torch.cuda.manual_seed_all(self._seed)
-        with blamed_on("inputs", template), PoisonedAllocations():
-            arguments = template.make_inputs(self._shape, self._dtype, self._device)
+        with blamed_on("inputs", self._template), PoisonedAllocations():
+            return self._template.make_inputs(self._shape, self._dtype, self._device)
+
+    def _run_reference(self) -> Reference:
+        template, arguments = self._template, self._make_inputs()
         with blamed_on("shape", template):
             found = self.shape = template.shape_of(arguments)
         if any(found.get(name, value) != value for name, value in self._shape.items()):
@@ -116,9 +119,11 @@ class Case:
         run = partial(Reference, template, dtype=self._dtype, device=self._device)
         if self._variation is None:
             return run(arguments)
+        derived = Derived(template, self._make_inputs, arguments, free_tensors(template, arguments))
+        self._has_derived = bool(derived.storages)
         if self._variation.unused is not None:
-            return with_unused_filled(run(arguments), self._variation.unused)
-        varied = run(self._variation.apply(template, arguments))
+            return with_unused_filled(run(arguments), self._variation.unused, derived.storages)
+        varied = run(derived.matching(self._variation.apply(template, arguments, derived.storages)))
         extremes = varied.count_extremes(self.dtypes)
         if extremes and extremes > run(arguments).count_extremes(self.dtypes):
             raise TunerError(f"the reference does not stay finite {self._variation}")
@@ -153,7 +158,7 @@ class Case:
 
     def _judge(self, returned: Any, allocated: list[Block], round_: int) -> Measurement:
         inputs, compare = self._inputs, self._template.compare
-        changed = {label: inputs.tensor(label) for label in self._changed}
+        changed = {label: inputs.tensor(label) for label in self.changed}
         results = collect(returned, changed, self._dtype)
         matched = results if compare is not None else self._layout.match(returned, changed, results)
         blocks = [*allocated, *inputs.blocks]

@@ -1,19 +1,22 @@
-"""The full gate, for winners: repeats for races, then other seeds, poisons, values and shapes."""
+"""The full gate, for winners: repeats for races, then other seeds, poisons, values and shapes, then gradients."""
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
+from functools import partial
+from itertools import chain, count
 
 import torch
 
-from tuner.core.errors import TunerError
+from tuner.core.errors import TunerError, summary
 from tuner.core.measurement import Measurement
 from tuner.core.task import Shape, text_of
 from tuner.core.template import Template
 from tuner.gate import operators
 from tuner.gate.case import Call, Case
+from tuner.gate.gradients import BackwardPass, Limit
 from tuner.gate.poison import ROUNDS
 from tuner.gate.reference import OUT_OF_MEMORY
 from tuner.gate.variation import Variation
@@ -42,14 +45,58 @@ def full_gate(
     neighbours: Sequence[Shape],
     allowed: Callable[[Shape], bool] = lambda shape: True,
     blame: Blame = lambda case, error: None,
+    limit: Limit = nullcontext,
 ) -> Measurement:
     """The first failure, or `ok`.
 
     When a neighbour cannot be made, its dimensions are tried one at a time, wherever `allowed` holds. When the call
     raises at a neighbour, `blame` gives the failure, or None if no config could be expected to serve that shape.
+    Each run of the template's backward pass, if it has one, lies inside `limit()`.
     """
-    gate = _Gate(template, shape, dtype, device, call, seed, allowed, blame)
-    return next((verdict for verdict in gate.verdicts(neighbours) if not verdict.ok), Measurement("ok"))
+    gate = partial(_Gate, shape=shape, dtype=dtype, device=device, seed=seed, allowed=allowed)
+    verdict = _first_failure(gate(template, call=call, blame=blame).verdicts(neighbours))
+    if not verdict.ok or template.backward is None:
+        return verdict
+    backward = BackwardPass(template, call, limit)
+    try:
+        backward.probe(Case(template, shape, dtype, device, seed))
+        # The forward pass works at the neighbours, so an error there is the backward's refusal, whatever the config.
+        verdict = _gradient_gate(backward, partial(gate, call=backward, blame=lambda case, error: None), neighbours)
+    except (*OUT_OF_MEMORY, OSError):
+        raise
+    except Exception as error:
+        _raise_if_faulted(device)
+        verdict = Measurement("crashed", summary(error))
+    return _under("in the backward pass", verdict)
+
+
+def _gradient_gate(
+    backward: BackwardPass, gate_of: Callable[[Template], "_Gate"], neighbours: Sequence[Shape]
+) -> Measurement:
+    """The same steps on the gradients. Where they are wrong, the template's own `compare` may still accept them."""
+    other_calls = {
+        "with a gradient of the result that is not contiguous": backward.strided,
+        "with only one argument that requires a gradient": backward.one_at_a_time,
+    }
+
+    def judge(template: Template) -> Measurement:
+        gate = gate_of(template)
+        return _first_failure(chain(gate.verdicts(neighbours), gate.verdicts_on(other_calls)))
+
+    verdict = judge(backward.template())
+    if verdict.status == "wrong" and (own := backward.with_own_compare()):
+        verdict = judge(own)
+    return replace(verdict, reason=verdict.reason and backward.reworded(verdict.reason))
+
+
+def _first_failure(verdicts: Iterable[Measurement]) -> Measurement:
+    return next((verdict for verdict in verdicts if not verdict.ok), Measurement("ok"))
+
+
+def _raise_if_faulted(device: torch.device) -> None:
+    """After a fault on the card, every wait for it raises."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 class _Gate:
@@ -91,6 +138,12 @@ class _Gate:
             singles = [{**self._shape, name: near[name]} for name in near if near[name] != self._shape.get(name)]
             for single in filter(self._allowed, singles if len(singles) > 1 else ()):
                 yield self._neighbour(single, number == 0) or Measurement("ok")
+
+    def verdicts_on(self, calls: Mapping[str, Call]) -> Iterator[Measurement]:
+        """On other calls that must give the same results, each under its description."""
+        case = self._case(self._shape, seed=self._first_seed)
+        for condition, call in calls.items():
+            yield _under(condition, case.check(call))
 
     def _case(self, shape: Shape, variation: Variation | None = None, seed: int | None = None) -> Case:
         seed = next(self._seeds) if seed is None else seed
@@ -187,8 +240,7 @@ class _Gate:
         except (*OUT_OF_MEMORY, TimeoutError):
             raise
         except Exception as error:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)  # a device fault is not a refusal, and raises again here
+            _raise_if_faulted(self._device)  # that is no refusal
             if case is None or (verdict := self._blame(case, error)) is None:
                 return None
         del case

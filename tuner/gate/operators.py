@@ -39,6 +39,8 @@ THRESHOLDS = _names(
 )
 # Triton can do these in a 16-bit dtype. It does all other functions in fp32.
 ARITHMETIC = _names("add addcdiv addcmul div lerp mul pow rsub sub")
+# These work out a gradient from the forward pass's result, which a kernel has saved in the working dtype.
+FROM_RESULT = _names("_log_softmax_backward_data _softmax_backward_data sigmoid_backward tanh_backward")
 # Kernels build these from terms near 1, as in `2 * sigmoid(2 * x) - 1`, so their error does not shrink with them.
 NEAR_ONE = _names(
     """_log_softmax celu cos elu erf erfc expm1 gelu gelu_backward log log10 log1p log2 log_sigmoid_forward logaddexp

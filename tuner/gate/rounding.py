@@ -103,6 +103,7 @@ class Rounded(Traced):
         # Whatever is not pointwise may hide a sum, as softmax and layer_norm do.
         longest = 0 if operator.pointwise else max((size for tensor in given for size in tensor.shape), default=0)
         relative = precision.chain(longest)
+        may_be_narrow = name in operators.ARITHMETIC or name in operators.FROM_RESULT
 
         def rounded(tensor: Tensor) -> Tensor:
             if operators.is_attention(name):  # noise in Q, K and V stands for the rounding of the scores and of P
@@ -111,7 +112,7 @@ class Rounded(Traced):
             if name in operators.SOFTMAXES and tensor.numel():  # the maximum may be subtracted in the inputs' dtype
                 gap = (tensor - tensor.amax(operands[0][1], keepdim=True)).clamp_(min=-_UNDERFLOW)
                 return self._add_error(self.jitter(tensor, relative), gap.mul_(precision.partial_sums(1)))
-            stored = name in operators.ARITHMETIC and (History.NARROW | History.COMPUTED) in self.history(tensor)
+            stored = may_be_narrow and (History.NARROW | History.COMPUTED) in self.history(tensor)
             return self.jitter(tensor, relative + (precision.partial_sums(1) if stored else 0))
 
         result = super().calculate(operator, map_operands(rounded, operator, operands))

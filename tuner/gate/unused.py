@@ -4,6 +4,7 @@ The reference's operators are recorded, and "this element is used" is followed b
 An element that is only multiplied by zero is used. So is one that is dropped because of a float's value, as by ReLU.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,11 +22,14 @@ from tuner.gate.tree import map_tensors, tensors_in
 from tuner.gate.variation import variable_arguments
 
 
-def with_unused_filled(clean: Reference, value: float) -> Reference:
+def with_unused_filled(clean: Reference, value: float, derived: Collection[UntypedStorage]) -> Reference:
     """The reference on the same inputs with `value` in each unused element. Raises `TunerError` if there is none."""
     arguments = Copies().of(clean.arguments)
     inputs, filled = labelled(clean.template, arguments), False
     for label, unused in _find_unused(clean).items():
+        # A kernel may read a saved mean where the reference computes it again from the data, or the other way round.
+        if clean.inputs[label].untyped_storage() in derived or (derived and unused.all()):
+            continue
         data = flat(inputs[label].untyped_storage(), inputs[label].dtype)
         # Zeros, infinities and constants are padding that `inputs` made on purpose, and a kernel may rely on it.
         values = data.float() if data.itemsize == 1 else data

@@ -1,11 +1,12 @@
 """Inputs made large, small, far from zero, or full of ties."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tuner.core.errors import TunerError, choices
 from tuner.core.template import Arguments, Template
@@ -17,6 +18,8 @@ from tuner.gate.tree import tensors_in
 _SPARSE = 0.1
 # Larger inputs get no ties, since judging those takes several float64 copies.
 _MAX_TIED = 2**28
+# The keyword argument that gradients.py adds to a call. A backward pass is linear in it, so it is never varied.
+RESULT_GRADIENTS = "gradients_of_results"
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,11 @@ class Variation:
         """Whether it makes values that random data never has, and that a `compare` may not be written for."""
         return self.ties is not None or self.unused is not None
 
-    def apply(self, template: Template, arguments: Arguments) -> Arguments:
+    def apply(self, template: Template, arguments: Arguments, derived: Collection[UntypedStorage]) -> Arguments:
         """Varied copies of the arguments. The originals stay, since `inputs` may keep them."""
         varied: Arguments = Copies().of(arguments)
         sources, targets = _candidates(template, arguments), _candidates(template, varied)
-        chosen = range(len(sources)) if template.vary is not None else _free_to_vary(sources)
+        chosen = [index for index in _chosen(template, sources) if sources[index].untyped_storage() not in derived]
         if self.centred:
             chosen = [index for index in chosen if not _is_signed(sources[index])]
         if not chosen or (self.ties and max(source.numel() for source in sources) > _MAX_TIED):
@@ -93,6 +96,7 @@ class Variation:
 def variable_arguments(template: Template, arguments: Arguments) -> list[object]:
     """The arguments that `vary` names, or all."""
     values = named(template, arguments)
+    values.pop(RESULT_GRADIENTS, None)
     names = list(values)
     if template.vary is None:
         return list(values.values())
@@ -101,6 +105,16 @@ def variable_arguments(template: Template, arguments: Arguments) -> list[object]
         if name not in known:
             raise TunerError(f"`vary` of {template.name} names no argument {name!r}; {choices(str(name), names)}")
     return [value for position, (name, value) in enumerate(values.items()) if {name, position} & set(template.vary)]
+
+
+def free_tensors(template: Template, arguments: Arguments) -> list[Tensor]:
+    """The tensors that a variation changes, unless they are derived from each other."""
+    candidates = _candidates(template, arguments)
+    return [candidates[index] for index in _chosen(template, candidates)]
+
+
+def _chosen(template: Template, candidates: list[Tensor]) -> list[int]:
+    return _free_to_vary(candidates) if template.vary is None else list(range(len(candidates)))
 
 
 def _candidates(template: Template, arguments: Arguments) -> list[Tensor]:
