@@ -97,7 +97,7 @@ class SearchResults(Results):
         with _Display() as display, _target_text(self._target if callable(self._target) else None) as own:
             for description in {each.origin.template: each for each in self._winners}.values():
                 done = export_kernel(
-                    own or description.target,
+                    _in_this_pickle(description.target, own),
                     output=None if output is None else Path(output),
                     format=format,
                     max_configs=max_configs,
@@ -196,6 +196,12 @@ def check(
         if text is None:
             raise TunerError("name a template to check")
         return Results(run_gate(text, gpu, shapes, dtypes, exhaustive, seed, timeout, jobs, display))
+
+
+def _in_this_pickle(target: str, own: str | None) -> str:
+    """A search's target, for use after it. The pickle that it named is gone, and `own` names a new one."""
+    place, _, name = target.rpartition(":")
+    return f"{own.rpartition(':')[0]}:{name}" if own and place.endswith(".pickle") else target
 
 
 def _target_text(target: Target | None) -> AbstractContextManager[str | None]:

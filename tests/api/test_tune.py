@@ -282,3 +282,19 @@ def test_a_script_runs_once_and_is_left_as_it_was(python, cli, tmp_path):
         pytest.fail("the fork server outlived the script")
 
     assert 'if __name__ == "__main__"' in cli("check", "script.py:double", "--gpu", "cpu", code=2).stderr
+
+
+def test_a_search_also_tunes_and_exports_what_the_backward_calls(tmp_path):
+    @doubling(reference=lambda x: 3 * x, shapes=[])
+    def tripled(x, *, config):
+        return scale(x, 3, config["BLOCK"])
+
+    @doubling(reference=lambda x: 3 * x[:-1], vary=())
+    def head(x, *, config):
+        return scale(x[:-1], 3, config["BLOCK"])
+
+    head.register_autograd(lambda ctx, dy: torch.nn.functional.pad(tripled(dy.contiguous()), (0, 1)))
+    results = tuner.tune(head, gpu="cpu", trials=1)
+    assert results.ok
+    assert [(result.kernel, result.shape) for result in results] == [("head", {"N": 100}), ("tripled", {"N": 99})]
+    assert [path.parent.name for path in results.export(tmp_path / "configs")] == ["head", "tripled"]

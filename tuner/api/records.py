@@ -1,7 +1,7 @@
 """Looking at recorded results: what `tuner show`, `tuner compare` and `tuner ui` do."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from tuner.search.journal import FILE_NAME
 from tuner.tracking.address import Address
 from tuner.tracking.reader import read_runs
 from tuner.tracking.selection import LatestRuns, Selection
+from tuner.tracking.templates import TemplateId
 from tuner.tracking.ui import Server, links, prepare_store
 
 SILENT = Observer()
@@ -36,9 +37,28 @@ def last_searched(gpu: str | None = None) -> list[str]:
         raise TunerError(f"there are no results in {store_name()}; first run: tuner search KERNEL")
     search = max(current, key=lambda run: run.id).search_id
     tuned = dict.fromkeys(latest.template for latest in found if any(run.search_id == search for run in latest.runs))
-    everything = Selection(runs, None, SILENT.warn).latest() if gpu else found
-    names = Counter(template.kernel for template in {latest.template for latest in everything})
-    return [template.kernel if names[template.kernel] == 1 else template.target for template in tuned]
+    return _names(tuned, Selection(runs, None, SILENT.warn).latest() if gpu else found)
+
+
+def called_by_backward(kernel: str, gpu: str | None = None) -> list[str]:
+    """The other templates with results that this one's backward pass calls, as the commands name them."""
+    runs = read_runs(settings.store_dir(), SILENT.warn)
+    if not any(run.result.backward for run in runs):
+        return []
+    own = [run for latest in Selection(runs, kernel, SILENT.warn).latest(gpu) for run in latest.runs]
+    searches, everything = {run.search_id for run in own}, Selection(runs, None, SILENT.warn).latest()
+    called = []
+    for identity in dict.fromkeys(name for run in own for name in run.result.backward if name != run.origin.template):
+        # Two files may have one module name. The one that was searched together with the kernel is meant.
+        files = {run.origin.file for run in runs if run.origin.template == identity and run.search_id in searches}
+        alike = [latest for latest in everything if latest.template.identity == identity]
+        called += [latest.template for latest in alike if latest.origin.file in files] or [a.template for a in alike]
+    return _names(dict.fromkeys(called), everything)
+
+
+def _names(templates: Iterable[TemplateId], everything: list[LatestRuns]) -> list[str]:
+    counts = Counter(template.kernel for template in {latest.template for latest in everything})
+    return [template.kernel if counts[template.kernel] == 1 else template.target for template in templates]
 
 
 def compare_results(a: str, b: str, kernel: str | None = None, observer: Observer = SILENT) -> Comparison:

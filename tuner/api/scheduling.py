@@ -65,7 +65,7 @@ def run_jobs(
         budget = Budget(_INTERPRETER_TRIALS)
     error = None
     with Recording(sampler, seed, observer) as recording:
-        workloads = {group: [group.load(job) for job in own] for group, own in jobs.items()}
+        workloads = {group: _load(group, own, observer) for group, own in jobs.items()}
         loaded = {group: [(w, KernelOutcome(w.description)) for w in workloads[group] if w.tasks] for group in jobs}
         if interpreted:
             observer.note("Running on Triton's interpreter: results are checked, but these are not GPU timings.")
@@ -77,6 +77,23 @@ def run_jobs(
     kernels = [outcome for own in loaded.values() for _, outcome in own]
     usage = {} if error else {group.gpu: group.usage() for group in jobs}
     return SearchOutcome(kernels, usage, recording.new_trials, recording.first_trial_at, error)
+
+
+def _load(group: DeviceGroup, jobs: Sequence[Job], observer: Observer) -> list[Workload]:
+    """The jobs' workloads, and then those of the templates that their backward passes call."""
+    workloads = [group.load(replace(job, with_backward=True)) for job in jobs]
+    for caller, job in [(workload.description.name, job) for workload in workloads for job in workload.backward]:
+        try:
+            called = group.load(job)
+        except TunerError as error:
+            observer.warn(f"a template that the backward pass of {caller} calls is not tuned: {error}")
+            continue
+        template = called.description.origin.template
+        known = {task for each in workloads if each.description.origin.template == template for task in each.tasks}
+        called.tasks = [task for task in called.tasks if task not in known]
+        called.problems = [problem for problem in called.problems if problem.task not in known]
+        workloads.append(called)
+    return workloads
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,21 @@ class Description:
     dtypes: tuple[str, ...]
     exact: tuple[str, ...]
     settable: frozenset[str] | None  # as in `Template`
+    has_backward: bool = False
 
     @property
     def captured(self) -> bool:
         return self.origin.template.startswith(CAPTURED)
+
+
+@dataclass(frozen=True)
+class BackwardCall:
+    """A call of a template in another template's backward pass."""
+
+    template: str  # `module:name`
+    target: str | None  # None if no worker could load it by name
+    dtype: str
+    shape: Shape
 
 
 @dataclass(frozen=True)

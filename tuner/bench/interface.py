@@ -21,6 +21,7 @@ class Problem:
     default: Config | None = None  # always tried and raced; it need not be in the domain
     first: Sequence[Config] = ()  # earlier winners, tried before any proposal
     flops: float | None = None
+    backward: Sequence[str] = ()  # as in `Result`
 
 
 @dataclass(frozen=True)

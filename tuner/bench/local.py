@@ -137,7 +137,9 @@ class LocalBench(Bench):
     async def _check(self, task: Task, config: Config) -> Measurement:
         binaries, near = await self._build_for_check(task, config)
         await self._prepare(task)
-        return _compile_failure(binaries) or await self._measure("check", task, config, near)
+        verdict = _compile_failure(binaries) or await self._measure("check", task, config, near)
+        # The backward pass or its configs may be at fault. No hash covers those, so a later search must check again.
+        return replace(verdict, doubtful=True) if self._description.has_backward and not verdict.ok else verdict
 
     async def _build_for_check(self, task: Task, config: Config) -> tuple[list[Binary], list[Shape]]:
         """The config's own binaries, and the neighbouring shapes, whose binaries are compiled too."""

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tuner.bench.description import Description, Resolved
-from tuner.bench.interface import Problem
+from tuner.bench.description import BackwardCall, Description, Resolved
+from tuner.bench.interface import Problem, Unmeasurable
 from tuner.bench.pool import WorkerPool
 from tuner.bench.replay import TableDomain
+from tuner.bench.workers.client import WorkerDied
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
+from tuner.core.measurement import Measurement
 from tuner.core.space import facts_of
 from tuner.core.task import Task, text_of
 from tuner.workload.plan import Job, Request
@@ -30,6 +32,7 @@ class Workload:
     problems: list[Problem] = field(default_factory=list)
     refused: dict[Task, str] = field(default_factory=dict)  # the other tasks, each with the reason
     notes: list[str] = field(default_factory=list)
+    backward: list[Job] = field(default_factory=list)  # the templates that its backward pass calls, at their shapes
 
 
 def load_workload(pool: WorkerPool, job: Job) -> Workload:
@@ -66,7 +69,39 @@ def load_workload(pool: WorkerPool, job: Job) -> Workload:
     if empty and len(empty) == len(workload.tasks):
         raise TunerError(f"{workload.tasks[0]}: {empty[0]}")
     workload.problems = list(problems.values())
+    if job.with_backward and description.has_backward:
+        _add_backward(pool, workload)
     return workload
+
+
+def _add_backward(pool: WorkerPool, workload: Workload) -> None:
+    requests: dict[str, list[Request]] = {}
+    notes = []
+    for number, problem in enumerate(workload.problems):
+        calls = _backward_calls(pool, workload.description.target, problem.task)
+        if isinstance(calls, str):
+            notes.append(f"{problem.task}: its backward pass failed, so nothing that it calls is tuned: {calls}")
+            continue
+        workload.problems[number] = replace(problem, backward=list(dict.fromkeys(call.template for call in calls)))
+        for call in calls:
+            if call.target is None:
+                notes.append(f"{call.template} cannot be tuned, since it is no variable at the top level of a module")
+            else:
+                requests.setdefault(call.target, []).append(Request(call.shape, call.dtype))
+    workload.notes += dict.fromkeys(notes)
+    workload.backward = [Job(target, own) for target, own in requests.items()]
+
+
+def _backward_calls(pool: WorkerPool, target: str, task: Task) -> list[BackwardCall] | str:
+    """The calls, or why they could not be found."""
+    pool.started.result()
+    try:
+        calls: list[BackwardCall] | Measurement = pool.submit(
+            pool.measurer.call("backward_calls", target, task)
+        ).result()
+    except (WorkerDied, Unmeasurable) as error:
+        return str(error)
+    return str(calls.reason) if isinstance(calls, Measurement) else calls
 
 
 def _requests(description: Description, job: Job, arch: str) -> list[tuple[Request, str, bool]]:

@@ -116,7 +116,8 @@ class Node:
 
     def load(self, job: Job) -> Workload:
         workload = load_workload(self._pools[0], replace(job, target=self._files.on_node(job.target)))
-        return replace(workload, description=self._on_sender(workload.description))
+        backward = [replace(called, target=self._files.on_sender(called.target)) for called in workload.backward]
+        return replace(workload, description=self._on_sender(workload.description), backward=backward)
 
     def begin(self, target: str) -> tuple[Description, int]:
         """Makes benches for this template. Returns its description on this node, and the benches' `rounds`."""

@@ -62,6 +62,7 @@ class Result:
     probes_us: dict[str, float] = field(default_factory=dict)  # of fixed calls that ran in the same race
     contenders: list[Contender] = field(default_factory=list)  # the winner first
     edges: list[Edge] = field(default_factory=list)
+    backward: list[str] = field(default_factory=list)  # the templates that its backward pass calls, as `module:name`
 
     @property
     def kernel(self) -> str:

@@ -63,4 +63,5 @@ class TaskState:
         if doubtful > _DOUBTFUL_SHARE * len(verdicts):
             warning = warning or f"the card was unwell for {doubtful} of {len(verdicts)} trials"
         counts = {"trials": len(verdicts), "reused": self.reused, "rejected": rejected, "curve": list(self.curve)}
-        return replace(self.outcome, timing=timing, flops=self.problem.flops, warning=warning, **counts)  # type: ignore[arg-type]
+        outcome = replace(self.outcome, flops=self.problem.flops, backward=list(self.problem.backward))
+        return replace(outcome, timing=timing, warning=warning, **counts)  # type: ignore[arg-type]

@@ -32,6 +32,7 @@ class Job:
     target: str  # a built-in kernel, `/absolute/file.py:name` or `module:name`
     requests: list[Request] = field(default_factory=list)  # none: the template's own shapes
     dtypes: list[str] = field(default_factory=list)  # for requests that name none
+    with_backward: bool = False  # also find what the template's backward pass calls
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,8 @@ class Describer:
             older_hashes=(template.source[:CODE_DIGITS], short, with_tools),
         )
         space = template.space.for_arch(self._gpu.arch)
-        return Description(
-            target, template.name, origin, space, template.shapes, template.dtypes, template.exact, template.settable
-        )
+        declared = template.shapes, template.dtypes, template.exact, template.settable
+        return Description(target, template.name, origin, space, *declared, has_backward=template.backward is not None)
 
     def resolve(self, target: str, asked: Shape, dtype: str) -> Resolved:
         """Fills in the dimensions left out, and checks that the template's inputs have the shape asked for."""

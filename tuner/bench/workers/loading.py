@@ -1,6 +1,7 @@
 """Loading the template that a target names."""
 
 import importlib.util
+import inspect
 import pickle
 import sys
 import traceback
@@ -15,7 +16,9 @@ from tuner.capture.replay.template import Captured
 from tuner.core.errors import TunerError, choices, summary
 from tuner.core.template import module_name
 from tuner.formats.capture import CAPTURED, SUFFIX, split_target
+from tuner.runtime.calls import KERNELS
 from tuner.runtime.kernel import Kernel
+from tuner.workload.kernel_target import builtin_kernels
 
 
 @contextmanager
@@ -43,11 +46,10 @@ def load(target: str) -> Kernel | Captured:
         raise TunerError(f"{name} was captured from a program, and only its capture can run it: name NAME{SUFFIX}")
     if split_target(target):
         return Captured(Path(place), name)
-    if place.endswith(".pickle") and Path(place).is_absolute():
+    if _is_pickle(place):
         with users_code(f"cannot load {name} in a worker process"):
-            sys.path.append(str(Path.cwd()))  # where a cluster's node has unpacked the user's modules
-            kernel: Kernel = pickle.loads(Path(place).read_bytes())
-        return kernel
+            pickled, others = _unpickled(place)
+        return others.get(name, pickled)
     with users_code(f"cannot import {place}"):
         if place.endswith(".py"):
             module = _import_file(Path(place))
@@ -64,6 +66,35 @@ def load(target: str) -> Kernel | Captured:
     if name in vars(module):
         raise TunerError(f"{name} in {place} is not a template; decorate its host function with @tuner.template")
     raise TunerError(f"{place} has no template {name}; {choices(name, kernels)}")
+
+
+def target_beside(target: str, kernel: Kernel) -> str | None:
+    """A target for another kernel that the code of this target has loaded, if a worker can find it by name."""
+    place, template = target.rpartition(":")[0], kernel.template
+    if kernel is load(target):
+        return target
+    if builtin_kernels().get(template.name) == template.identity:
+        return template.identity
+    if _is_pickle(place) and _unpickled(place)[1].get(template.name) is kernel:
+        return f"{place}:{template.name}"
+    variables = inspect.unwrap(template.function).__globals__
+    if not any(value is kernel for value in variables.values()):
+        return None
+    return template.identity if template.function.__module__ == place else f"{template.file}:{template.name}"
+
+
+def _is_pickle(place: str) -> bool:
+    return place.endswith(".pickle") and Path(place).is_absolute()
+
+
+@cache
+def _unpickled(path: str) -> tuple[Kernel, dict[str, Kernel]]:
+    """The pickled kernel, and by name the others that came with it."""
+    sys.path.append(str(Path.cwd()))  # where a cluster's node has unpacked the user's modules
+    before = set(KERNELS)
+    pickled: Kernel = pickle.loads(Path(path).read_bytes())
+    others = [kernel for handle, kernel in KERNELS.items() if handle not in before and kernel is not pickled]
+    return pickled, {kernel.template.name: kernel for kernel in others}
 
 
 def _import_file(path: Path) -> ModuleType:

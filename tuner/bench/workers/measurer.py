@@ -19,9 +19,11 @@ from tuner.backends import meta_device, triton_jit
 from tuner.backends.occupancy import launches_of
 from tuner.bench.cards import Card
 from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
+from tuner.bench.description import BackwardCall
 from tuner.bench.interface import BrokenTemplate, Race, Unmeasurable
 from tuner.bench.timing.probes import probes_for
 from tuner.bench.timing.stopwatch import Stopwatch
+from tuner.bench.workers.backward_calls import backward_calls
 from tuner.bench.workers.loading import load, users_code
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, summary
@@ -135,7 +137,12 @@ class Measurer:
         allowed = partial(serves, template.space, config, task.dtype, self._card.gpu)
         blame = partial(self._blame_unless_default_fails, target, dtype)
         arguments = template, task.shape, dtype, self._device, call, self._seed, neighbours, allowed, blame
-        return self._or_failure(lambda: self._freeing_memory(lambda: full_gate(*arguments)))
+        gate = partial(full_gate, *arguments, limit=partial(deadline, self._timeout_s))
+        return self._or_failure(lambda: self._freeing_memory(gate))
+
+    def backward_calls(self, target: str, task: Task) -> list[BackwardCall] | Measurement:
+        """The templates that the backward pass calls after this forward one, or why it cannot run."""
+        return self._or_failure(lambda: backward_calls(target, self._case(target, task), self._timeout_s))
 
     def _blame_unless_default_fails(
         self, target: str, dtype: torch.dtype, case: Case, error: Exception

@@ -62,7 +62,7 @@ def export(
 ) -> None:
     """Write a kernel's winners to the JSON files that it reads when it is called."""
     from tuner.api.export import export_kernel
-    from tuner.api.records import last_searched
+    from tuner.api.records import called_by_backward, last_searched
 
     def export_one(name: str) -> "Export":
         return export_kernel(
@@ -80,7 +80,10 @@ def export(
     names = last_searched(gpu) if kernel is None else [kernel]
     if kernel is None:
         note(f"The last search tuned {', '.join(names)}.")
-    if names[1:] and output and output.name.lower().endswith((".py", ".csv", ".csv.gz")):
+    is_one_file = output and output.name.lower().endswith((".py", ".csv", ".csv.gz"))
+    if kernel and form in (Format.tuner, Format.python) and not is_one_file:
+        names += called_by_backward(kernel, gpu)
+    if names[1:] and is_one_file:
         raise TunerError(f"{output} can hold only one kernel; name the kernel, or give -o a folder")
     exports = _export_each(names, export_one)
     if any(file.gpu == INTERPRETER.name for done in exports for file in done.files):
