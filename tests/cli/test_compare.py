@@ -38,6 +38,21 @@ def test_two_gpus_and_their_files_agree(cli, tmp_path):
     assert "give the full name" in cli("compare", "nvidia", "h100", code=2).stderr
 
 
+def test_triton_versions_are_sides_and_a_regression_can_fail(cli, tmp_path):
+    old = [run(timed(n, 10)) for n in (1, 2, 3, 4)]
+    new = [timed(1, 10.8), timed(2, 5), failure(3), timed(4, 20, warning="the card is throttled")]
+    Store(tmp_path / "store").add(*old, *(run(each, triton="3.8.0+git1") for each in new))
+
+    def regressed(*args, code):
+        found = json.loads(cli("compare", *args, "--json", code=code).stdout)
+        return found["b"]["name"], [each["shape"]["N"] for each in found["results"] if each["regressed"]]
+
+    assert regressed("3.6", "triton-3.8", code=0) == ("Triton 3.8.0+git1", [1, 3])
+    assert regressed("3.6", "3.8", "--fail-on-regression", "--tolerance", "10%", code=1)[1] == [3]
+    assert regressed("3.8", "3.6.0", "--fail-on-regression", "--tolerance", 150, code=0) == ("Triton 3.6.0", [])
+    assert "the store has 3.6.0, 3.8.0+git1" in cli("compare", "3.6", "3.7", code=2).stderr
+
+
 def test_edited_files_and_odd_names_in_markdown(cli, tmp_path):
     def write(name, latencies, value, kernel="<b>*k*"):
         entries = [

@@ -1,5 +1,8 @@
 """A template with no kernel, so that it is quick. `BLOCK` must hold a row, and `MODE=wrong` is wrong."""
 
+import os
+import time
+
 import torch
 
 import tuner
@@ -15,4 +18,5 @@ import tuner
     shapes=[{"M": 8, "N": 16}, {"M": 8, "N": 64}],
 )
 def rows(x, *, config):
+    time.sleep(float(os.environ.get("ROWS_DELAY_S", 0)))  # stands for an upgrade that slows every config
     return x * (2 if config["MODE"] == "right" else 3)

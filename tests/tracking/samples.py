@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tuner.core.errors import TunerError
+from tuner.core.explanation import Contender, Edge, Launch
 from tuner.core.result import Origin, Result
 from tuner.core.task import Task
 from tuner.tracking.address import Address
@@ -27,6 +28,26 @@ _clock = count(1_800_000_000 * 10**9, 10**9)
 def result(n=8, kernel="scale", gpu=H100, dtype="float16", **changes):
     task = Task(kernel, gpu, dtype, {"M": 4, "N": n})
     return replace(Result(task, "ok", {"BLOCK": 64}, 2.0, 4.0, 3.0, "cold", trials=6), **changes)
+
+
+def explained(n=8, **changes):
+    """At 70% of the compute ceiling, on an edge of its space, and ahead of a default that spills."""
+    lean = Launch(96, 0, 65536, "scale_kernel", 264, 4, 2, "shared memory", 0.125, 1.0)
+    spilling = Launch(255, 38, 32768, "scale_kernel", 66, 8, 1, "registers", 0.125, 0.5)
+    fields = {
+        "contenders": [
+            Contender("winner", {"BLOCK": 64}, 2.0, [lean]),
+            Contender("default", {"BLOCK": 16}, 4.0, [spilling]),
+            Contender("rival", {"BLOCK": 32}, 2.5, [lean]),
+        ],
+        "edges": [Edge("BLOCK", "largest", [128, 256], 1.25)],
+        "baseline_name": "cuBLAS",
+        "flops": 9.8e8,
+        "traffic_bytes": 10**6,
+        "ceilings": {"tflops": 700.0, "gbps": 2800.0},
+        "curve": [(1, 8), (4, 2)],
+    }
+    return result(n, **fields | changes)
 
 
 def failure(n=8, **changes):

@@ -1,5 +1,6 @@
 """What differs between two sets of results, shape by shape, and whether that is beyond noise."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from tuner.analysis.regression import recorded_interval, recorded_time
 from tuner.core.errors import TunerError
 from tuner.core.gpu import name_matches
 from tuner.core.result import FORMAT, Result
@@ -19,6 +21,7 @@ from tuner.tracking.selection import Selection
 from tuner.workload.kernel_target import user_path
 
 _RECENT = {"latest": -1, "previous": -2}
+_TRITON = re.compile(r"(?:triton[-=: ]*)?(\d+\.\d[\w.+-]*)", re.IGNORECASE)
 _LEAST_PREFIX = 4
 _MAX_LISTED = 5
 # Either way, for a time that came with no interval: one timing is usually within 7% of another.
@@ -29,7 +32,7 @@ Verdict = Literal["faster", "slower", "same", "untimed", "fixed", "broken", "fai
 
 @dataclass(frozen=True)
 class Side:
-    kind: Literal["file", "gpu", "search"]
+    kind: Literal["file", "gpu", "search", "triton"]
     name: str
     results: list[tuple[str | None, Result]]  # each with its template, if that is known
     triton: list[str]
@@ -49,6 +52,8 @@ def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]
     if text.lower().endswith(".json") or "/" in text:
         return _file(user_path(text, Path()))
     live = stored(False)
+    if version := _TRITON.fullmatch(text):
+        return _triton(version[1], live, kernel, warn)
     gpus = {run.result.task.gpu for run in live}
     named = {text} & gpus or {name for name in gpus if name_matches(text, name)}
     if len(named) > 1:
@@ -68,12 +73,25 @@ def read_side(text: str, kernel: str | None, stored: Callable[[bool], list[Run]]
     else:
         ids = [key for key in searches if key == text or (len(text) >= _LEAST_PREFIX and key.startswith(text))]
     if len(ids) != 1:
-        raise TunerError(f"{text} is no config file, and names no one GPU or search. {_choices(gpus, searches)}")
+        raise TunerError(f"{text} names no config file, GPU, search or version. {_choices(gpus, searches)}")
     last = {(run.origin.template, run.result.task): run for run in searches[ids[0]]}  # finals may have run twice
     return _recorded("search", ids[0], list(last.values()))
 
 
-def _recorded(kind: Literal["gpu", "search"], name: str, runs: Sequence[Run]) -> Side:
+def _triton(wanted: str, live: Sequence[Run], kernel: str | None, warn: Callable[[str], None]) -> Side:
+    """The current winners among the runs of one version. `3.6` names 3.6.0 if the store has no other 3.6."""
+    runs = Selection(live, kernel, warn).runs
+    versions = sorted({run.origin.triton for run in runs})
+    named = [wanted] if wanted in versions else [v for v in versions if v.startswith((f"{wanted}.", f"{wanted}+"))]
+    if named[1:]:
+        raise TunerError(f"Triton {wanted} could be any of {', '.join(named)}; give the full version")
+    if not named:
+        raise TunerError(f"there are no results for Triton {wanted}; the store has {', '.join(versions) or 'none'}")
+    found = Selection([run for run in runs if run.origin.triton == named[0]], None, warn).latest()
+    return _recorded("triton", f"Triton {named[0]}", [run for latest in found for run in latest.runs])
+
+
+def _recorded(kind: Literal["gpu", "search", "triton"], name: str, runs: Sequence[Run]) -> Side:
     results: list[tuple[str | None, Result]] = [(run.origin.template, run.result) for run in runs]
     return Side(kind, name, results, sorted({run.origin.triton for run in runs}))
 
@@ -81,19 +99,13 @@ def _recorded(kind: Literal["gpu", "search"], name: str, runs: Sequence[Run]) ->
 def _file(path: Path) -> Side:
     file, results = read_config_file(path), []
     for entry in file.entries:
-        latency, span = _time(entry.notes.get("latency_us")), entry.notes.get("interval_us")
-        low, high = map(_time, span) if isinstance(span, list) and len(span) == 2 else (None, None)
-        intervals = {"latency_us": (low, high)} if low and high and latency and low <= latency <= high else {}
+        latency, span = recorded_time(entry.notes.get("latency_us")), recorded_interval(entry.notes)
+        intervals = {"latency_us": span} if span else {}
         task = Task(file.kernel, file.gpu, entry.dtype, entry.shape)
         warning = str(noted) if (noted := entry.notes.get("warning")) else None
         results.append((file.template, Result(task, "ok", entry.config, latency, warning=warning, intervals=intervals)))
     versions = {str(version) for entry in file.entries if (version := entry.notes.get("triton", file.triton))}
     return Side("file", str(path), results, sorted(versions))
-
-
-def _time(value: Any) -> float | None:
-    """A file may have been edited."""
-    return float(value) if type(value) in (int, float) and 1e-9 < value < 1e18 else None
 
 
 def _choices(gpus: set[str], searches: dict[str, list[Run]]) -> str:
@@ -149,6 +161,12 @@ class Change:
         old, new = (a.latency_us, _span(a, a.latency_us)), (b.latency_us, _span(b, b.latency_us))
         return "faster" if beyond_noise(*old, *new) else "slower" if beyond_noise(*new, *old) else "same"
 
+    def is_regression(self, tolerance: float) -> bool:
+        """Whether B has no winner where A had one, or is slower beyond noise and `tolerance` on well cards."""
+        if self.verdict != "slower" or any(result and result.warning for result in (self.a, self.b)):
+            return self.verdict == "broken"
+        return (self.speedup or 1) * (1 + tolerance) < 1
+
     def to_json(self) -> dict[str, Any]:
         task = self.either.task
         sides = {
@@ -171,10 +189,16 @@ class Comparison(NamedTuple):
     a: Side
     b: Side
     changes: list[Change]
+    tolerance: float = 0.0  # the share by which B may be slower
+
+    @property
+    def regressions(self) -> list[Change]:
+        return [change for change in self.changes if change.is_regression(self.tolerance)]
 
     def to_json(self) -> dict[str, Any]:
         a, b = ({"kind": s.kind, "name": s.name, "gpu": s.gpu, "triton": s.triton} for s in (self.a, self.b))
-        return {"format": FORMAT, "a": a, "b": b, "results": [change.to_json() for change in self.changes]}
+        results = [change.to_json() | {"regressed": change.is_regression(self.tolerance)} for change in self.changes]
+        return {"format": FORMAT, "a": a, "b": b, "results": results}
 
 
 def changes(a: Side, b: Side) -> list[Change]:

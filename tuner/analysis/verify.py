@@ -1,10 +1,12 @@
 """Whether an exported file still holds, on this card and this Triton."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
-from typing import Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
+from tuner.analysis.regression import Trend, trend
 from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Problem, Unmeasurable
 from tuner.bench.local import LocalBench
@@ -20,7 +22,8 @@ from tuner.core.result import Rejection, Result
 from tuner.core.source_hash import same_source
 from tuner.core.space import facts_of
 from tuner.core.stats import interval
-from tuner.core.task import Config, Task, text_of
+from tuner.core.task import Config, Task, key_of, text_of
+from tuner.core.text import time_text
 from tuner.formats.capture import split_target
 from tuner.formats.config_file import ConfigFile, applicable_files, config_folders, read_config_file
 from tuner.workload.kernel_target import user_path
@@ -29,13 +32,19 @@ from tuner.workload.targets import read_plan, retune_job
 
 _STALE = "it was tuned for other source code"
 
-Verdict = Literal["ok", "wrong", "invalid", "stale", "slower", "unmeasurable"]
+Verdict = Literal["ok", "wrong", "invalid", "stale", "slower", "regressed", "unmeasurable"]
 
 
 @dataclass(frozen=True)
 class Verified:
     result: Result
     verdict: Verdict
+    trend: Trend | None = None  # None where the file has no time to judge it by
+
+    def to_json(self) -> dict[str, Any]:
+        """What it adds to its result."""
+        trend = vars(self.trend) if self.trend else dict.fromkeys(Trend.__dataclass_fields__)
+        return {"verdict": self.verdict, **trend}
 
 
 class InUse(NamedTuple):
@@ -160,6 +169,22 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
         reason = f"it loses to the default {text_of(default)}: {result.latency_us} us against {result.default_us} us"
         return Verified(replace(result, status="failed", reason=reason), "slower")
     return Verified(result, "ok")
+
+
+def with_trends(found: Sequence[Verified], file: ConfigFile, tolerance: float | None, fail: bool) -> list[Verified]:
+    """Each entry against its recorded time. With `fail`, one that has lost ground and has no other fault fails."""
+    notes, judged = {(entry.dtype, key_of(entry.shape)): entry.notes for entry in file.entries}, []
+    for each in found:
+        result = each.result
+        each = replace(each, trend=trend(notes.get(result.task.key[2:], {}), result, tolerance, file.gpu == result.gpu))
+        if fail and each.verdict == "ok" and (lost := each.trend) and lost.regressed:
+            reason = (
+                f"it takes {time_text(result.latency_us)}, {lost.slowdown - 1:.0%} longer than its recorded "
+                f"{time_text(lost.recorded_us)} comes to on this card by {lost.yardstick}"
+            )
+            each = Verified(replace(result, status="failed", reason=reason), "regressed", lost)
+        judged.append(each)
+    return judged
 
 
 def _failed(task: Task, config: Config | None, verdict: Verdict, reason: str) -> Verified:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -60,3 +61,13 @@ def parse_devices(text: str) -> list[int] | None:
     if not re.fullmatch(r" *[0-9]{1,3} *(, *[0-9]{1,3} *)*", text):
         raise TunerError(f"--devices takes all, or card numbers such as 0,1,2,3, not {text!r:.60}")
     return list(dict.fromkeys(map(int, text.split(","))))
+
+
+def tolerance_of(percent: str | float | None) -> float | None:
+    """`--tolerance`, such as 5 or "5%", as a share."""
+    if percent is None:
+        return None
+    with suppress(ValueError):
+        if 0 <= (share := float(str(percent).removesuffix("%")) / 100) < math.inf:
+            return share
+    raise TunerError(f"--tolerance is a percentage, such as 5 or 5%, not {percent!r:.60}")

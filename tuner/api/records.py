@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tuner.analysis.compare import Comparison, changes, read_side
 from tuner.api.observer import Observer
+from tuner.api.options import tolerance_of
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.search.journal import FILE_NAME
@@ -61,11 +62,14 @@ def _names(templates: Iterable[TemplateId], everything: list[LatestRuns]) -> lis
     return [template.kernel if counts[template.kernel] == 1 else template.target for template in templates]
 
 
-def compare_results(a: str, b: str, kernel: str | None = None, observer: Observer = SILENT) -> Comparison:
-    """Compares two config files, GPUs or searches, as in `compare_results("previous", "latest").changes`."""
+def compare_results(
+    a: str, b: str, kernel: str | None = None, observer: Observer = SILENT, tolerance: str | float | None = None
+) -> Comparison:
+    """Compares config files, GPUs, searches or Triton versions, as in `compare_results("3.6", "3.8").regressions`."""
+    share = tolerance_of(tolerance) or 0.0
     stored = cache(lambda superseded: read_runs(settings.store_dir(), observer.warn, superseded))
     old, new = (read_side(text, kernel, stored, observer.warn) for text in (a, b))
-    return Comparison(old, new, changes(old, new))
+    return Comparison(old, new, changes(old, new), share)
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from tuner.analysis.verify import Verified, files_in_use, verify_file
+from tuner.analysis.verify import Verified, files_in_use, verify_file, with_trends
 from tuner.api.observer import Observer
-from tuner.api.options import check_positive
+from tuner.api.options import check_positive, tolerance_of
 from tuner.api.records import SILENT
 from tuner.bench.cards import choose_card
 from tuner.bench.pool import WorkerPool
@@ -17,14 +17,18 @@ def verify_configs(
     seed: int = 0,
     timeout: float | None = None,
     jobs: int | None = None,
+    fail_on_regression: bool = False,
+    tolerance: str | float | None = None,
     observer: Observer = SILENT,
 ) -> list[tuple[Path, Verified]]:
     """Each entry's file and verdict, as in `all(v.verdict == "ok" for _, v in verify_configs("configs"))`."""
     check_positive("--timeout", timeout)
     check_positive("--jobs", jobs, whole=True)
+    share = tolerance_of(tolerance)
     card, found = choose_card(gpu), list[tuple[Path, Verified]]()
     with WorkerPool(card, timeout, seed, jobs) as pool:
         for path, file, template in files_in_use(pool, target):
             observer.note(f"Verifying {path} on {card.gpu.name}")
-            found += [(path, verified) for verified in verify_file(pool, template, file)]
+            verified = with_trends(verify_file(pool, template, file), file, share, fail_on_regression)
+            found += [(path, each) for each in verified]
     return found

@@ -1,7 +1,8 @@
 """What a search records about why its winner wins."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tuner.core.task import Config
 
@@ -40,3 +41,15 @@ class Edge:
     side: Literal["smallest", "largest"]
     add: list[int | float]  # the next values on that side, which the rules allow
     gain: float | None  # the best trial with another value took this many times as long; None if none passed
+
+
+class Roofline(NamedTuple):
+    """The least time that a call's work takes at the rates that the card reached in its search."""
+
+    least_us: float
+    bound: Literal["compute", "memory"]
+
+
+def heaviest(launches: Sequence[Launch]) -> Launch:
+    """The launch that stands for a call where there is room for only one. With none, every figure is unknown."""
+    return max(launches, key=lambda launch: (launch.shared_bytes or 0, launch.registers or 0), default=Launch())

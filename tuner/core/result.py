@@ -1,14 +1,18 @@
 """What a search found for one task, and the conditions that it holds under."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from tuner.core.explanation import Contender, Edge
+from tuner.core.dtypes import ITEMSIZE
+from tuner.core.explanation import Contender, Edge, Roofline
 from tuner.core.measurement import Status
 from tuner.core.task import Config, Shape, Task
 
 FORMAT = 1
 USUAL_COMPILER_OPTIONS = "enable_fp_fusion=true"  # those of the records that name none
+_AT_LIMIT = 0.95  # of the speed that the ceilings allow
+_MOST_SHARE = 1.25  # a call that seems to pass a ceiling by more does less work than was counted, as a gather does
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,50 @@ class Result:
     def shape(self) -> Shape:
         return self.task.shape
 
+    @property
+    def baseline_label(self) -> str:
+        return self.baseline_name or "the baseline"
+
+    @property
+    def bound(self) -> str | None:
+        """The ceiling that the call is nearer to: `compute` or `memory`."""
+        return self._roofline and self._roofline.bound
+
+    @property
+    def ceiling_share(self) -> float | None:
+        """The winner's speed, as a share of that ceiling."""
+        return self.share_at(self.latency_us)
+
+    @property
+    def at_limit(self) -> bool:
+        """Whether the winner takes hardly longer than its work at the ceiling and an empty kernel together."""
+        if not (self._roofline and self.latency_us) or self.warning:
+            return False
+        return self._roofline.least_us + self.probes_us.get("empty", 0.0) >= _AT_LIMIT * self.latency_us
+
+    def share_at(self, latency_us: float | None) -> float | None:
+        """The share of the ceiling that a config with this time reaches."""
+        return round(self._roofline.least_us / latency_us, 4) if self._roofline and latency_us else None
+
+    @property
+    def _roofline(self) -> Roofline | None:
+        tflops, gbps, found = self.ceilings.get("tflops"), self.ceilings.get("gbps"), []
+        if self.flops and tflops:  # tensor cores are twice as fast in 8 bits as in float16
+            found.append(Roofline(self.flops / (tflops * (2e6 if ITEMSIZE.get(self.dtype) == 1 else 1e6)), "compute"))
+        if self.traffic_bytes and gbps and self.timing != "warm":
+            found.append(Roofline(self.traffic_bytes / (gbps * 1e3), "memory"))
+        return max((each for each in found if each.least_us <= _MOST_SHARE * (self.latency_us or 0)), default=None)
+
     def to_json(self) -> dict[str, Any]:
         task = {name: getattr(self.task, name) for name in ("kernel", "gpu", "dtype", "shape")}
         own = {name: value for name, value in vars(self).items() if name != "task"}
-        why = {"contenders": list(map(asdict, self.contenders)), "edges": list(map(asdict, self.edges))}
+        why = {name: getattr(self, name) for name in ("bound", "ceiling_share", "at_limit")}
+        why["contenders"] = [asdict(c) | {"ceiling_share": self.share_at(c.latency_us)} for c in self.contenders]
+        why["edges"] = list(map(asdict, self.edges))
         return task | own | why | {"rejected": [vars(rejection) for rejection in self.rejected]}
+
+
+def baseline_of(results: Sequence[Result]) -> str:
+    """One name for the baseline of all these, which are results of one template."""
+    names = {result.baseline_name for result in results if result.baseline_us and result.baseline_name}
+    return names.pop() if len(names) == 1 else "the baseline"

@@ -13,8 +13,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count, takewhile
 
-from tuner.core.result import Rejection
+from tuner.core.explanation import heaviest
+from tuner.core.result import Rejection, Result
 from tuner.core.task import Value, text_of
+from tuner.core.why import entrants, findings, matters, named_contenders
 from tuner.tracking.run import Run
 
 ID_TAG = "tuner.id"
@@ -27,6 +29,7 @@ _MAX_VALUE = 5000
 _MAX_NAME = 240
 # Every run is read by `show`, so each keeps only a sample of a long list. The journal has them all.
 MAX_REJECTED_CHARACTERS = 6000
+_RESOURCES = ("registers", "spills", "shared_bytes", "occupancy", "waves")
 
 
 def name_of(run: Run) -> str:
@@ -54,9 +57,21 @@ def metrics_of(run: Run) -> list[tuple[str, float, int]]:
         "reused": result.reused,
         "rejected": len(result.rejected),
     }
+    for name, contender in named_contenders(result).items():
+        launch, prefix = heaviest(contender.launches), "" if name == "winner" else f"{name.replace(' ', '')}."
+        values |= {prefix + key: getattr(launch, key) for key in _RESOURCES}
+        values[f"{prefix}ceiling_share"] = result.share_at(contender.latency_us)
+        values[f"{prefix}latency_us"] = contender.latency_us
     metrics = [(key, float(value), 0) for key, value in values.items() if value is not None]
-    metrics += [("best_us", float(best), number) for number, best in result.curve]
+    metrics += [("best_us", float(best), number) for number, best in _best_so_far(result).items()]
     return [metric for metric in metrics if math.isfinite(metric[1])]
+
+
+def _best_so_far(result: Result) -> dict[int, float]:
+    """By trial. MLflow joins points by straight lines, so each best also has a point at the last trial that it held."""
+    ends = [number - 1 for number, _ in result.curve[1:]] + [result.trials]
+    steps = zip(result.curve, ends, strict=False)
+    return {number: best for (start, best), end in steps for number in (start, max(start, end))}
 
 
 def tags_of(run: Run) -> dict[str, str]:
@@ -75,6 +90,12 @@ def tags_of(run: Run) -> dict[str, str]:
         "status": result.status,
         "reason": result.reason,
         "warning": result.warning,
+        "baseline": result.baseline_name,
+        "why": " ".join(findings(result)) or None,
+        "bound": result.bound,
+        "at_limit": result.bound and result.at_limit,
+        "edges": ", ".join(edge.parameter for edge in result.edges if matters(edge)) or None,
+        **{f"{each.name.replace(' ', '')}.config": each.config for each in entrants(result)[1:]},
         "baseline_error": result.baseline_error,
         "rejected": ", ".join(f"{number} {cause}" for cause, number in causes.most_common()) or None,
         "rejected_omitted": omitted or None,

@@ -18,14 +18,22 @@ def show(
         str | None, typer.Argument(metavar="[KERNEL]", help="A name, file.py:name or module:name. Default: all.")
     ] = None,
     gpu: GpuFilter = None,
+    why: Annotated[
+        bool, typer.Option("--why", help="Set each winner beside the default and its rivals, and the card's limit.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Show the winners that searches have recorded."""
     from tuner.api.records import latest_results, store_name
     from tuner.cli.render.table import Row, print_rows
+    from tuner.cli.render.why import print_why
 
     found = latest_results(kernel, gpu, Progress())
-    print_rows([Row(*pair) for latest in found for pair in latest.results()], as_json)
+    rows = [Row(*pair) for latest in found for pair in latest.results()]
+    if why and not as_json:
+        print_why(rows)
+    else:
+        print_rows(rows, as_json)
     for latest in found:
         for shapes in latest.left_out():
             note(f"{latest.template.kernel} on {latest.gpu}: not showing {shapes}")

@@ -1,7 +1,8 @@
 """`tuner verify`."""
 
 from collections import Counter
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +23,12 @@ def verify(
     seed: options.Seed = 0,
     timeout: options.Timeout = None,
     jobs: options.Jobs = None,
+    fail_on_regression: Annotated[
+        bool, typer.Option("--fail-on-regression", help="Also exit 1 if an entry has lost ground since it was tuned.")
+    ] = False,
+    tolerance: Annotated[
+        str | None, typer.Option("--tolerance", metavar="PERCENT", help="How much slower it may be. Default: 10.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Gate and time exported configs again, on this card and Triton.
@@ -31,9 +38,19 @@ def verify(
     from tuner.api.verify import verify_configs
     from tuner.cli.render.table import Row, print_rows
 
-    found = verify_configs(target, gpu, seed=seed, timeout=timeout, jobs=jobs, observer=Progress())
-    rows = [Row(each.result, {"verdict": each.verdict, "file": str(path)}) for path, each in found]
+    found = verify_configs(
+        target,
+        gpu,
+        seed=seed,
+        timeout=timeout,
+        jobs=jobs,
+        fail_on_regression=fail_on_regression,
+        tolerance=tolerance,
+        observer=Progress(),
+    )
+    rows = [Row(each.result, each.to_json() | {"file": str(path)}) for path, each in found]
     print_rows(rows, as_json)
+    _note_trends([row.extra for row in rows if row.extra["verdict"] == "ok"], len(rows))
     faults = Counter(row.extra["verdict"] for row in rows if row.result.status == "failed")
     if not faults:
         note(f"{len(rows)} of {len(rows)} entries hold.", "green")
@@ -41,3 +58,18 @@ def verify(
     causes = ", ".join(f"{count} {verdict}" for verdict, count in faults.most_common())
     note(f"{faults.total()} of {len(rows)} entries fail: {causes}. To tune them again: tuner search FILE", "red")
     raise typer.Exit(1)
+
+
+def _note_trends(passed: Sequence[Mapping[str, Any]], total: int) -> None:
+    if unknown := sum(entry["slowdown"] is None for entry in passed):
+        note(
+            f"Whether {unknown} of {total} entries have lost ground is unknown: their file has no probe's time for "
+            "them. To record one: tuner search FILE, then tuner export",
+            "yellow",
+        )
+    if lost := [entry["slowdown"] for entry in passed if entry["regressed"]]:
+        note(
+            f"{len(lost)} of {total} entries have lost ground, and take up to {max(lost) - 1:.0%} longer than when "
+            "they were tuned. To exit 1 on that, add --fail-on-regression.",
+            "yellow",
+        )

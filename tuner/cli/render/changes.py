@@ -35,7 +35,7 @@ def print_changes(a: Side, b: Side, changes: Sequence[Change], markdown: bool) -
 
 def _label(side: Side) -> str:
     where = [] if side.kind == "gpu" else side.gpus
-    versions = [f"Triton {' and '.join(side.triton)}"] if side.triton else []
+    versions = [f"Triton {' and '.join(side.triton)}"] if side.triton and side.kind != "triton" else []
     return ", ".join([f"search {side.name}" if side.kind == "search" else side.name, *where, *versions])
 
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from tuner.cli.render.columns import Cell, Column, Line, lines_of, panels, width_of
 from tuner.cli.render.console import console, print_json, printable
 from tuner.core.gpu import INTERPRETER
-from tuner.core.result import FORMAT, Result
+from tuner.core.result import FORMAT, Result, baseline_of
 from tuner.core.task import Config, Task, Value, text_of
 from tuner.core.text import common_values, ratio_text, time_text, value_text
 
@@ -23,7 +23,7 @@ _NOISE = 0.02  # a speed-up closer to 1 than this gets no colour
 
 class Row(NamedTuple):
     result: Result
-    extra: Mapping[str, Any]  # more keys for the JSON; `target` and `rejected_omitted` also shape the table
+    extra: Mapping[str, Any]  # more keys for the JSON; `target`, `slowdown` and `rejected_omitted` also shape the table
 
 
 def print_results(results: Sequence[Result], as_json: bool) -> None:
@@ -44,7 +44,7 @@ def results_text(results: Sequence[Result]) -> str:
 def results_html(results: Sequence[Result]) -> str:
     """For a notebook, which gives the tables their style."""
     parts = []
-    for name, rows in _groups([Row(result, {}) for result in results]):
+    for name, rows in groups([Row(result, {}) for result in results]):
         own = [row.result for row in rows]
         common = common_values([result.task.shape for result in own])
         winners = _winner_columns([result.config or {} for result in own], {})
@@ -53,26 +53,26 @@ def results_html(results: Sequence[Result]) -> str:
         head = "".join(f"<th>{escape(' '.join(column.heading))}</th>" for column in columns)
         cells = zip(*(column.cells for column in columns), strict=True)
         body = "".join(f"<tr>{''.join(f'<td>{escape(text)}</td>' for text, _ in row)}</tr>" for row in cells)
-        parts.append(f"<p><b>{escape(name)}</b>{escape(_title(own[0].task, common))}</p>")
+        parts.append(f"<p><b>{escape(name)}</b>{escape(title(own[0].task, common))}</p>")
         parts.append(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
-        parts += [f"<p>{escape(text)}</p>" for ((text, _),) in _notes(own, common)]
+        parts += [f"<p>{escape(text)}</p>" for ((text, _),) in notes(own, common)]
     return "".join(parts)
 
 
-def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
+def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
     """Each table's rows, and its kernel's name. Templates that share a name go by their targets."""
-    groups: dict[tuple[str, str, str, str], list[Row]] = {}
+    grouped: dict[tuple[str, str, str, str], list[Row]] = {}
     for row in rows:
         task = row.result.task
-        groups.setdefault((task.kernel, row.extra.get("target", ""), task.gpu, task.dtype), []).append(row)
-    templates = {(kernel, target) for kernel, target, _, _ in groups}
-    for (kernel, target, _, _), group in groups.items():
+        grouped.setdefault((task.kernel, row.extra.get("target", ""), task.gpu, task.dtype), []).append(row)
+    templates = {(kernel, target) for kernel, target, _, _ in grouped}
+    for (kernel, target, _, _), group in grouped.items():
         yield target if sum(other == kernel for other, _ in templates) > 1 else kernel, group
 
 
 def _lines(rows: Sequence[Row]) -> list[Line]:
     width = console().width if sys.stdout.isatty() else None
-    return [line for name, group in _groups(rows) for line in [[], *_table(name, group, width)]][1:]
+    return [line for name, group in groups(rows) for line in [[], *_table(name, group, width)]][1:]
 
 
 def print_lines(lines: Sequence[Line]) -> None:
@@ -88,7 +88,7 @@ def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
     """`width` is the terminal's. Without one, a result is one line."""
     results = [row.result for row in rows]
     common = common_values([result.task.shape for result in results])
-    yield [(plain(name), "bold cyan"), (plain(_title(results[0].task, common)), "bold")]
+    yield [(plain(name), "bold cyan"), (plain(title(results[0].task, common)), "bold")]
     keys = _key_columns(results, common)
     figures = _figure_columns(rows)
     configs = [result.config or {} for result in results]
@@ -98,10 +98,10 @@ def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
         yield from lines_of([replace(c, heading=[" ".join(c.heading)]) for c in columns], rule=None)
     else:
         yield from _fitted(keys, configs, figures, width)
-    yield from _notes(results, common)
+    yield from notes(results, common)
 
 
-def _title(task: Task, common: Mapping[str, Value]) -> str:
+def title(task: Task, common: Mapping[str, Value]) -> str:
     return f" on {task.gpu}, {task.dtype}" + (f", {text_of(common, ' ')}" if common else "")
 
 
@@ -156,7 +156,11 @@ def _figure_columns(rows: list[Row]) -> list[Column]:
     columns = [
         Column(["time"], [(time_text(result.latency_us), "") for result in results]),
         _speedups("default", [(result.default_us, result.latency_us) for result in results]),
-        _speedups("baseline", [(result.baseline_us, result.latency_us) for result in results]),
+        _speedups(
+            plain(baseline_of(results).removeprefix("the ")),
+            [(result.baseline_us, result.latency_us) for result in results],
+        ),
+        Column(["vs", "recorded"], [_speedup((slow := row.extra.get("slowdown")) and 1 / slow) for row in rows]),
         Column(["trials"], [(str(result.trials or ""), "") for result in results]),
         Column(["rejected"], [(str(count or ""), "") for count in rejected]),
         Column(["status"], [] if plain_success else statuses, left=True),
@@ -181,7 +185,7 @@ def _status(result: Result) -> Cell:
     return ("failed", "red") if result.status == "failed" else ("unwell", "yellow") if result.warning else ("ok", "")
 
 
-def _notes(results: list[Result], common: Mapping[str, Value]) -> Iterator[Line]:
+def notes(results: list[Result], common: Mapping[str, Value]) -> Iterator[Line]:
     for result in results:
         own = text_of({name: value for name, value in result.task.shape.items() if name not in common}, " ")
         where = f" at {own}" if own else ""
