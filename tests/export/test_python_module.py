@@ -9,7 +9,8 @@ from tuner.core.gpu import Gpu
 from tuner.core.space import Space, serves
 from tuner.export.python_module import GpuConfigs, module_path, module_text, read_module
 from tuner.formats.config_file import ConfigFile, Entry
-from tuner.runtime.lookup import nearest_first
+
+from ..runtime.test_lookup import nearest_first
 
 GPU = Gpu('odd """ \\\n\' card é', 90, sms=12, shared_bytes=512)
 CARD = {"capability": 90, "sms": 12, "shared_bytes": 512}

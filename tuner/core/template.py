@@ -97,9 +97,18 @@ class Template:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """A call's arguments with defaults applied, as `shape` and `reference` get them."""
+        if not kwargs and (defaults := self._defaults.get(len(args))):
+            return (*args, *defaults[0]), dict(defaults[1])
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        if not kwargs:
+            self._defaults[len(args)] = bound.args[len(args) :], bound.kwargs
         return bound.args, bound.kwargs
+
+    @cached_property
+    def _defaults(self) -> dict[int, Arguments]:
+        """What completes a call with so many positional arguments. `Signature.bind` takes 15 us."""
+        return {}
 
     def make_inputs(self, shape: Shape, dtype: Any, device: Any) -> Arguments:
         """Bound arguments for one call at this shape. The caller seeds torch."""
@@ -151,9 +160,9 @@ def check_shape(shape: Any) -> Shape:
     for name, value in shape.items():
         if not isinstance(name, str) or name in RESERVED:
             raise TunerError(f"{name!r} cannot name a dimension; {', '.join(RESERVED)} are reserved")
-        if not isinstance(value, Integral | str):
+        if not isinstance(value, (int, str, Integral)):
             raise TunerError(f"dimension {name} is {value!r}; a shape holds integers, booleans and strings")
-        checked[name] = value if isinstance(value, bool | str) else int(value)
+        checked[name] = value if isinstance(value, (bool, str)) else int(value)
     return checked
 
 

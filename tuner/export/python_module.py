@@ -121,7 +121,6 @@ def module_path(output: Path, kernel: str) -> Path:
 
 def module_text(kernel: str, gpus: Sequence[GpuConfigs], space: Space, exact: Sequence[str]) -> str:
     """Every name and value goes in as a literal."""
-    code = files("tuner.export").joinpath("standalone.py").read_text().split('"""\n', 1)[1].partition("EXACT: ")[0]
     lines = [f"FORMAT: int = {FORMAT}", f"KERNEL: str = {kernel!a}", f"EXACT: list[str] = {list(exact)!a}"]
     lines += ["RULES: dict[str, Any] = {"]
     for part in gpus:
@@ -137,7 +136,16 @@ def module_text(kernel: str, gpus: Sequence[GpuConfigs], space: Space, exact: Se
         ]
         lines += [f"    {part.file.gpu!a}: {{", *(f"        {key!a}: {value!a}," for key, value in about.items())]
         lines += ["        'entries': [", *(f"            {row!a}," for row in rows), "        ],", "    },"]
-    return _DOCSTRING + code + "\n".join([*lines, "}", ""])
+    return _DOCSTRING + _lookup_code() + "\n".join([*lines, "}", ""])
+
+
+def _lookup_code() -> str:
+    """The text of two files without their docstrings, with their imports merged, and without the empty data."""
+    texts = [files("tuner").joinpath(name).read_text() for name in ("runtime/nearest.py", "export/standalone.py")]
+    lines = [line for text in texts for line in text.split('"""\n', 1)[1].partition("EXACT: ")[0].splitlines(True)]
+    imports = sorted({line for line in lines if line.startswith("from ") and not line.startswith("from tuner")})
+    code = "".join(line for line in lines if not line.startswith("from "))
+    return re.sub(r"\n{4,}", "\n\n\n", "\n" + "".join(imports) + code)
 
 
 def read_module(path: Path) -> list[GpuConfigs]:

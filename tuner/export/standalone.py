@@ -1,14 +1,16 @@
-"""The code of a module that `--format python` writes. The export replaces this docstring, and the data.
+"""The code of a module that `--format python` writes. The export replaces this docstring and the data.
 
-It must stay free of dependencies, and choose as `tuner.runtime` does.
+It also puts the text of `runtime/nearest.py` in place of its import, so that the module needs no other. It must choose
+as `tuner.runtime` does.
 """
 
 from __future__ import annotations
 
-from fractions import Fraction
 from functools import lru_cache
 from math import ceil, log2  # noqa: F401 (for the rules)
 from typing import Any
+
+from tuner.runtime.nearest import NearestShapes
 
 
 def config_for(gpu: str, dtype: object, /, **shape: Any) -> dict[str, Any] | None:
@@ -26,25 +28,39 @@ def _choose(gpu: str, dtype: str, dimensions: tuple[tuple[str, Any], ...]) -> di
         return None
     shape, tuned = dict(dimensions), GPUS[gpu]
     facts = {"dtype": dtype, "itemsize": tuned["itemsize"].get(dtype), **tuned["card"], **shape}
-    ranked = [(_rank(entry["shape"], shape), entry) for entry in tuned["entries"] if entry["dtype"] == dtype]
-    for _, entry in sorted((pair for pair in ranked if pair[0]), key=lambda pair: pair[0]):
-        if all(_holds(rule, {**facts, **entry["config"]}, entry["shape"] == shape) for rule in RULES[gpu]):
-            return dict(entry["config"])
-    return None
+    group, sizes = _split(shape)
+    if (dtype, group) not in _groups(gpu):
+        return None
+    entries, own, nearest, bits = _groups(gpu)[dtype, group]
+
+    def obeys(config: dict[str, Any], own_shape: bool = False) -> bool:
+        values = {**facts, **config}
+        return all(_holds(rule, values, own_shape) for rule in RULES[gpu])
+
+    if sizes in own and obeys(own[sizes], own_shape=True):
+        return dict(own[sizes])
+    found = nearest.find(sizes, lambda position: 0 if obeys(entries[position]["config"]) else bits[position])
+    return None if found is None else dict(entries[found]["config"])
 
 
-def _rank(tuned: dict[str, Any], shape: dict[str, Any]) -> tuple[Any, ...]:
-    """Least for the nearest, by the product of the sizes' ratios, then for the smaller. Empty if it cannot serve."""
-    if tuned.keys() != shape.keys():
-        return ()
-    distance, volume = Fraction(1), 1
-    for name, ours in shape.items():
-        if type(ours) is int and type(tuned[name]) is int and name not in EXACT:
-            low, high = sorted(max(abs(size), 1) for size in (ours, tuned[name]))
-            distance, volume = distance * Fraction(high, low), volume * max(abs(tuned[name]), 1)
-        elif tuned[name] != ours:
-            return ()
-    return tuned != shape, distance, volume
+def _split(shape: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    """What a tuned shape must share with this one to serve it, and the sizes in which it may differ."""
+    free = [name for name in sorted(shape) if type(shape[name]) is int and name not in EXACT]
+    return tuple((n, None if n in free else shape[n]) for n in sorted(shape)), tuple(shape[n] for n in free)
+
+
+@lru_cache(maxsize=None)  # noqa: UP033 (Python 3.8 has no `cache`)
+def _groups(gpu: str) -> dict[Any, Any]:
+    """For each kind of shape: its entries, their configs by their sizes, their index, and a bit for each config."""
+    groups: dict[Any, Any] = {}
+    for entry in GPUS[gpu]["entries"]:
+        groups.setdefault((entry["dtype"], _split(entry["shape"])[0]), []).append(entry)
+    for key, entries in groups.items():
+        sizes, numbers = [_split(entry["shape"])[1] for entry in entries], {}  # type: ignore[var-annotated]
+        bits = [1 << numbers.setdefault(repr(entry["config"]), len(numbers)) for entry in entries]
+        own = {size: entries[position]["config"] for position, size in enumerate(sizes)}
+        groups[key] = entries, own, NearestShapes(sizes, bits), bits
+    return groups
 
 
 def _holds(rule: Any, values: dict[str, Any], own_shape: bool) -> bool:

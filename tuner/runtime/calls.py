@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -52,6 +53,12 @@ class ReadTracker(TorchFunctionMode):
     reads = Reads.SIZES
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        read = func.__self__ if getattr(func, "__name__", "") == "__get__" else func  # a property, or a function
-        self.reads = max(self.reads, _KNOWN.get(getattr(read, "__name__", ""), Reads.MORE))
-        return func(*args, **(kwargs or {}))
+        if (reads := _reads_of(func)) > self.reads:
+            self.reads = reads
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+@lru_cache(1024)
+def _reads_of(function: Any) -> Reads:
+    read = function.__self__ if getattr(function, "__name__", "") == "__get__" else function  # of a property
+    return _KNOWN.get(getattr(read, "__name__", ""), Reads.MORE)

@@ -25,7 +25,8 @@ from tuner.runtime.autograd import Autocast, backward_of, call_with_backward, lo
 from tuner.runtime.calls import KERNELS, Reads, ReadTracker, is_traced, leading_tensor
 from tuner.runtime.device import gpu_at
 from tuner.runtime.forms import leaves_of
-from tuner.runtime.lookup import ExportedConfigs, nearest_first
+from tuner.runtime.lookup import ExportedConfigs
+from tuner.runtime.precompile import precompile
 
 __all__ = ["Kernel", "forget_configs", "leading_tensor", "template"]
 
@@ -166,6 +167,32 @@ class Kernel:
         """The config that this call would use: `softmax.config_for(x)` may give `{"BLOCK": 1024, "num_warps": 4}`."""
         return self._config(args, kwargs, None).copy()
 
+    def precompile(
+        self,
+        shapes: Iterable[Mapping[str, Any]] | None = None,
+        dtypes: Sequence[str | torch.dtype] = (),
+        device: torch.device | str | int | None = None,
+    ) -> list[Config]:
+        """Compiles and loads what calls will need, by running the kernel on inputs of its own. Returns the configs.
+
+        Args:
+            shapes: those that calls will have, in which a size may be a range. By default, all that were exported.
+            dtypes: by default those that were exported, or else the template's.
+            device: by default the current card, or the CPU if there is none.
+
+        Example:
+            matmul.precompile([{"M": "1..8192", "N": 4096, "K": 4096}], dtypes=["bfloat16"])
+        """
+        place = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+        gpu, names = gpu_at(place), list(map(dtype_name, _listed(dtypes)))
+        wanted = [(shape, name) for shape, name in self._exported_for(gpu).shapes() if name in names or not names]
+        if shapes is not None:
+            if not (names := names or list(dict.fromkeys(name for _, name in wanted)) or list(self.template.dtypes)):
+                raise TunerError(f"{self.template.name} has no configs for {gpu.name}, so precompile needs dtypes=")
+            listed = [shapes] if isinstance(shapes, Mapping) else shapes
+            wanted = [(check_shape(shape), name) for shape in listed for name in names]
+        return precompile(self.template, functools.partial(self.choose, gpu=gpu), wanted, place)
+
     def _learn(self, key: _Key, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given) -> Config:
         """A new call's config, which is remembered if the key holds all that `shape` read.
 
@@ -200,18 +227,24 @@ class Kernel:
     def choose(self, shape: Shape, dtype: torch.dtype, gpu: Gpu, given: Mapping[str, Any] | None = None) -> Config:
         """The given config, else the nearest exported one, else the default; whichever it is obeys the rules."""
         template, name = self.template, str(dtype).removeprefix("torch.")
-        space, facts = template.space.for_arch(gpu.arch), facts_of(shape, name, gpu)
         if given is None:
-            if (key := (gpu, config_dir())) not in self._exported:
-                self._exported[key] = ExportedConfigs(template, gpu)
-            for entry in nearest_first(self._exported[key].entries_like(shape), shape, name, template.exact):
-                if space.broken_rule(entry.config, facts) is None:
-                    return entry.config
-        config = template.default_for(shape, dtype, gpu) if given is None else dict(given)
-        if rule := space.broken_rule(config, facts):
+            index = self._exported_for(gpu).index(shape, name)
+            if config := index.choose(shape):
+                return config
+            config = template.default_for(shape, dtype, gpu)
+            rule = index.rules.broken(config, shape)
+        else:
+            config = dict(given)
+            rule = template.space.for_arch(gpu.arch).broken_rule(config, facts_of(shape, name, gpu))
+        if rule:
             which = "no exported config fits, and the default" if given is None else "the config"
             raise NoValidConfig(f"{template.name} at {text_of(shape)}: {which} {text_of(config)} breaks {rule!r}")
         return config
+
+    def _exported_for(self, gpu: Gpu) -> ExportedConfigs:
+        if (exported := self._exported.get(key := (gpu, config_dir()))) is None:
+            exported = self._exported[key] = ExportedConfigs(self.template, gpu)
+        return exported
 
 
 def forget_configs() -> None:

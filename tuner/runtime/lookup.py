@@ -2,21 +2,71 @@
 
 import inspect
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from fractions import Fraction
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tuner.core.errors import TunerError
+from tuner.core.expression import Bound, as_floats
 from tuner.core.gpu import Gpu
 from tuner.core.source_hash import same_source
-from tuner.core.space import facts_of
-from tuner.core.task import Shape, Value, key_of, text_of
+from tuner.core.task import Config, Key, Shape, Value, key_of, text_of
 from tuner.core.template import RESERVED, Template
 from tuner.formats.config_file import ConfigFile, Entry, applicable_files, config_folders
+from tuner.runtime.nearest import NearestShapes
+from tuner.runtime.rules import Checks, ShapeRules
+
+
+class ConfigIndex:
+    """Chooses among entries whose dimensions are named as a call's are. Of two for one shape, the first counts."""
+
+    def __init__(self, entries: Iterable[Entry], rules: ShapeRules, example: Shape, exact: Collection[str]) -> None:
+        self.rules = rules
+        self._sizes = sorted(name for name, value in example.items() if type(value) is int and name not in exact)
+        self._others = [name for name in example if name not in self._sizes]
+        self._own: dict[Key, list[Config]] = {}
+        groups: dict[tuple[Value, ...], list[Entry]] = {}
+        for entry in entries:
+            self._own.setdefault(key_of(entry.shape), []).append(entry.config)
+            if all(type(entry.shape[name]) is int for name in self._sizes):
+                groups.setdefault(tuple(entry.shape[name] for name in self._others), []).append(entry)
+        self._ruled_out: dict[Bound, int] = {}  # the bits of the entries that have each check
+        self._bits: dict[tuple[Bound, ...], int] = {}
+        self._groups = {key: self._index(sorted(own, key=lambda e: e.order)) for key, own in groups.items()}
+
+    def _index(self, entries: list[Entry]) -> tuple[NearestShapes, list[Config], list[Checks]]:
+        checks = [self.rules.checks(entry.config) for entry in entries]
+        bits = [self._bits.setdefault(tuple(own), 1 << len(self._bits)) for own in checks]
+        for own, bit in zip(checks, bits, strict=True):
+            for check in own:
+                self._ruled_out[check] = self._ruled_out.get(check, 0) | bit
+        sizes: list[Any] = [[entry.shape[name] for name in self._sizes] for entry in entries]
+        return NearestShapes(sizes, bits), [entry.config for entry in entries], checks
+
+    def choose(self, shape: Shape) -> Config | None:
+        """The shape's own config, else that of the nearest shape; whichever it is obeys the rules."""
+        for config in self._own.get(key_of(shape), ()):
+            if self.rules.broken(config, shape) is None:
+                return config
+        return self._nearest(shape, as_floats(shape))
+
+    def _nearest(self, shape: Any, values: dict[str, Any]) -> Config | None:
+        if (group := self._groups.get(tuple([shape[name] for name in self._others]))) is None:
+            return None
+        nearest, configs, checks = group
+
+        def refuse(position: int) -> int:
+            for check in checks[position]:
+                if not check(values):
+                    return self._ruled_out[check]
+            return 0
+
+        found = nearest.find([shape[name] for name in self._sizes], refuse)
+        return None if found is None else configs[found]
 
 
 class ExportedConfigs:
@@ -27,7 +77,7 @@ class ExportedConfigs:
 
     def __init__(self, template: Template, gpu: Gpu) -> None:
         self._template, self._gpu, self._space = template, gpu, template.space.for_arch(gpu.arch)
-        self._by_types: dict[tuple[tuple[str, type], ...], list[Entry]] = {}
+        self._indexes: dict[tuple[object, ...], ConfigIndex] = {}
         self._warned: set[str] = set()
         name, folders = template.name, config_folders(template.file)
         self._files = applicable_files(folders, name, template.identity, template.source, gpu, self._skip_file)
@@ -39,14 +89,25 @@ class ExportedConfigs:
             if not same_source(file.source, template.source):
                 self._warn(f"{path} was tuned for other source code of {name}")
 
-    def entries_like(self, shape: Shape) -> list[Entry]:
-        """The usable entries, with their dimensions spelled and typed as this shape's are."""
-        types = tuple((name, type(value)) for name, value in shape.items())
-        if types not in self._by_types:
-            self._by_types[types] = [e for path, file in self._files.items() for e in self._usable(path, file, shape)]
-        return self._by_types[types]
+    def shapes(self) -> list[tuple[Shape, str]]:
+        """Each exported shape with its dtype, but for those that lack a dimension which `inputs` needs."""
+        parameters = inspect.signature(self._template.inputs).parameters.values()
+        needed = {p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD} - {*RESERVED}
+        entries = [entry for file in self._files.values() for entry in file.entries]
+        return [(e.shape, e.dtype) for e in entries if e.shape.keys() >= needed and hasattr(torch, e.dtype)]
 
-    def _usable(self, path: Path, file: ConfigFile, shape: Shape) -> Iterable[Entry]:
+    def index(self, shape: Shape, dtype: str) -> ConfigIndex:
+        """Of the usable entries, with their dimensions spelled and typed as this shape's are."""
+        if (index := self._indexes.get(key := (dtype, *shape, *map(type, shape.values())))) is None:
+            rules = cache(partial(ShapeRules, self._space, self._gpu, example=shape))
+            usable = [entry for path, file in self._files.items() for entry in self._usable(path, file, shape, rules)]
+            own = (entry for entry in usable if entry.dtype == dtype)
+            index = self._indexes[key] = ConfigIndex(own, rules(dtype), shape, self._template.exact)
+        return index
+
+    def _usable(
+        self, path: Path, file: ConfigFile, shape: Shape, rules: Callable[[str], ShapeRules]
+    ) -> Iterable[Entry]:
         examples = {name: (value,) for name, value in shape.items()}
         entries = [
             replace(entry, shape=_conformed(entry.shape, examples), config=_conformed(entry.config, self._space.values))
@@ -66,7 +127,7 @@ class ExportedConfigs:
                 self._warn(f"{which}: {entry.dtype!r:.40} is not a dtype")
             elif name := _mistyped(entry, shape):
                 self._warn(f"{which}: {name} is {entry.shape[name]!r:.40}, and calls have values such as {shape[name]}")
-            elif self._can_be_judged(entry, path, file.gpu == self._gpu.name and is_current):
+            elif self._can_be_judged(entry, rules(entry.dtype), path, file.gpu == self._gpu.name and is_current):
                 if first.setdefault((entry.dtype, key_of(entry.shape)), entry).config != entry.config:
                     self._warn(f"{path} has two entries for {text_of(entry.shape)} {entry.dtype}; the first is used")
                 yield entry
@@ -77,18 +138,17 @@ class ExportedConfigs:
         optional = {name for name, p in parameters.items() if p.default is not p.empty and name not in RESERVED}
         return self._template.settable is None or optional.issuperset(names)
 
-    def _can_be_judged(self, entry: Entry, path: Path, should_hold: bool) -> bool:
+    def _can_be_judged(self, entry: Entry, rules: ShapeRules, path: Path, should_hold: bool) -> bool:
         """An entry that breaks a rule at its own shape is kept, since it may serve another."""
-        values = {**facts_of(entry.shape, entry.dtype, self._gpu), **entry.config}
         try:
             if not entry.config:
                 raise TunerError("the config is empty")
-            broken = [rule.text for rule in self._space.rules if not rule.holds(values)]
+            broken = rules.broken(entry.config, entry.shape)
         except TunerError as error:
             self._warn(f"{path} has entries that the rules of {self._template.name} cannot judge: {error}")
             return False
         if broken and should_hold:
-            self._warn(f"{path} has entries that break {broken[0]!r} at their own shapes")
+            self._warn(f"{path} has entries that break {broken!r} at their own shapes")
         return True
 
     def _skip_file(self, problem: str) -> None:
@@ -139,21 +199,3 @@ def may_serve(tuned: Shape, shape: Shape, exact: Collection[str]) -> bool:
         tuned[name] == value or (type(value) is type(tuned[name]) is int and name not in exact)
         for name, value in shape.items()
     )
-
-
-def nearest_first(entries: Iterable[Entry], shape: Shape, dtype: str, exact: Collection[str]) -> list[Entry]:
-    """The entries that may serve a shape: its own, then by distance, with ties to the smaller shape."""
-    sizes = [name for name, value in shape.items() if type(value) is int]
-    ranked = []
-    for entry in entries:
-        tuned = entry.shape
-        if entry.dtype != dtype or not may_serve(tuned, shape, exact):
-            continue
-        # The product of the ratios orders as the sum of their logs does, and has no rounding to break a tie.
-        distance, volume = Fraction(1), 1
-        for name in sizes:
-            theirs, ours = max(abs(int(tuned[name])), 1), max(abs(int(shape[name])), 1)
-            distance *= Fraction(max(theirs, ours), min(theirs, ours))
-            volume *= theirs
-        ranked.append(((tuned != shape, distance, volume, entry.order), entry))
-    return [entry for _, entry in sorted(ranked, key=lambda pair: pair[0])]

@@ -1,0 +1,63 @@
+"""Ranges of sizes in a shape, such as `M=1..8192`. A shape holds a range as that text."""
+
+import math
+import random
+import re
+from collections import Counter
+from collections.abc import Mapping
+from itertools import islice, product
+
+from tuner.core.errors import TunerError
+from tuner.core.task import Shape
+
+_RANGE = re.compile(r"([0-9]{1,19})\.\.([0-9]{1,19})(?::([0-9]{1,19}))?")
+_MAX_SIZE = 2**63 - 2
+_MAX_CORNERS = 64
+# Half the draws are multiples of 16, as programs' sizes often are, and Triton compiles other code for those.
+_ALIGNMENTS = (1, 1, 1, 1, 16, 16, 64, 128)
+
+
+def ranges_in(shape: Mapping[str, object]) -> dict[str, range]:
+    """The dimensions that are written `FIRST..LAST` or `FIRST..LAST:STEP`. Both ends are included."""
+    found = {}
+    for name, value in shape.items():
+        if isinstance(value, str) and (written := _RANGE.fullmatch(value)):
+            first, last, step = map(int, written.groups("1"))
+            if last > _MAX_SIZE:
+                raise TunerError(f"{name} is larger than the limit of 2^63 - 1")
+            if first > last:
+                raise TunerError(f"{name} is {value}; write the smaller end first, as in {last}..{first}")
+            if not step or (last - first) % step:
+                raise TunerError(f"{name} is {value}, but steps of {step} from {first} do not reach {last}")
+            found[name] = range(first, last + 1, step)
+    return found
+
+
+def draw_shapes(shape: Shape, count: int, seed: int = 0) -> list[tuple[Shape, int]]:
+    """About `count` shapes within the ranges, in order, each with the number of times that it was drawn.
+
+    The corners are always among them, and so is every shape if there are no more than `count`.
+    """
+    ranges, rng = ranges_in(shape), random.Random(seed)
+    drawn = Counter(tuple(_draw(sizes, rng) for sizes in ranges.values()) for _ in range(count if ranges else 0))
+    if math.prod(map(len, ranges.values())) <= count:
+        drawn.update(product(*ranges.values()))
+    else:
+        drawn.update(islice(product(*((sizes[0], sizes[-1]) for sizes in ranges.values())), _MAX_CORNERS))
+        drawn[tuple(sizes[-1] for sizes in ranges.values())] += 1
+    return [(shape | dict(zip(ranges, sizes, strict=True)), times) for sizes, times in sorted(drawn.items())]
+
+
+def _draw(sizes: range, rng: random.Random) -> int:
+    """As often uniform as log-uniform, so that neither the small sizes nor the large ones are neglected."""
+    low, high, at = max(sizes[0], 1), sizes[-1] + sizes.step, rng.random()
+    size = int(low * (high / low) ** at if rng.random() < 0.5 else low + (high - low) * at)
+    aligned = size + -size % (alignment := rng.choice(_ALIGNMENTS))
+    if aligned in sizes and size >= alignment:
+        return aligned
+    return sizes[max(0, min((size - sizes[0]) // sizes.step, len(sizes) - 1))]
+
+
+def alignment_of(size: int, most: int) -> int:
+    """The largest power of 2 that divides the size, up to `most`."""
+    return math.gcd(size, most)
