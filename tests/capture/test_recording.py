@@ -1,6 +1,8 @@
 """Ordinary launches are recorded, and those with no work are passed over."""
 
+import queue
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -60,6 +62,21 @@ def test_an_empty_launch_does_not_hide_a_real_one_of_its_shape(bench):
 
 
 @triton.jit
+def first_few(x, y, count):
+    at = tl.arange(0, 8)
+    tl.store(y + at, tl.load(x + at), at < tl.load(count))
+
+
+@pytest.mark.parametrize("none", [0, -1])
+def test_a_launch_whose_count_is_in_a_tensor_may_be_empty_too(bench, none):
+    def program():
+        for count in (none, 5):
+            first_few[(1,)](torch.randn(8), torch.zeros(8), torch.tensor([count]))
+
+    assert bench.judge(program)(num_warps=1).ok
+
+
+@triton.jit
 def row_argmax(x, index, READ: tl.constexpr):
     best = tl.argmax(tl.load(x + tl.arange(0, 16)), 0)
     tl.store(index, best.to(tl.int64))
@@ -99,6 +116,7 @@ class Layer(torch.nn.Module):
     def __init__(self, n):
         super().__init__()
         self.sizes, self.lock, self.batches = {"n": n, "lock": threading.Lock()}, threading.Lock(), iter(range(3))
+        self.sizes["waiting"] = queue.Queue()
         self.rows = (row for row in range(n))
 
     @property
@@ -129,6 +147,7 @@ GRIDS = {
     "partial": lambda layer: layer.launch(partial(Layer.grid, layer)),
     "object": lambda layer: layer.launch(Grid(layer)),
     "dict": lambda layer: layer.launch(lambda meta, sizes=layer.sizes: blocks(sizes["n"], meta)),
+    "weak": lambda layer: layer.launch(lambda meta, weak=weakref.ref(layer): blocks(weak().n, meta)),  # noqa: B008
     "hook": lambda layer: layer.launch(lambda meta: blocks(layer.n, meta), pre_hook=lambda given: layer.sizes["n"]),
 }
 

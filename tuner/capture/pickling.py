@@ -2,13 +2,15 @@
 
 import functools
 import io
+import operator
 import pickle
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from importlib import import_module
-from types import CodeType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -108,6 +110,13 @@ class _TrimmingPickler(_RecipePickler):
             self._hold(
                 *([value.__self__] if isinstance(value, MethodType) else [*value.args, *value.keywords.values()])
             )
+        elif isinstance(value, weakref.ref):
+            self._hold(target := value())
+            return functools.partial, (operator.getitem, (target,), 0)
+        elif isinstance(value, BuiltinMethodType) and id(value) not in self._held:
+            owner = value.__self__
+            if not isinstance(owner, ModuleType | type) and not self._can_reduce(owner):
+                return NoneType, ()  # such as the `acquire` of a queue's lock
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented or isinstance(value, type | FunctionType | ModuleType | tuple | dict | list):
             return reduced

@@ -20,6 +20,7 @@ EMPTY = "it has no work to do, as on an empty batch"
 _LOWEST_ADDRESS = 2**32
 _LARGEST_TABLE = 2**20  # elements
 _WIDE = (torch.int64, torch.uint64)
+_COUNTS = (torch.int32, torch.int64, torch.bool)  # also of offsets, of slots that are -1 for padding, and of masks
 _SCALAR_TYPE = re.compile(r".*\.(element_ty|u?int\d+|b?float\w+)")
 
 
@@ -69,10 +70,13 @@ def _may_make_pointer(call: ast.Call) -> bool:
 
 
 def looks_empty(tensors: Mapping[str, Tensor], others: Mapping[str, Any], texts: Sequence[str]) -> bool:
-    """Whether a tensor is empty, or an integer that bounds a mask or a loop is 0."""
+    """Whether a tensor is empty, an integer that bounds a mask or a loop is 0, or no count or index is above 0."""
     zeros = [name for name, value in others.items() if type(value) is int and value == 0]
     bounds = any(re.search(rf"(<\s*|(range|cdiv)\([^\n]*){name}\b|\b{name}\s*>", texts[0]) for name in zeros)
-    return bounds or any(not tensor.numel() for tensor in tensors.values())
+    if bounds or any(not tensor.numel() for tensor in tensors.values()):
+        return True
+    counts = [label for label, tensor in tensors.items() if tensor.dtype in _COUNTS and tensor.max() <= 0]
+    return bool(counts) and not stored_and_loaded(*texts)[0].issuperset(map(argument_of, counts))
 
 
 def _any_address(numbers: Iterable[int]) -> bool:
