@@ -42,6 +42,7 @@ print(verdict.status, "torch._dynamo" in sys.modules, "sympy" in sys.modules)
 def overrun(x: torch.Tensor, make: str) -> torch.Tensor:
     """Copies `x` through a temporary, and stores one element past the end of that."""
     makers = {"empty": torch.empty_like, "cast": torch.Tensor.float, "contiguous": lambda x: x.T.contiguous()}
+    makers["tensor"] = lambda x: torch.tensor([0.0, 0.0])
     if make in makers:
         temporary = makers[make](x)
         ctypes.memset(temporary.data_ptr() + temporary.nbytes, 0x11, 2)
@@ -76,7 +77,7 @@ OPS = {
 def test_what_a_custom_op_allocates_is_guarded(case, name):
     judged = case(lambda x, y: OPS[name](x, "nothing"))
     assert judged.check(lambda x, y: OPS[name](x, "nothing")).ok
-    for make in ("empty", "cast", "contiguous"):
+    for make in ("empty", "cast", "contiguous", "tensor"):
         assert judged.check(lambda x, y, make=make: OPS[name](x, make)).status == "out_of_bounds"
 
 

@@ -71,7 +71,8 @@ class GuardedAllocations(Interceptor):
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = operator.call(*args, **kwargs)
-        return map_tensors(lambda tensor: self._guard(tensor, operator), result) if operator.allocates else result
+        is_new = operator.allocates or operator.name == "lift_fresh"  # all that a mode sees of `torch.tensor`
+        return map_tensors(lambda tensor: self._guard(tensor, operator), result) if is_new else result
 
     def _guard(self, tensor: Tensor, operator: Operator) -> Tensor:
         if tensor.device.type != self._device.type or not has_memory(tensor):
