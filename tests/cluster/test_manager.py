@@ -143,16 +143,23 @@ def test_inputs_that_kill_hosts_cost_two_and_fail_only_their_shape(machines):
     assert len(machines.nodes) == 2
 
 
-def test_a_host_with_other_source_code_is_left_out(machines):
+@pytest.mark.parametrize(
+    ("field", "name", "ours"),
+    [
+        ("source", "kernel source", "replayed"),
+        ("compiler_options", "setting of Triton's compiler", "enable_fp_fusion=true"),
+    ],
+)
+def test_a_host_that_would_build_other_binaries_is_left_out(machines, field, name, ours):
     class Edited(simulated.Player):
         def describe(self, target):
             description, _ = super().describe(target)
-            return replace(description, origin=replace(description.origin, source="edited")), 0
+            return replace(description, origin=replace(description.origin, **{field: "edited"})), 0
 
     machines.add("a", (H100, 1.0))
     _, log, told = search(machines, each_trial=lambda n: n == 1 and machines.add("b", (H100, 1.0), player=Edited))
     assert_each_once(log, TRIALS)
-    assert told == ["b is left out: for hill, its kernel source is edited, and the other workers' is replayed"]
+    assert told == [f"b is left out: for hill, its {name} is edited, and the other workers' is {ours}"]
     assert not [call for call in machines.calls if call[0] == "b" and call[2] == "trial"]
 
 

@@ -24,6 +24,7 @@ _MUST_AGREE = {
     "harness": "`inputs`, `reference` or CUDA toolchain",
     "triton": "Triton",
     "torch": "torch",
+    "compiler_options": "setting of Triton's compiler",
 }
 
 
