@@ -8,7 +8,6 @@ written, such as `int(os.environ["GROUP"])`, and not its value.
 import ast
 import dis
 import inspect
-import linecache
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -21,6 +20,7 @@ from typing import Any
 import triton.language as tl
 
 from tuner.capture.kernel_text import is_shared
+from tuner.core import syntax
 from tuner.core.source_hash import code_hash
 
 Path = tuple[str | tuple[Any], ...]  # a name, then attributes and constant subscripts: `a.b[0]` is ("a", "b", (0,))
@@ -170,15 +170,8 @@ def _resolve(function: FunctionType, path: Path) -> Any:
     return value
 
 
-@lru_cache(maxsize=32)
-def _parse(text: str) -> ast.Module:
-    with suppress(SyntaxError):  # it was edited after the import
-        return ast.parse(text)
-    return ast.parse("")
-
-
 def _module_of(function: FunctionType) -> ast.Module:
-    return _parse("".join(linecache.getlines(function.__code__.co_filename)))
+    return syntax.tree_of(function.__code__.co_filename, function.__globals__)
 
 
 def _compiled(expression: ast.expr) -> CodeType:
@@ -224,7 +217,7 @@ def _follows_from_source(function: FunctionType, path: Path, depth: int = _MAX_D
 
 def _sets(statement: ast.stmt, name: object) -> bool:
     """Whether a top-level statement may set this global."""
-    nodes = list(ast.walk(statement))
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return any(isinstance(node, ast.Global) and name in node.names for node in nodes)
+        return name in syntax.declared_global(statement)
+    nodes = ast.walk(statement)
     return any(isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store) for node in nodes)

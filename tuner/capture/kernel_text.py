@@ -13,7 +13,7 @@ import linecache
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -21,6 +21,8 @@ from typing import Any
 import triton
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import ConstexprFunction
+
+from tuner.core import syntax
 
 _JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
@@ -64,8 +66,8 @@ class KernelText:
         visible = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
         own = {*function.__code__.co_varnames, *function.__code__.co_cellvars, function.__name__}
         # In `BLOCK: tl.constexpr = BLOCK`, the second is a global.
-        own -= _names(ast.walk(next(node for node in nodes if isinstance(node, ast.arguments))))
-        names = sorted(_names(nodes) & visible.keys() - own)
+        own -= syntax.names(next(node for node in nodes if isinstance(node, ast.arguments)))
+        names = sorted(syntax.names(nodes[0]) & visible.keys() - own)
         scope = {name: _trimmed(visible[name], attributes) for name in names}
         place = function.__code__.co_filename, line, function.__module__, function.__qualname__
         return cls(text, *place, scope, dict(function.__annotations__), options)
@@ -76,10 +78,6 @@ class KernelText:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _define, tuple(vars(self).values())
-
-
-def _names(nodes: Iterable[ast.AST]) -> set[str]:
-    return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
 def _trimmed(value: Any, attributes: set[str], depth: int = 3) -> Any:
