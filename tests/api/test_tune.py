@@ -2,6 +2,7 @@ import json
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import triton
 import triton.language as tl
 
 import tuner
+from tuner.api.templates import target_of
 from tuner.bench.workers.client import ForkServer
 
 from ..tracking.samples import blank_database
@@ -121,6 +123,15 @@ def test_rejections_do_not_outlive_a_change_between_two_calls(monkeypatch):
     assert (result.status, result.reused) == ("ok", 0)
 
 
+def test_threads_may_send_templates_at_once():
+    def target(_):
+        with target_of(double) as text:
+            return text
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(text.endswith(".pickle:template") for text in threads.map(target, range(12)))
+
+
 @dataclass
 class Settings:
     factor: int
@@ -195,6 +206,9 @@ def test_a_broken_baseline_is_a_python_warning():
         (double, {"timeout": "1"}, "--timeout must be a number"),
         (double, {"jobs": -1}, "--jobs must be above 0"),
         (double, {"seed": "x"}, "--seed must be a whole number"),
+        (double, {"seed": 2**70}, "--seed must fit in 64 bits"),
+        (double, {"trials": 10**400}, "--trials must be above 0 and at most"),
+        (double, {"timeout": float("nan")}, "--timeout must be above 0"),
         (double, {"gpu": 0}, "--gpu must be a name"),
         (double, {"dtypes": ["float7"]}, "unknown dtype"),
         (double, {"shapes": [(3, 4)]}, "shape"),

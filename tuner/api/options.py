@@ -23,8 +23,9 @@ def check_positive(flag: str, value: object, whole: bool = False) -> None:
         return
     if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
         raise TunerError(f"{flag} must be a {'whole ' * whole}number, not {value!r:.60}")
-    if math.isnan(number := float(value)) or not 0 < number <= _MOST:
-        raise TunerError(f"{flag} must be above 0 and at most {_MOST:,}, not {number:g}")
+    if not 0 < value <= _MOST:  # type: ignore[operator]
+        shown = f"{value:g}" if isinstance(value, float) else f"{value!s:.60}"
+        raise TunerError(f"{flag} must be above 0 and at most {_MOST:,}, not {shown}")
 
 
 def check_card_options(gpu: object, seed: object, timeout: object, jobs: object) -> None:
@@ -32,6 +33,8 @@ def check_card_options(gpu: object, seed: object, timeout: object, jobs: object)
         raise TunerError(f"--gpu must be a name such as h100, auto or cpu, not {gpu!r:.60}")
     if not isinstance(seed, int):
         raise TunerError(f"--seed must be a whole number, not {seed!r:.60}")
+    if not -(2**63) <= seed < 2**64:  # what torch takes
+        raise TunerError(f"--seed must fit in 64 bits, not {seed!s:.60}")
     check_positive("--timeout", timeout)
     check_positive("--jobs", jobs, whole=True)
 

@@ -4,6 +4,7 @@ import pickle
 import site
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from tuner.core.errors import TunerError, summary
 from tuner.runtime.kernel import Kernel
 
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+_PICKLING = threading.Lock()  # cloudpickle has one registry for all threads
 
 
 @contextmanager
@@ -62,7 +64,7 @@ def _is_installed(function: Any) -> bool:
 
 def _dump(kernel: Kernel, path: Path, importable: bool) -> None:
     module = sys.modules.get(kernel.template.function.__module__)
-    with ExitStack() as stack:
+    with _PICKLING, ExitStack() as stack:
         if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)  # for its classes
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
