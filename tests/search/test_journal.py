@@ -95,6 +95,7 @@ def test_any_changed_key_or_value_is_named_or_harmless(tmp_path):
             try:
                 journal = Journal(tmp_path)
                 stored = journal.recall(ORIGIN, {TASK})
+                assert all(isinstance(origin.file, str) for origin, _ in journal.read())
             except TunerError as error:
                 assert re.search(r"journal\.log (is damaged at line [1-3]|needs a format|has format)", str(error))
                 named += 1

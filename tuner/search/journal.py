@@ -183,7 +183,8 @@ class Journal:
                 check_format(self._path, about.get("format"), FORMAT)
                 origin, task = _revive(Origin, about["origin"]), _revive(Task, about["task"])
                 origin = replace(origin, older_hashes=tuple(origin.older_hashes))
-                hash((origin, task, "".join([*comparable(origin), *task.key[:3]])))  # raises for a field's wrong type
+                texts = [*comparable(origin), origin.file, origin.reference, *origin.older_hashes, *task.key[:3]]
+                hash((origin, task, "".join(texts)))  # raises for a field's wrong type
                 self._studies[log["study_id"]].about = origin, task
         except _DAMAGE:
             raise self._damaged(self._lines + 1) from None
