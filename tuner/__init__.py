@@ -27,6 +27,10 @@ _LAZY = {
 }
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})  # so that a notebook completes the names that are not loaded yet
+
+
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")

@@ -132,6 +132,10 @@ def test_threads_may_send_templates_at_once():
         assert all(text.endswith(".pickle:template") for text in threads.map(target, range(12)))
 
 
+def test_the_public_names_are_listed_before_they_are_loaded(python):
+    assert python("-c", "import tuner; print(set(tuner.__all__) - set(dir(tuner)))").stdout == "set()\n"
+
+
 @dataclass
 class Settings:
     factor: int
