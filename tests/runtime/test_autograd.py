@@ -144,6 +144,7 @@ def test_register_autocast_casts_only_under_autocast(mode):
 
 def test_a_reference_may_use_autograd():
     def by_autograd(dy, x):
+        assert not torch.autograd.is_multithreading_enabled()  # on a card, torch would fail an internal assertion
         x = x.detach().requires_grad_()
         return torch.autograd.grad(x * x, x, dy)[0]
 

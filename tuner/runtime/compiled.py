@@ -105,8 +105,14 @@ class _Operator:
     def _predict(self, operands: Sequence[Any]) -> tuple[list[Any], Any]:
         """Stand-ins for the operands, which the reference may have changed, and what it returns."""
         template = self._kernel.template
-        # Only ordinary tensors count their changes. Leaving inference mode also lets the reference use autograd.
-        with torch.inference_mode(False), torch.enable_grad(), _without_autocast(operands):
+        # Only ordinary tensors count their changes. Leaving inference mode also lets the reference use autograd,
+        # which has to stay in this thread: a card's own autograd thread cannot handle tensors without data.
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            _without_autocast(operands),
+        ):
             probes = [torch.empty_like(value) if isinstance(value, Tensor) else value for value in operands]
             args, kwargs = template.bind(*filled(self._form[:2], probes))
             return probes, (template.outputs or template.reference)(*args, **kwargs)
