@@ -81,9 +81,12 @@ def open_ui(
     address, runs = Address.of(store), read_runs(store, observer.warn)
     if not runs:
         raise TunerError(f"there are no results in {address} yet; first run: tuner search KERNEL")
-    experiment = prepare_store(store)
+    experiment = prepare_store(store, runs)
     if address.uri.startswith(("http://", "https://")):
-        observer.note("MLFLOW_TRACKING_URI names a server, which has its own UI.")
+        observer.note(
+            'MLFLOW_TRACKING_URI names a server, which has its own UI. If it offers "Override saved view", press that '
+            "once, or the columns will be gone after a reload."
+        )
         yield links(str(address).rstrip("/"), experiment, runs), store / FILE_NAME, None
         return
     with Server(address, port) as server:

@@ -107,6 +107,19 @@ def tags_of(run: Run) -> dict[str, str]:
     return tags
 
 
+def columns_of(run: Run) -> dict[str, str]:
+    """The tags that tell runs apart in the runs table."""
+    task = run.result.task
+    labels: dict[str, Value] = {
+        "kernel": task.kernel,
+        "gpu": task.gpu,
+        "dtype": task.dtype,
+        "triton": run.origin.triton,
+    }
+    labels |= {f"shape.{name}": value for name, value in task.shape.items()}
+    return {_key(name): _text(value) for name, value in labels.items()}
+
+
 def run_from_tags(tags: Mapping[str, str], mlflow_id: str) -> Run:
     keys = takewhile(tags.__contains__, (f"{RECORD_TAG}{number}" for number in count()))
     return Run.from_json(json.loads("".join(tags[key] for key in keys)), mlflow_id)

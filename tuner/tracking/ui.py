@@ -12,12 +12,14 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote, urlencode
 
 from tuner.core.errors import TunerError
+from tuner.tracking import layout
 from tuner.tracking.address import Address
 from tuner.tracking.mlflow_proxy import OFFLINE, MlflowProxy, last_line
 from tuner.tracking.reader import TIMEOUT_S
@@ -36,20 +38,36 @@ _MAX_COMPARED = 6  # more do not fit side by side
 
 # The runs table shows no tag or metric until someone picks columns, so the experiment carries a view that has them.
 _VIEW_TAG = "mlflow.sharedViewState.tuner"
-_TAGS = ("shape", "gpu", "triton")
-_METRICS = ("latency_us", "speedup_default", "speedup_baseline")
-_VIEW = json.dumps(
-    {"selectedColumns": [*(f"metrics.`{key}`" for key in _METRICS), *(f"tags.`{key}`" for key in _TAGS)]}
-)
+_METRICS = ("latency_us", "speedup_baseline", "speedup_default", "ceiling_share")
+_FIRST_COLUMNS = ("attributes.`Run Name`", "runDateAndNestInfo")  # MLflow keeps them there
+_TAGS_BEFORE_METRICS, _MAX_TAGS = 5, 40
+_CHARACTER_PX, _PADDING_PX, _MAX_COLUMN_PX = 8, 30, 320
 
 
-def prepare_store(store: Path) -> str:
+def prepare_store(store: Path, runs: Sequence[Run]) -> str:
     """Checks the schema, which MLflow's server would migrate, and stores the view. Returns the experiment's id."""
     try:
         with closing(MlflowProxy(store, TIMEOUT_S, writer=True)) as mlflow:
-            return str(mlflow.call("tag_experiment", _VIEW_TAG, _VIEW))
+            return str(mlflow.call("tag_experiment", _VIEW_TAG, _view(runs)))
     except TunerError as error:
         raise TunerError(f"cannot open MLflow at {Address.of(store)}: {error}") from None
+
+
+def _view(runs: Sequence[Run]) -> str:
+    """The tags that tell the newest runs apart, then the results, then the other tags. Each is as wide as its text."""
+    values: dict[str, set[str]] = {}
+    for run in reversed(runs):
+        for key, value in layout.columns_of(run).items():
+            values.setdefault(key, set()).add(value)
+    keys = sorted(values, key=lambda key: len(values[key]) == 1)[:_MAX_TAGS]
+    tags = [(f"tags.`{key}`", max(map(len, [key, *values[key]]))) for key in keys]
+    results = [(f"metrics.`{key}`", len(key)) for key in _METRICS]
+    names = ["baseline", *(run.result.baseline_name or "" for run in runs)]
+    results.insert(_METRICS.index("speedup_baseline") + 1, ("tags.`baseline`", max(map(len, names))))
+    before = min(_TAGS_BEFORE_METRICS, sum(len(found) > 1 for found in values.values()))
+    columns = [*tags[:before], *results, *tags[before:]]
+    widths = {name: min(length * _CHARACTER_PX + _PADDING_PX, _MAX_COLUMN_PX) for name, length in columns}
+    return _json({"selectedColumns": list(widths), "columnOrder": [*_FIRST_COLUMNS, *widths], "columnWidths": widths})
 
 
 def links(base: str, experiment: str, runs: Sequence[Run]) -> dict[str, str]:
@@ -90,6 +108,8 @@ class Server:
         # From inside the folder its name needs no escaping; in the environment, a password stays out of `ps`.
         uri = f"sqlite:///{quote(address.database.name)}" if address.database else address.uri
         flags = ["--host", HOST, "--port", str(self._port), "--workers", "1", "--no-serve-artifacts"]
+        if entry_points(group="mlflow.app", name="tuner"):  # a checkout that was never installed has none
+            flags += ["--app-name", "tuner"]
         self._process = subprocess.Popen(
             [sys.executable, "-m", "mlflow", "server", *flags],
             cwd=address.database.parent if address.database else None,
