@@ -9,21 +9,23 @@ from plotly.offline import get_plotlyjs
 import tuner
 from tuner.analysis.report import Section
 from tuner.core.text import ratio_text, time_text, value_text
+from tuner.core.why import percent, unknowns
 
 from .labels import Labels
 from .parameters import parameter_data
 from .rejections import causes
-from .shapes import ceilings, shape_data
+from .shapes import ceilings, rival_names, shape_data
 from .tiles import tiles
+from .why import explanations
 
-_SCRIPTS = ("plot.js", "shapes.js", "parameters.js", "main.js")
+_SCRIPTS = ("plot.js", "shapes.js", "parameters.js", "picture.js", "main.js")
 
 
 def render(sections: Sequence[Section]) -> str:
     """Users' text reaches the page only through Jinja's escaping, and the charts only as JSON."""
     folder = files(__package__) / "page"
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"time": time_text, "ratio": ratio_text, "spelled": value_text}
+    environment.filters |= {"time": time_text, "ratio": ratio_text, "spelled": value_text, "percent": percent}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.from_string((folder / "report.html").read_text("utf-8")).render(
         sections=list(map(_view, sections)),
@@ -35,10 +37,10 @@ def render(sections: Sequence[Section]) -> str:
 
 def _view(section: Section) -> dict[str, object]:
     results, labels = section.results, Labels([result.task for result in section.results])
-    shapes, rejected = shape_data(section, labels), causes(section, labels)
+    task, shapes, rejected = results[0].task, shape_data(section, labels), causes(section, labels)
     return {
         "name": section.name,
-        "task": results[0].task,
+        "task": task,
         "common": labels.common,
         "facts": section.facts,
         "notes": section.notes,
@@ -47,5 +49,13 @@ def _view(section: Section) -> dict[str, object]:
         "causes": rejected,
         "parameters": list(dict.fromkeys(name for result in results for name in result.config or {})),
         "rows": list(zip(results, shapes, strict=True)),
-        "charts": {"shapes": shapes, "ceilings": ceilings(results), "parameters": parameter_data(section, labels)},
+        "explanations": explanations(results, labels),
+        "unknowns": list(dict.fromkeys(filter(None, map(unknowns, results)))),
+        "charts": {
+            "subject": {"kernel": section.name, "gpu": task.gpu, "dtype": task.dtype, "common": labels.common},
+            "rivals": rival_names(results),
+            "shapes": shapes,
+            "ceilings": ceilings(results),
+            "parameters": parameter_data(section, labels),
+        },
     }

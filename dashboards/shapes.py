@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.analysis.report import Section
 from tuner.core.measurement import Trial
-from tuner.core.result import Result
+from tuner.core.result import Result, baseline_of
 from tuner.core.task import text_of
 
 from .labels import Labels
@@ -30,6 +30,11 @@ def shape_data(section: Section, labels: Labels) -> list[dict[str, Any]]:
         }
         for result in section.results
     ]
+
+
+def rival_names(results: Sequence[Result]) -> dict[str, str]:
+    """By their keys in a shape's `speedups`."""
+    return {"default": "the default", "baseline": baseline_of(results), "median": "the median config"}
 
 
 def ceilings(results: Sequence[Result]) -> dict[str, float]:

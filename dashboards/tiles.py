@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from tuner.analysis.report import Section
 from tuner.core.text import ratio_text
 
-from .shapes import ceilings
+from .shapes import ceilings, rival_names
 
-_RIVALS = {"default": "over the default", "baseline": "over the baseline", "median": "over the median config"}
-_RATES = {"tflops": ("TFLOP/s", "large float16 cuBLAS"), "gbps": ("GB/s", "a large copy")}
+_RATES = {"tflops": ("TFLOP/s", "compute"), "gbps": ("GB/s", "memory")}
 _NEAR = 0.5
 
 
@@ -25,18 +24,18 @@ def tiles(section: Section, shapes: Sequence[dict[str, Any]], rejected: int) -> 
     trials = sum(result.trials for result in section.results)
     outcome = f"{failed:,} with no winner" if failed else "each with a winner" if count > 1 else "with a winner"
     return [
-        *_speedups(shapes),
+        *_speedups(section, shapes),
         *_peak(section, shapes),
         Tile(f"{count:,}", "shape" + "s" * (count != 1), outcome),
         Tile(f"{trials:,}", "trial" + "s" * (trials != 1), f"{rejected:,} rejected"),
     ]
 
 
-def _speedups(shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
-    for rival, label in _RIVALS.items():
+def _speedups(section: Section, shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
+    for rival, name in rival_names(section.results).items():
         if ratios := [ratio for shape in shapes if (ratio := shape["speedups"].get(rival, [0])[0])]:
             span = f"geomean of {ratio_text(min(ratios))} to {ratio_text(max(ratios))}" if ratios[1:] else ""
-            yield Tile(ratio_text(geometric_mean(ratios)), label, span)
+            yield Tile(ratio_text(geometric_mean(ratios)), f"over {name}", span)
 
 
 def _peak(section: Section, shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
@@ -48,5 +47,5 @@ def _peak(section: Section, shapes: Sequence[dict[str, Any]]) -> Iterator[Tile]:
     ]
     if peaks:
         share, best, key = peaks[0] if peaks[0][0] > _NEAR else max(peaks)
-        unit, yardstick = _RATES[key]
-        yield Tile(f"{best:,.{0 if best >= 10 else 2}f}", f"{unit} at best", f"{share:.0%} of {yardstick}")
+        unit, bound = _RATES[key]
+        yield Tile(f"{best:,.{0 if best >= 10 else 2}f}", f"{unit} at best", f"{share:.0%} of the {bound} ceiling")

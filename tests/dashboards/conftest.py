@@ -17,6 +17,15 @@ def browser():
 
 @pytest.fixture
 def page(browser):
+    yield from offline_page(browser)
+
+
+@pytest.fixture(scope="module")
+def shared_page(browser):
+    yield from offline_page(browser)
+
+
+def offline_page(browser):
     """A page that reaches only files and loopback. `errors` and `blocked` list what went wrong on it."""
     page = browser.new_page(viewport={"width": 1900, "height": 2400})  # MLflow draws only the rows in view
     page.set_default_timeout(90_000)

@@ -24,8 +24,10 @@ def write_report(
     path = output_path(output)
     if output.is_dir() or not (output.suffix or output.exists()):
         path = output_path(output / "report.html")
-    elif output.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise TunerError(f"{output} exists and is no web page; name an .html file with -o")
+    elif path.suffix.lower() not in (".html", ".htm"):
+        raise TunerError(
+            f"{output} is no web page; name an .html file or a folder with -o. For a PNG, press the camera on a chart"
+        )
     try:
         page = import_module("tuner.dashboards.report")
     except ModuleNotFoundError as error:

@@ -19,7 +19,9 @@ def report(
         typer.Argument(metavar="[KERNEL|FILE]", help="A kernel in the store, or a landscape. Default: all the store."),
     ] = None,
     gpu: GpuFilter = None,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Or a folder.")] = _OUTPUT,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="An .html file, or a folder.")
+    ] = _OUTPUT,
     example: Annotated[bool, typer.Option("--example", help="Report a search that was recorded on an H100.")] = False,
     as_json: Json = False,
 ) -> None:
