@@ -36,6 +36,7 @@ def _rows(found: Sequence[Entrant]) -> Iterator[tuple[str, Sequence[str]]]:
     launches = list(zip_longest(*(entrant.rows for entrant in found), fillvalue=("", [""] * len(HEADINGS))))
     for number, launch in enumerate(launches, 1):
         kernels, cells = zip(*launch, strict=True)
+        rows = list(zip(HEADINGS, zip(*cells, strict=True), strict=True))
         if launches[1:]:
-            yield f"launch {number}", kernels
-        yield from (row for row in zip(HEADINGS, zip(*cells, strict=True), strict=True) if any(row[1]))
+            rows.insert(HEADINGS.index("registers"), (f"launch {number}", kernels))
+        yield from (row for row in rows if any(row[1]))

@@ -30,7 +30,7 @@ def test_the_terminal_json_and_mlflow_give_the_same_figures(cli, tmp_path):
         "The default spills 38 registers of each thread, and the winner none.",
         "The default's 66 blocks keep the multiprocessors 50% busy, and the winner's 264 keep them 100% busy.",
         "The closest rival takes 25% longer.",
-        "It lies on the edge of its space: BLOCK=64 is the largest; add 128 and 256.",
+        "It lies on the edge of its space: BLOCK=64 is the largest, so add 128 and 256.",
     ]
     assert "vs cuBLAS" in cli("show").stdout
     [shown] = json.loads(cli("show", "--why", "--json").stdout)["results"]
@@ -49,7 +49,7 @@ def test_the_terminal_json_and_mlflow_give_the_same_figures(cli, tmp_path):
     [
         ({"flops": 1.36e9}, "more tuning is pointless: it reaches 97% of the card's compute ceiling"),
         ({"traffic_bytes": 5_400_000}, "more tuning is pointless: it reaches 96% of the card's memory ceiling"),
-        ({"probes_us": {"empty": 0.6}}, "limit for so short a call"),
+        ({"probes_us": {"empty": 0.6}}, "pointless: it reaches 70% of the card's compute ceiling, and even an empty"),
         ({"flops": 1.36e9, "warning": "the card is throttled"}, "It reaches 97%"),
         ({"traffic_bytes": 10**8}, "It reaches 70% of the card's compute"),  # it cannot have read all of its inputs
         ({"dtype": "float8_e4m3fn"}, "It reaches 35%"),

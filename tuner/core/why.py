@@ -13,6 +13,7 @@ from tuner.core.text import time_text, value_text
 HEADINGS = ("time", "ceiling", "registers", "spills", "shared", "occupancy", "limited by", "waves")
 _BUSIER = 1.15  # a smaller difference in the use of the multiprocessors is not mentioned
 _FULLER = 1.5  # likewise in occupancy
+_NOTABLE = 0.05  # the share of a call's time above which an empty kernel's is mentioned
 
 
 class Entrant(NamedTuple):
@@ -52,7 +53,7 @@ def percent(share: float | None) -> str:
 def _cells(launch: Launch) -> list[str]:
     counts = ["" if count is None else str(count) for count in (launch.registers, launch.spills)]
     shared = "" if (size := launch.shared_bytes) is None else f"{size} B" if size < 1024 else f"{size / 1024:.0f} KB"
-    waves = "" if launch.waves is None else f"{launch.waves:.{2 if launch.waves < 100 else 0}f}"
+    waves = "" if (n := launch.waves) is None else "<0.01" if n < 0.005 else f"{n:.{2 if n < 100 else 0}f}"
     return [*counts, shared, percent(launch.occupancy), launch.limited_by or "", waves]
 
 
@@ -80,14 +81,10 @@ def unknowns(result: Result) -> str | None:
 def _against_ceiling(result: Result) -> Iterator[str]:
     if result.ceiling_share is None:
         return
-    reach = f"{percent(result.ceiling_share)} of the card's {result.bound} ceiling"
-    if not result.at_limit:
-        yield f"It reaches {reach}."
-    elif result.ceiling_share >= 0.95 or "empty" not in result.probes_us:
-        yield f"It is at the card's limit, so more tuning is pointless: it reaches {reach}."
-    else:
-        empty = f"even an empty kernel takes {time_text(result.probes_us['empty'])}"
-        yield f"It is at the card's limit for so short a call, so more tuning is pointless: {reach}, and {empty}."
+    reach = f"reaches {percent(result.ceiling_share)} of the card's {result.bound} ceiling"
+    if (empty := result.probes_us.get("empty", 0.0)) > _NOTABLE * (result.latency_us or 0):
+        reach += f", and even an empty kernel takes {time_text(empty)}"
+    yield f"It is at the card's limit, so more tuning is pointless: it {reach}." if result.at_limit else f"It {reach}."
 
 
 def _against_default(result: Result) -> Iterator[str]:
@@ -133,10 +130,12 @@ def matters(edge: Edge) -> bool:
 
 def _on_edges(result: Result) -> Iterator[str]:
     config = result.config or {}
-    for edge in filter(matters, result.edges):
-        add = " and ".join(map(value_text, edge.add))
-        advice = f"{add} would be next" if result.at_limit else f"add {add}"
-        setting = f"{edge.parameter}={config[edge.parameter]}"
-        yield f"It lies on the edge of its space: {setting} is the {edge.side}; {advice}."
+    clauses = [
+        f"{edge.parameter}={config[edge.parameter]} is the {edge.side}"
+        + ("" if result.at_limit else f", so add {' and '.join(map(value_text, edge.add))}")
+        for edge in filter(matters, result.edges)
+    ]
+    if clauses:
+        yield f"It lies on the edge of its space: {'; '.join(clauses)}."
     if level := {edge.parameter: config[edge.parameter] for edge in result.edges if not matters(edge)}:
         yield f"It lies on the edge at {text_of(level, ' and ')}, but other values did as well."
