@@ -46,6 +46,7 @@ CPU = torch.device("cpu")
         "torch._inductor.runtime.triton_heuristics:CachingAutotuner.precompile",
         "torch._inductor.runtime.triton_heuristics:CompileResult.make_launcher",
         "torch._inductor.runtime.triton_heuristics:GridExpr.from_meta",
+        "torch._inductor.virtualized:NullHandler",
     ],
 )
 def test_private_names_are_where_we_expect(name):
@@ -70,7 +71,7 @@ def test_torch_compile_does_not_trace_the_hook_after_a_graph_break(bench):
     assert (x.item(), recorded.reason, traced) == (1, None, [])
 
 
-def _kernels_in(file):
+def kernels_in(file):
     module = import_module("torch._inductor.runtime.compile_tasks")._reload_python_module(file.stem, str(file))
     return [(name, value) for name, value in vars(module).items() if "_fused" in name]
 
@@ -93,7 +94,7 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
     files = [file for file in tmp_path.glob("inductor/*/*.py") if "async_compile" not in file.read_text()]
     monkeypatch.setattr("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))  # or Inductor sets it for good
-    generated = {name.split("_")[1]: found for file in files for name, found in _kernels_in(file)}
+    generated = {name.split("_")[1]: found for file in files for name, found in kernels_in(file)}
 
     for kind, kernel in kernels.items():
         recording = kernel.recorded[0].recording
@@ -116,6 +117,6 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
     (outcome,) = bench.run(launch)
     assert outcome.endswith("strict numerics fix the order of its sums")
 
-    done = python(PROGRAMS / "offline.py", *files)
+    done = python(PROGRAMS / "offline.py", "{}", *files)
     report = json.loads(done.stdout)
     assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3

@@ -34,3 +34,25 @@ def test_a_program_is_captured_tuned_and_pinned(program, pins, cli, tmp_path):
     report = cli("run", "--", *command, **caches).stderr
     assert f"tuner: {pins} pins hit" in report
     assert "; 0 launches missed" in report
+
+
+def test_inductors_templates_are_captured_tuned_and_pinned(cli, tmp_path):
+    """The program checks its own results."""
+    command = [sys.executable, PROGRAMS / "templates.py"]
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    cli("capture", "-o", "a.capture", "--", *command, **caches)
+    kernels = read_capture(tmp_path / "a.capture").kernels
+    assert {launch.reason for kernel in kernels for launch in kernel.launches} == {None}
+    assert sum(launch.count for kernel in kernels if "_tem_" in kernel.name for launch in kernel.launches) == 6
+    results = json.loads(cli("search", "a.capture", "--trials", 6, "--json").stdout)["results"]
+    assert {each["status"] for result in results for each in result["rejected"]} <= {"out_of_resources"}
+
+    # Winners of so small a kernel are mostly the defaults, which would keep Inductor's grid.
+    for file in tmp_path.glob("store/pins/*/*.json"):
+        pinned = json.loads(file.read_text())
+        for config in (entry["config"] for entry in pinned["entries"]):
+            config |= dict.fromkeys(config.keys() & {"BLOCK_M", "BLOCK_N", "BLOCK_M2", "BLOCK_N2"}, 32)
+        file.write_text(json.dumps(pinned))
+    report = cli("run", "--", *command, **caches).stderr
+    assert f"tuner: {len(results)} pins hit" in report
+    assert "; 0 launches missed" in report

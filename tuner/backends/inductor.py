@@ -6,15 +6,13 @@ from typing import Any
 import triton
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 from torch._inductor.runtime.triton_heuristics import GridExpr
+from torch._inductor.virtualized import NullHandler, V
 
 from tuner.backends.launch_hooks import Args, Run
 from tuner.core.task import Config
 
 _TUNED = ("POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION")
-_OTHERS = {
-    "TEMPLATE": "Inductor wrote its block sizes into its text",
-    "USER_AUTOTUNE": "it is a hand-written kernel that torch.compile has taken over; capture it uncompiled",
-}
+_OTHERS = {"USER_AUTOTUNE": "it is a hand-written kernel that torch.compile has taken over; capture it uncompiled"}
 _BLOCK_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
 _SPLIT_GRID = "MixOrderReductionGrid"  # follows RSPLIT_SIZE, by which the host code sizes a buffer
 _OPTIONS = ("debug", "sanitize_overflow", "enable_fp_fusion", "launch_pdl", "enable_reflect_ftz")
@@ -48,6 +46,10 @@ class GeneratedKernel:
     def saves_binary(self) -> bool:
         """Whether this launch is there to save a binary for Inductor's C++ wrapper."""
         return bool(self._meta.get("store_cubin"))
+
+    def is_benchmarked(self) -> bool:
+        """Whether Inductor is still compiling, and launches this on random data to time a choice."""
+        return not isinstance(V.graph, NullHandler) and not self.saves_binary
 
     def function(self) -> Any:
         """The Triton function. A kernel that a worker compiled, or that came from a cache, must load it again."""

@@ -28,7 +28,7 @@ def install(module: ModuleType, folder: str, settings: dict[str, Any]) -> None:
         os.register_at_fork(after_in_child=_handlers.clear)
         os.register_at_fork(after_in_child=launch_hooks.routes.clear)
     else:
-        launch_hooks.intercept(module.CachingAutotuner, through("inductor_site", "InductorSite"))
+        launch_hooks.intercept(module.CachingAutotuner, through("inductor_site", "site_of"))
 
 
 def _route(site_module: str, site_class: str, folder: Path, settings: dict[str, Any], kernel: Any, run: Run) -> Route:

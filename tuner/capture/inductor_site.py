@@ -1,28 +1,41 @@
 """The kernels that `torch.compile` generates.
 
 A recording holds one as a plain Triton kernel, typed and specialised as Inductor has it, so that the binary that is
-gated and timed is the one that a pin runs.
+gated and timed is the one that a pin runs. What Inductor generates and caches is never changed.
 """
 
+import pickle
 import re
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
 from tuner.backends.inductor import GeneratedKernel
+from tuner.backends.inductor_templates import GRID_ARGUMENTS, TemplateKernel, direct_launch, is_template
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run
+from tuner.capture.inductor_text import TemplateText, texts_in
+from tuner.capture.inductor_tiles import Tiles
 from tuner.capture.kernel_text import ExpressionGrid, KernelText
 from tuner.capture.launcher import Launcher, Recipe
+from tuner.capture.pickling import pickle_recipe
 from tuner.capture.site import ID, MAX_SHOWN, LaunchInfo, Site, Untunable, digest
 from tuner.capture.spaces import inductor_space
 from tuner.core.task import Config, Shape
 from tuner.formats.capture import INDUCTOR
 
 
+def site_of(kernel: Any, run: Run) -> Site:
+    return (TemplateSite if is_template(kernel) else InductorSite)(kernel, run)
+
+
 class InductorSite(Site):
+    """A pointwise kernel or a reduction. Its blocks are parameters already."""
+
+    _kind = GeneratedKernel
+
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
-        self._generated = GeneratedKernel(kernel)
+        self._generated = self._kind(kernel)
         self._full_name = kernel.fn.__name__
         self.name = re.sub(r"_\d+$", "", self._full_name)  # the number is its place in one graph
         self.module, self.interpreted = INDUCTOR, self._generated.interpreted
@@ -37,11 +50,12 @@ class InductorSite(Site):
         return digest(f"[{text!r}, _Meta(signature={kernel.signature}, aligned={kernel.aligned}), {kernel.size_hints}]")
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
+        if self._generated.is_benchmarked():
+            raise Untunable("it is no launch of the program's")
         return tuple([args[index] for index in self._sizes if index < len(args)])  # its text fixes all else
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
-        sizes = {self.arg_names[index]: args[index] for index in self._sizes if index < len(args)}
-        sizes = {name: value for name, value in sizes.items() if type(value) is int}
+        sizes = self._integers(args)
         return dict(list(sizes.items())[-MAX_SHOWN:]) | {ID: digest(repr(sizes), 10)}
 
     def prepare(self, args: Args) -> None:
@@ -73,8 +87,69 @@ class InductorSite(Site):
         launcher = kernel.launcher(blocks, config["num_warps"], config["num_stages"])
         return lambda args, kwargs: launcher(*args, **kwargs)
 
+    def _integers(self, args: Args) -> dict[str, int]:
+        sizes = {self.arg_names[index]: args[index] for index in self._sizes if index < len(args)}
+        return {name: value for name, value in sizes.items() if type(value) is int}
+
     def _text(self) -> KernelText:
         kernel = self._generated
         passed = {name: kind for name, kind in kernel.signature.items() if kind != "constexpr"}
         types = {name: kind for name, kind in passed.items() if not kind.startswith("*")}
         return KernelText.of(kernel.function()).typed(types, [name for name in passed if name not in kernel.aligned])
+
+
+class TemplateSite(InductorSite):
+    """FlexAttention or a matrix product. It is recorded and pinned as a kernel that takes its tiles as parameters."""
+
+    _kind = TemplateKernel
+
+    @cached_property
+    def _template(self) -> TemplateText:
+        return TemplateText(self._text())
+
+    @cached_property
+    def source(self) -> str:
+        """Without the tiles, so that a pin still serves when Inductor's own autotuning chooses others."""
+        text = "".join(texts_in(self._template.with_parameters)).replace(self._full_name, self.name)
+        return digest(repr((text, dict(self._generated.signature), self._generated.aligned)))
+
+    def key(self, args: Args, kwargs: Kwargs) -> Hashable:
+        return super().key(args, kwargs), args[-GRID_ARGUMENTS:]  # a batch's size may be only in the grid
+
+    def shape(self, args: Args, kwargs: Kwargs) -> Shape:
+        tiles = self._tiles(args)
+        shown = tiles.sizes or dict(zip(("grid_x", "grid_y", "grid_z"), args[-GRID_ARGUMENTS:], strict=True))
+        return {**shown, ID: digest(repr((self._integers(args), tiles.axes)), 10)}
+
+    def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        return dict(zip(self.arg_names, args, strict=False)) | kwargs
+
+    def prepare(self, args: Args) -> None:
+        if reason := self._generated.why_untunable() or self._tiles(args).why_untunable():
+            raise Untunable(reason)
+
+    def info(self, args: Args, kwargs: Kwargs) -> LaunchInfo:
+        tiles = self._tiles(args)
+        default = tiles.inductors | self._generated.configs()[0]
+        keywords = self._generated.compile_options() | {"grid": tiles.grid, "warmup": False}
+        recipe = Recipe(Launcher(self._template.with_parameters), args, keywords)
+        return LaunchInfo(recipe, default, [], {}, lambda _: tiles.space(default))
+
+    def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
+        self.prepare(args)
+        if self._generated.saves_binary:
+            raise Untunable("Inductor's C++ wrapper launches it")
+        tiles, function, count = self._tiles(args), self._function, len(self.arg_names)
+        grid, settings = tiles.grid(config), self._generated.compile_options() | config
+        if self.interpreted:
+            return lambda args, kwargs: function.run(*args[:count], grid=grid, warmup=False, **settings)
+        return direct_launch(function, grid, args[:count], settings)
+
+    @cached_property
+    def _function(self) -> Any:
+        """Made as a search makes it, so that both have the same binary."""
+        pickled, _ = pickle_recipe(Recipe(Launcher(self._template.with_parameters), (), {"grid": None}))
+        return pickle.loads(pickled)[0].launcher.kernel
+
+    def _tiles(self, args: Args) -> Tiles:
+        return Tiles(self._template, self._integers(args), args[-GRID_ARGUMENTS:])

@@ -1,6 +1,7 @@
 """Compiles Inductor's kernels for an absent H100 in two ways: as a pin does, and from a recording, as a search does.
 
 The kernels are those that Inductor wrote for the interpreter. Only loading and launching a binary is left out.
+The first argument is JSON: the last arguments of each template, which are its grid, and the config to pin, by source.
 """
 
 import json
@@ -14,20 +15,25 @@ from types import SimpleNamespace
 import torch
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._inductor.runtime.compile_tasks import _reload_python_module
+from triton.compiler import CompiledKernel
 
 from tuner.backends import triton_jit
-from tuner.capture.inductor_site import InductorSite
+from tuner.capture.inductor_site import TemplateSite, site_of
 from tuner.capture.pickling import pickle_recipe
 from tuner.core.gpu import Gpu
 
 H100 = "type='cuda', index=0, multi_processor_count=132, cc=90, major=9, max_threads_per_block=1024, warp_size=32"
-DTYPES = {"*fp32": torch.float32, "*bf16": torch.bfloat16, "*fp16": torch.float16, "*i64": torch.int64}
+DTYPES = {"*fp32": torch.float32, "*bf16": torch.bfloat16, "*fp16": torch.float16, "*i32": torch.int32}
+STREAM = {"stream": 0}
 
 triton_jit.OfflineCompiler(Gpu("absent", 90, 132, 232448))
 triton_jit.JITFunction._do_compile = triton_jit._compile
 triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
 triton_heuristics.StaticTritonCompileResult.can_statically_launch = lambda *_: None
 triton_heuristics.TritonCompileResult.make_launcher = lambda result: lambda *args, stream: result.kernel
+launched = []
+CompiledKernel._init_handles = torch.cuda.current_device = lambda *_: 0
+CompiledKernel.__getitem__ = lambda binary, grid: lambda *args, stream: launched.append((binary, grid, args))
 
 
 def code(binary):
@@ -38,27 +44,60 @@ def code(binary):
     ]
 
 
-report = {}
-for path in map(Path, sys.argv[1:]):
+def generated(path):
+    """The kernel in this file, as one that comes from a compiling worker."""
     path.write_text(re.sub(r"(?<=DeviceProperties\()[^)]*", H100, path.read_text()))
 
-    def load(path=path):
+    def load():
         module = _reload_python_module(path.stem, str(path))
         return next(value for value in vars(module).values() if isinstance(value, triton_heuristics.CachingAutotuner))
 
     kernel = load()
-    kernel.prepare_for_pickle()  # as one that comes from a compiling worker
+    kernel.prepare_for_pickle()
     kernel.restore_after_unpickle(None)
     kernel.launchers, kernel._reload_kernel = [SimpleNamespace(config=kernel.configs[0])], load
+    return kernel
+
+
+def arguments(kernel):
     sizes = {name: int(value) for name, value in re.findall(r"(\w+numel) = (\d+)", kernel.fn.src)}
     kinds = {name: kind for name, kind in kernel.triton_meta["signature"].items() if not name.endswith("BLOCK")}
-    args = tuple(sizes.get(name) or torch.empty(1, dtype=DTYPES[kind], device="meta") for name, kind in kinds.items())
-    site = InductorSite(kernel, None)
-    site.prepare(args)
-    info = site.info(args, {"stream": 0})
-    config = info.default | {"XBLOCK": 2, "num_warps": 1}
-    pinned = site.pinned(config, args, {"stream": 0})(args, {"stream": 0})
+    return tuple(sizes.get(name) or torch.empty(1, dtype=DTYPES[kind], device="meta") for name, kind in kinds.items())
+
+
+def replayed(info, args, config):
     recipe, _ = pickle.loads(pickle_recipe(replace(info.recipe, args=()))[0])
-    replayed = recipe.launcher.bound(recipe.launcher.triton_config(config))(args, recipe.kwargs)
-    report[site.name] = {"same": code(pinned) == code(replayed), "lines": len(code(pinned))}
+    return recipe.launcher.bound(recipe.launcher.triton_config(config))(args, recipe.kwargs)
+
+
+def compare(site, args):
+    site.prepare(args)
+    info = site.info(args, STREAM)
+    config = info.default | {"XBLOCK": 2, "num_warps": 1}
+    pinned = site.pinned(config, args, STREAM)(args, STREAM)
+    return {"same": code(pinned) == code(replayed(info, args, config)), "lines": len(code(pinned))}
+
+
+def compare_template(site, args, grid, config):
+    """The config that a search takes for the default must be Inductor's own binary, too."""
+    site.prepare((*args, *grid))
+    info = site.info((*args, *grid), STREAM)
+    site.pinned(config, (*args, *grid), STREAM)((*args, *grid), STREAM)
+    pinned, pinned_grid, passed = launched.pop()
+    inductors = site.kernel._precompile_config(site.kernel.configs[0]).kernel
+    return {
+        "same": code(pinned) == code(replayed(info, args, config)) != code(inductors),
+        "default": code(inductors) == code(replayed(info, args, info.default)),
+        "grid": pinned_grid,
+        "tiles": passed[len(args) :],
+    }
+
+
+templates, report = json.loads(sys.argv[1]), {}
+for kernel in map(generated, map(Path, sys.argv[2:])):
+    site = site_of(kernel, None)
+    if not isinstance(site, TemplateSite):
+        report[site.name] = compare(site, arguments(kernel))
+    elif site.source in templates:
+        report[site.source] = compare_template(site, arguments(kernel), *templates[site.source])
 print(json.dumps(report))
