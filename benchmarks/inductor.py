@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from programs import main
+from programs import Rival, main
 
 
 def steps(on_card: bool) -> dict:
@@ -81,4 +81,4 @@ def steps(on_card: bool) -> dict:
 
 
 if __name__ == "__main__":
-    main(__file__, steps, "35s", compiled=True)
+    main(__file__, steps, "35s", Rival("descent", "TORCHINDUCTOR_COORDINATE_DESCENT_TUNING"), graphs=True)

@@ -1,4 +1,4 @@
-"""One run of the program that libraries.py or inductor.py measures, a stage at a time."""
+"""One run of the program that programs.py measures, a stage at a time."""
 
 import json
 import multiprocessing
@@ -17,7 +17,7 @@ _HELD_CYCLES = 8_000_000  # about 4 ms, in which the host can queue a whole step
 _forked: dict = {}  # what the compiling processes inherit
 
 
-def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool, graphs: bool) -> None:
+def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool, graphs: bool, compiled: bool) -> None:
     """Each line on stdin starts a stage, and one on stdout says how it went. A step that fails is left out."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -27,7 +27,7 @@ def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool,
     every = steps(on_card)
     going, report, results = {name: every[name] for name in list(every)[part[0] :: part[1]]}, {}, {}
     timings: dict[tuple[str, str], list[float]] = {}
-    waits = _take_turns(out.with_name("card")) if on_card and graphs else []
+    waits = _take_turns(out.with_name("card")) if on_card and compiled else []
 
     def stage(work: Callable[[str], None]) -> None:
         before = len(going)

@@ -1,7 +1,7 @@
-"""The tables of libraries.py and inductor.py. What a failed stage did not measure is left blank."""
+"""The tables of programs.py. What a failed stage did not measure is left blank."""
 
 import json
-from math import nan
+from math import nan, prod
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -30,8 +30,8 @@ def print_kernels(results: list, on_card: bool) -> bool:
     return _claim("no kernel is slower", all(gain >= 1 for gain in gains)) and won
 
 
-def print_steps(folder: Path, names: list[str], on_card: bool) -> bool:
-    """Whether the pinned results are within tolerance."""
+def print_steps(folder: Path, names: list[str], on_card: bool, targets: dict[str, float]) -> bool:
+    """Whether the pinned results are within tolerance, and the targets are reached."""
     reports = {name: _merged(json.loads(file.read_text()) for file in folder.glob(f"{name}.*.json")) for name in names}
     orders = {step: facts["order"] for report in reports.values() for step, facts in report.items()}
     steps, errors = sorted(orders, key=orders.get), _errors(folder)
@@ -53,7 +53,19 @@ def print_steps(folder: Path, names: list[str], on_card: bool) -> bool:
         if ratios := [theirs / ours for theirs, ours in pairs if theirs and ours]:
             print(f"{len(ratios)} pinned steps are {geometric_mean(ratios):.3f}x as fast as {name} (geometric mean).")
     close = all(errors.get(step, nan) <= _TOLERANCE[2 if on_card else 4] for step in steps)
-    return _claim("results are within tolerance", bool(steps) and close)
+    reached = [_print_gain(reports, word, target) for word, target in targets.items() if on_card]
+    return _claim("results are within tolerance", bool(steps) and close) and all(reached)
+
+
+def _print_gain(reports: dict, word: str, target: float) -> bool:
+    """Whether pins reach the target on the card, in the steps whose names end in `word`."""
+    before = {step: facts.get("card_us", nan) for step, facts in reports["before"].items() if step.endswith(word)}
+    gains = {}
+    for name in list(reports)[1:]:
+        ratios = [us / reports[name].get(step, {}).get("card_us", nan) for step, us in before.items()]
+        gains[name] = prod(ratios) ** (1 / len(ratios)) if ratios else nan
+        print(f"{word}, {name}: {gains[name]:.3f}x as fast as before on the card (geometric mean).")
+    return _claim(f"{word} steps gain {target}x", gains["pinned"] >= target)
 
 
 def _errors(folder: Path) -> dict[str, float]:
