@@ -133,6 +133,7 @@ def tune(
     model: str | os.PathLike[str] | None = None,
     tp: int | None = None,
     tokens: str | int | Iterable[int] | None = None,
+    projections: str | None = None,
 ) -> SearchResults:
     """Finds the fastest correct config for each shape, and records it, as `tuner search` does.
 
@@ -153,6 +154,7 @@ def tune(
         model: a Hugging Face `config.json`, whose operators give the kernels and shapes.
         tp: the model's tensor-parallel size.
         tokens: the model's numbers of tokens in a step.
+        projections: the model's linear layers: `fused` as engines run them, `separate` as Transformers does, or `both`.
 
     Raises:
         TunerError: for bad input. A shape with no winner does not raise; its result has `status == "failed"`.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from time import monotonic
@@ -36,6 +37,7 @@ class SearchOptions:
     model: str | os.PathLike[str] | None = None
     tp: int | None = None
     tokens: str | int | Iterable[int] | None = None
+    projections: str | None = None
     trials: int | None = None
     time: str | float | None = None
     exhaustive: bool = False
@@ -54,6 +56,8 @@ class SearchOptions:
             raise TunerError("--model gives the shapes; leave out --shape and --shapes")
         if self.model is None and (self.tp is not None or self.tokens is not None):
             raise TunerError("--tp and --tokens need --model")
+        if self.model is None and self.projections is not None:
+            raise TunerError("--projections needs --model")
         if self.devices is not None and self.cluster is not None:
             raise TunerError("give only one of --devices and --cluster; a worker uses the cards that it can see")
 
@@ -79,6 +83,8 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
         cards = manager.kinds() if manager else [choose_card(given.gpu)]
         plans = _plans(target, given, cards, observer)
         first = plans[cards[0].gpu.arch]
+        for note in first.notes:
+            observer.note(note)
         if trials is None and seconds is None and not given.exhaustive:
             trials, seconds = first.trials, first.seconds
         longest = math.inf if seconds is None else max(2.0, seconds / 4)  # one hang must not use up the budget
@@ -106,7 +112,8 @@ def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], obse
     archs, dtypes = dict.fromkeys(card.gpu.arch for card in cards), options.listed(given.dtypes)
     if given.model is not None:
         tokens = None if given.tokens is None else options.comma_separated(given.tokens)
-        return {arch: read_model_plan(Path(given.model), given.tp, tokens, arch, target, dtypes) for arch in archs}
+        read = partial(read_model_plan, Path(given.model), given.tp, tokens)
+        return {arch: read(arch, target, dtypes, given.projections) for arch in archs}
     assert target is not None
     for line in left_alone(target):
         observer.note(line)

@@ -34,6 +34,10 @@ Model = Annotated[
 ]
 Ranks = Annotated[int | None, typer.Option("--tp", metavar="N", help="The model's tensor-parallel size.")]
 Tokens = Annotated[str | None, typer.Option("--tokens", metavar="1,16,4096", help="The model's tokens in a step.")]
+Projections = Annotated[
+    str | None,
+    typer.Option("--projections", metavar="KIND", help="The model's linear layers: fused (default), separate or both."),
+]
 Dtypes = Annotated[
     list[str] | None, typer.Option("--dtype", metavar="NAME", help="Such as bfloat16 or fp32. Give it again for more.")
 ]

@@ -40,6 +40,7 @@ class Plan:
     jobs: list[Job]
     trials: int | None = None
     seconds: float | None = None
+    notes: list[str] = field(default_factory=list)  # for the user, on what is left out
 
 
 def parse_duration(text: str) -> float:

@@ -1,0 +1,212 @@
+"""Reads a Hugging Face `config.json` as the sizes of one rank's share of the model."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from tuner.core.dtypes import dtype_name
+from tuner.core.errors import TunerError, located
+from tuner.core.files import read_text, read_toml
+from tuner.core.task import Shape
+from tuner.workload.shapes import parse_dimension
+
+FORMAT = 1
+MAX_BYTES = 2**24
+MAX_SIZE = 2**24  # so that products of sizes stay exact in an expression
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_FLOATS = ("bfloat16", "float16", "float32")
+_SYNONYMS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts", "hidden_activation": "hidden_act"}
+
+Fields = dict[str, Any]
+
+
+def packaged_table(name: str) -> Fields:
+    return read_toml(Path(str(files("tuner.studies") / name)), FORMAT)
+
+
+def read_sizes(path: Path, tp: int) -> tuple[Shape, str | None]:
+    """The sizes under tensor parallelism over `tp` ranks, and the dtype if the file names one.
+
+    A size of 0 means that the model has no such layer.
+    """
+    file = path / "config.json" if path.is_dir() else path
+    text = read_text(file, MAX_BYTES)
+    with located(file):
+        try:
+            whole = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise TunerError(f"it is not valid JSON: {error}") from None
+        if not isinstance(whole, dict):
+            raise TunerError("it is not a model's config, which is a JSON object with keys such as hidden_size")
+        written = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
+        defaults, traits = _family(written.get("model_type") or whole.get("model_type"))
+        fields = defaults | written
+        fields |= {key: written[other] for other, key in _SYNONYMS.items() if written.get(other) is not None}
+        weights, group = _quantisation(whole.get("quantization_config") or written.get("quantization_config"))
+        vocabulary = _size(fields, "vocab_size")
+        sizes: Shape = {"hidden": _size(fields, "hidden_size"), "ranks": tp, "weights": weights, "group": group}
+        sizes |= {"vocabulary": vocabulary, "vocabulary_share": -(-vocabulary // tp)}
+        sizes |= _heads(fields, tp) | _attention(fields) | _linear_attention(fields, tp)
+        return sizes | _feed_forward(fields, tp, traits["shared_expert"]) | traits, _dtype(written, whole)
+
+
+def _family(model_type: object) -> tuple[Fields, dict[str, bool]]:
+    """Its defaults, and which traits it has. A config that names no family is read as a Llama with no defaults."""
+    families = packaged_table("model_families.toml")
+    name = None if model_type is None else str(model_type).strip().lower().removesuffix("_text")
+    if name is not None and name not in families:
+        known = ", ".join(families)
+        raise TunerError(f"model_type {model_type!r:.60} is not one of {known}; list its shapes in a study instead")
+    defaults: Fields = {}
+    while name is not None:
+        defaults, name = families[name] | defaults, families[name].get("like")
+    traits = (trait for family in families.values() for trait in family.get("traits", ()))
+    return defaults, {trait: trait in defaults.get("traits", ()) for trait in traits}
+
+
+def _heads(fields: Fields, tp: int) -> Shape:
+    own = _share(fields, "num_attention_heads", tp)
+    if kv_rank := _size(fields, "kv_lora_rank", 0):  # all heads share one rotated key
+        rope_dim, query_rank = _size(fields, "qk_rope_head_dim"), _size(fields, "q_lora_rank", 0)
+        head_dim, value_dim, kv_heads = _size(fields, "qk_nope_head_dim") + rope_dim, _size(fields, "v_head_dim"), 1
+    else:
+        hidden, heads = _size(fields, "hidden_size"), own * tp
+        kv_heads = _size(fields, "num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise TunerError(f"num_key_value_heads, {kv_heads}, does not divide num_attention_heads, {heads}")
+        if fields.get("head_dim") is None and hidden % heads:
+            raise TunerError(f"it has no head_dim, and {heads} heads do not divide hidden_size, {hidden}")
+        # Ranks that outnumber the key heads each hold a copy of one.
+        kv_heads = 1 if tp % kv_heads == 0 else _share(fields, "num_key_value_heads", tp, heads)
+        head_dim = value_dim = _size(fields, "head_dim", hidden // heads)
+        rope_dim, query_rank = int(head_dim * _rotated_share(fields)), 0
+    dims: Shape = {"head_dim": head_dim, "value_dim": value_dim, "rope_dim": rope_dim}
+    return dims | {"heads": own, "kv_heads": kv_heads, "query_rank": query_rank, "kv_rank": kv_rank}
+
+
+def _rotated_share(fields: Fields) -> float:
+    key, rope = "partial_rotary_factor", fields.get("rope_parameters")
+    share = (rope.get(key) if isinstance(rope, dict) else None) or fields.get(key) or 1
+    if not isinstance(share, int | float) or not 0 < share <= 1:
+        raise TunerError(f"{key} is {share!r:.60}; it must be a number above 0 and at most 1")
+    return share
+
+
+def _attention(fields: Fields) -> Shape:
+    slides = fields.get("sliding_window") and fields.get("use_sliding_window", True)
+    return {
+        "positions": _size(fields, "max_position_embeddings", MAX_SIZE),
+        "attention_bias": bool(fields.get("attention_bias")),
+        "qkv_bias": bool(fields.get("qkv_bias") or fields.get("attention_bias")),
+        "norms_heads": bool(fields.get("use_qk_norm")),
+        "soft_cap": bool(fields.get("attn_logit_softcapping")),
+        "windowed": bool(slides or fields.get("attention_chunk_size")),
+    }
+
+
+def _linear_attention(fields: Fields, tp: int) -> Shape:
+    heads, key_heads = (_share(fields, f"linear_num_{kind}_heads", tp, 0) for kind in ("value", "key"))
+    return {
+        "linear_heads": heads,
+        "linear_key_width": key_heads * _size(fields, "linear_key_head_dim", 0),
+        "linear_value_width": heads * _size(fields, "linear_value_head_dim", 0),
+    }
+
+
+def _feed_forward(fields: Fields, tp: int, shared_expert: bool) -> Shape:
+    activation = str(fields.get("hidden_act") or "silu").strip().lower()
+    if activation not in _ACTIVATIONS:
+        raise TunerError(f"hidden_act {activation!r:.60} is not one of {', '.join(_ACTIVATIONS)}")
+    experts = _size(fields, "num_experts", 0)
+    sizes: Shape = {"activation": _ACTIVATIONS[activation], "experts": experts}
+    sizes["mlp_bias"] = bool(fields.get("mlp_bias"))
+    dense_key, expert_key = (
+        key if fields.get(key) is not None else "intermediate_size"
+        for key in ("intermediate_size_mlp", "moe_intermediate_size")
+    )
+    sizes["ffn"] = _share(fields, dense_key, tp) if not experts or _has_dense_layers(fields) else 0
+    if not experts:
+        return sizes | {"expert_ffn": 0, "shared_ffn": 0, "top_k": 0}
+    top_k, expert_ffn = _size(fields, "num_experts_per_tok"), _share(fields, expert_key, tp)
+    if top_k > experts:
+        raise TunerError(f"num_experts_per_tok is {top_k}, but there are only {experts} experts")
+    shared = (shared_expert or _size(fields, "n_shared_experts", 0)) * expert_ffn
+    shared = shared or _share(fields, "shared_expert_intermediate_size", tp, 0)
+    return sizes | {"expert_ffn": expert_ffn, "shared_ffn": shared, "top_k": top_k}
+
+
+def _has_dense_layers(fields: Fields) -> bool:
+    """Whether some layers of a model with experts have none."""
+    if isinstance(fields.get("moe_layers"), list):
+        return len(fields["moe_layers"]) < _size(fields, "num_hidden_layers")
+    step = max(_size(fields, key, 1) for key in ("decoder_sparse_step", "interleave_moe_layer_step"))
+    return bool(fields.get("mlp_only_layers") or _size(fields, "first_k_dense_replace", 0) or step > 1)
+
+
+def _quantisation(config: object) -> tuple[str, int]:
+    """How the linear layers' weights are stored, and how many of a row share a scale (0 for all)."""
+    match config:
+        case None:
+            return "plain", 0
+        case {"quant_method": "fp8", "weight_block_size": [int(), int(columns)]}:
+            return "float8_blocks", columns
+        case {"quant_method": "fp8"}:
+            return "float8", 0
+        case {"quant_method": "fbgemm_fp8"}:
+            return "float8_rows", 0
+        case {"quant_method": "gptq", "bits": 4, "sym": True, "group_size": int(group)}:
+            return "int4", group
+        case {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}:
+            return "nf4", 64
+        case {"quant_method": "compressed-tensors", "config_groups": dict(groups)} if len(groups) == 1:
+            return _compressed_tensors(*groups.values())
+    return "other", 0
+
+
+def _compressed_tensors(scheme: object) -> tuple[str, int]:
+    match scheme:
+        case {"weights": {"type": "float", "num_bits": 8} as weights, "input_activations": {"num_bits": 8}}:
+            match weights:
+                case {"strategy": "block", "block_structure": [int(), int(columns)]}:
+                    return "float8_blocks", columns
+                case {"strategy": "tensor"}:
+                    return "float8", 0
+                case {"strategy": "channel"}:
+                    return "float8_rows", 0
+        case {"input_activations": dict()}:
+            pass  # four-bit products take 16-bit activations
+        case {"weights": {"type": "int", "num_bits": 4, "symmetric": True, "group_size": int(group)}}:
+            return "int4", group
+    return "other", 0
+
+
+def _size(fields: Fields, key: str, default: int | None = None) -> int:
+    if fields.get(key) is None:
+        if default is None:
+            raise TunerError(f"it has no {key}")
+        return default
+    size, least = parse_dimension(key, fields[key]), 0 if default == 0 else 1
+    if type(size) is not int or not least <= size <= MAX_SIZE:
+        raise TunerError(f"{key} is {fields[key]!r:.60}; it must be a whole number from {least} to {MAX_SIZE:,}")
+    return size
+
+
+def _share(fields: Fields, key: str, tp: int, default: int | None = None) -> int:
+    size = _size(fields, key, default)
+    if size % tp:
+        raise TunerError(f"--tp {tp} does not divide {key}, which is {size}")
+    return size // tp
+
+
+def _dtype(*places: Fields) -> str | None:
+    written = next((fields[key] for fields in places for key in ("dtype", "torch_dtype") if fields.get(key)), "auto")
+    # A model that is stored in a narrower dtype still computes in one of these.
+    return name if written != "auto" and (name := dtype_name(written)) in _FLOATS else None
