@@ -13,12 +13,13 @@ from tuner.core.why import percent, unknowns
 
 from .labels import Labels
 from .parameters import parameter_data
+from .ranges import range_data
 from .rejections import causes
 from .shapes import ceilings, rival_names, shape_data
 from .tiles import tiles
 from .why import explanations
 
-_SCRIPTS = ("plot.js", "shapes.js", "parameters.js", "picture.js", "main.js")
+_SCRIPTS = ("plot.js", "shapes.js", "ranges.js", "parameters.js", "picture.js", "main.js")
 
 
 def render(sections: Sequence[Section]) -> str:
@@ -55,6 +56,7 @@ def _view(section: Section) -> dict[str, object]:
             "subject": {"kernel": section.name, "gpu": task.gpu, "dtype": task.dtype, "common": labels.common},
             "rivals": rival_names(results),
             "shapes": shapes,
+            "ranges": range_data(section.ranges),
             "ceilings": ceilings(results),
             "parameters": parameter_data(section, labels),
         },

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -15,6 +16,7 @@ from tuner.bench.workers.client import WORKER_VARIABLE, ForkServer
 from tuner.cli.render import table
 from tuner.cli.render.console import in_notebook
 from tuner.cli.render.progress import Progress
+from tuner.cli.render.ranges import result_lines
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.result import Result
@@ -63,13 +65,29 @@ class Results(Sequence[Result]):
 
 
 class SearchResults(Results):
-    """What `tuner.tune` found. `studies` holds the `optuna.Study` behind each result, in the same order."""
+    """What `tuner.tune` found. `studies` holds the `optuna.Study` behind each result, in the same order.
+
+    `ranges` has a result for each range, with its learned `choice`. Those of its shapes that were searched in full are
+    among the other results.
+    """
 
     def __init__(self, target: Target | None, kernels: Sequence["KernelOutcome"]) -> None:
         super().__init__(result for kernel in kernels for result in kernel.results)
         self.studies: list[Study] = [kernel.studies[result.task] for kernel in kernels for result in kernel.results]
+        self.ranges = [result for kernel in kernels for result in kernel.ranges]
         self._target, self._store = target, settings.store_dir()
         self._winners = [kernel.description for kernel in kernels if any(r.status == "ok" for r in kernel.results)]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every shape has a winner, and every range a choice."""
+        return super().ok and all(result.status == "ok" for result in self.ranges)
+
+    def __repr__(self) -> str:
+        return "\n".join([super().__repr__(), *result_lines(self.ranges)])
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + "".join(f"<p>{escape(line)}</p>" for line in result_lines(self.ranges))
 
     def export(
         self,
@@ -124,6 +142,7 @@ def tune(
     trials: int | None = None,
     time: str | float | None = None,
     exhaustive: bool = False,
+    max_configs: int | None = None,
     sampler: "str | BaseSampler" = "surrogate",
     seed: int = 0,
     timeout: float | None = None,
@@ -139,12 +158,14 @@ def tune(
 
     Args:
         target: a template, or any text that the command takes, such as "matmul" or "study.toml".
-        shapes: dicts of dimensions, in which a list of values gives a shape for each; or the path of a shape file.
+        shapes: dicts of dimensions, in which a list of values gives a shape for each, and "1..8192" is a range;
+            or the path of a shape file.
         dtypes: names or torch dtypes. With no `shapes` or `dtypes`, the template's own are tuned.
         gpu: the card to insist on, such as "h100"; "auto"; "all", for every kind; or "cpu" for Triton's interpreter.
         trials: the configs to try for each shape. With no budget, the search stops when more trials stop paying.
         time: a budget for the whole call, in seconds or as "2m".
         exhaustive: tries every config.
+        max_configs: the most configs that may cover the ranges.
         sampler: "surrogate", the name of one of Optuna's such as "tpe", or any `optuna.samplers.BaseSampler`.
         seed: seeds the inputs, and a sampler that is given by name.
         timeout: the seconds that one run of one config may take.

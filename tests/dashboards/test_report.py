@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tuner.analysis.report import Section
+from tuner.core.choice import Choice, Sample
 from tuner.core.measurement import Measurement, Trial
 from tuner.dashboards.parameters import explained
 from tuner.formats.landscape import write_landscape
@@ -219,3 +220,14 @@ def test_chance_explains_nothing():
     groups, noise = rng.integers(0, 40, 400), rng.normal(size=400)
     assert explained(groups, noise) < 0.04
     assert explained(groups % 2, noise + 2 * (groups % 2)) == pytest.approx(0.5, abs=0.06)
+
+
+def test_a_range_is_drawn_at_its_held_out_shapes(page, tmp_path):
+    samples = [Sample({ODD: 4}, [(0, 5.0)], 4.0, True, 5.0, 10.0), Sample({ODD: 9}, [(0, 7.0)], 7.0)]
+    single = result(8)
+    ranged = replace(single, task=replace(single.task, shape={ODD: "1..64"}), samples=samples)
+    ranged = replace(ranged, choice=Choice([{"BLOCK": 8}], [], [0]))
+    (path := tmp_path / "report.html").write_text(render([Section("kernel", [single], ranges=[ranged])]))
+    chart = opened(page, path)[1]["ranges"]
+    assert chart.evaluate("node => [node.data[0].x, node.data[0].y]") == [[4], [2]]
+    assert f"{ODD}=1..64: loss 25.0%" in chart.text_content()

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from tuner.core.expression import Expression
 from tuner.core.gpu import Gpu
-from tuner.core.space import Space, serves
+from tuner.core.shape_rules import ShapeRules
+from tuner.core.space import Space, facts_of, serves
 from tuner.formats.config_file import Entry
 from tuner.runtime.lookup import ConfigIndex, may_serve
-from tuner.runtime.rules import ShapeRules
 
 GPU = Gpu("card", 90, sms=12, shared_bytes=512)
+FACTS = facts_of({}, "float16", GPU)
 SPACE = Space.parse({"BLOCK": [1], "id": [0]}, ["BLOCK == 8 or N % BLOCK == 0", "BLOCK < 8 or cdiv(M, BLOCK) < sms"])
 sizes = st.sampled_from([0, 1, 2, 3, 4, 8, 10, 16, 30, 90, 100, 4096])
 shapes = st.fixed_dictionaries({"N": sizes, "M": sizes, "causal": st.booleans()})
@@ -31,7 +32,7 @@ def nearest_first(entries, shape, dtype, exact):
 
 def check(tuned, asked, exact=()):
     entries = [Entry("float16", shape, {"BLOCK": block, "id": i}) for i, (shape, block) in enumerate(tuned)]
-    index = ConfigIndex(entries, ShapeRules(SPACE, GPU, "float16", asked[0]), asked[0], exact)
+    index = ConfigIndex(entries, ShapeRules(SPACE, FACTS, asked[0]), asked[0], exact)
     for shape in asked:
         configs = (entry.config for entry in nearest_first(entries, shape, "float16", exact))
         assert index.choose(shape) == next((c for c in configs if serves(SPACE, c, "float16", GPU, shape)), None)
@@ -54,7 +55,7 @@ def test_so_it_is_among_hundreds_of_entries():
 
 def test_a_tie_goes_to_the_smaller_shape():
     entries = [Entry("float16", {"M": size}, {"id": size}) for size in (90, 10)]
-    index = ConfigIndex(entries, ShapeRules(Space({}), GPU, "float16", {"M": 1}), {"M": 1}, ())
+    index = ConfigIndex(entries, ShapeRules(Space({}), FACTS, {"M": 1}), {"M": 1}, ())
     assert index.choose({"M": 30}) == {"id": 10}
 
 
@@ -73,5 +74,5 @@ def _combined(parts):
     st.fixed_dictionaries({"M": sizes, "N": sizes}),
 )
 def test_a_reduced_rule_judges_as_the_search_does(text, config, shape):
-    rules = ShapeRules(Space({}, (Expression(text),)), GPU, "float16", shape)
+    rules = ShapeRules(Space({}, (Expression(text),)), FACTS, shape)
     assert (rules.broken(config, shape) is None) == Expression(text).holds(config | shape)

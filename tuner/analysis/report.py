@@ -32,6 +32,7 @@ class Section:
     trials: dict[Task, list[Trial]] = field(default_factory=dict)
     omitted: dict[Task, int] = field(default_factory=dict)  # rejections that the results only count
     notes: list[str] = field(default_factory=list)
+    ranges: list[Result] = field(default_factory=list)
 
 
 def store_sections(found: Sequence[LatestRuns], store: Path, warn: Callable[[str], None]) -> list[Section]:
@@ -42,7 +43,8 @@ def store_sections(found: Sequence[LatestRuns], store: Path, warn: Callable[[str
         ordered = sorted(latest.runs, key=lambda run: reading_order(run.result.task))
         for dtype in dict.fromkeys(run.result.task.dtype for run in ordered):
             runs = [run for run in ordered if run.result.task.dtype == dtype]
-            groups.append((_section(template.target if shared else template.kernel, runs), runs))
+            groups.append((section := _section(template.target if shared else template.kernel, runs), runs))
+            section.ranges = [run.result for run in latest.ranges if run.result.dtype == dtype]
     each = _shapes_per_section([len(runs) for _, runs in groups])
     detailed = [(section, spread(runs, each)) for section, runs in groups]
     journal: dict[Task, list[tuple[Origin, Trial]]] = {}

@@ -1,6 +1,6 @@
 """Whether an exported file still holds, on this card and this Triton."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -15,22 +15,27 @@ from tuner.bench.problems import load_workload
 from tuner.bench.race import PendingRace, loses, rounded_median
 from tuner.capture.pin.files import stored_path
 from tuner.core import settings
+from tuner.core.choice import Chooser
 from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Measurement
+from tuner.core.ranges import draw_shapes
 from tuner.core.result import Rejection, Result
+from tuner.core.shape_rules import ShapeRules
 from tuner.core.source_hash import same_source
 from tuner.core.space import facts_of
 from tuner.core.stats import interval
-from tuner.core.task import Config, Task, key_of, text_of
+from tuner.core.task import Config, Shape, Task, key_of, text_of
 from tuner.core.text import time_text
 from tuner.formats.capture import split_target
-from tuner.formats.config_file import ConfigFile, applicable_files, config_folders, read_config_file
+from tuner.formats.config_file import ConfigFile, Entry, RangeEntry, applicable_files, config_folders, read_config_file
 from tuner.workload.kernel_target import user_path
 from tuner.workload.plan import Job, Request
 from tuner.workload.targets import read_plan, retune_job
 
 _STALE = "it was tuned for other source code"
+_DRAWN = {True: 6, False: 3}  # shapes of each range besides its corners, on a card and on the interpreter
+_RANGE_MARGIN = 0.10
 
 Verdict = Literal["ok", "wrong", "invalid", "stale", "slower", "regressed", "unmeasurable"]
 
@@ -40,11 +45,12 @@ class Verified:
     result: Result
     verdict: Verdict
     trend: Trend | None = None  # None where the file has no time to judge it by
+    range: Shape | None = None  # that it was drawn from, if it is no entry
 
     def to_json(self) -> dict[str, Any]:
         """What it adds to its result."""
         trend = vars(self.trend) if self.trend else dict.fromkeys(Trend.__dataclass_fields__)
-        return {"verdict": self.verdict, **trend}
+        return {"verdict": self.verdict, "range": self.range, **trend}
 
 
 class InUse(NamedTuple):
@@ -68,7 +74,7 @@ def files_in_use(pool: WorkerPool, target: str | None) -> list[InUse]:
         place.is_dir() and not split_target(target) and ("/" in target or any(place.glob("*/*.json")))
     ):
         folders = [place, *sorted(place.glob("*/"))]
-        files = [pair for folder in folders for pair in _for_card(_read(folder), gpu) if pair[1].entries]
+        files = [pair for folder in folders for pair in _for_card(_read(folder), gpu) if pair[1].tuned]
         found = [InUse(path, file, retune_job(path).target) for path, file in files]
         missing = f"{place} has no config file for {gpu.name}; name a file, a folder or a kernel"
     else:
@@ -87,7 +93,7 @@ def _of_kernel(pool: WorkerPool, target: str) -> list[InUse]:
     files = applicable_files(folders, description.name, origin.template, origin.source, gpu, _refuse)
     if description.captured and (pins := stored_path(description.name, origin.source, gpu.name)).is_file():
         files[pins] = read_config_file(pins)
-    return [InUse(path, file, target) for path, file in files.items() if file.entries]
+    return [InUse(path, file, target) for path, file in files.items() if file.tuned]
 
 
 def _refuse(problem: str) -> NoReturn:
@@ -106,7 +112,8 @@ def _for_card(files: list[tuple[Path, ConfigFile]], gpu: Gpu) -> list[tuple[Path
 
 def verify_file(pool: WorkerPool, target: str, file: ConfigFile) -> list[Verified]:
     """The most serious fault of each entry. Stale entries are gated too, since the runtime still uses them."""
-    requests = [Request(entry.shape, entry.dtype, entry.config) for entry in file.entries]
+    if not (requests := [Request(entry.shape, entry.dtype, entry.config) for entry in file.entries]):
+        return []
     description: Description = pool.ask("describe", target)
     bench, stale = LocalBench(pool, description), not same_source(file.source, description.origin.source)
     try:
@@ -136,6 +143,42 @@ def verify_file(pool: WorkerPool, target: str, file: ConfigFile) -> list[Verifie
             found[problem.task] = _failed(problem.task, config, "unmeasurable", str(error))
     verified = [found[task] for task in workload.tasks]
     return [_stale(each) if stale and each.verdict in ("ok", "slower") else each for each in verified]
+
+
+def verify_ranges(pool: WorkerPool, target: str, file: ConfigFile, seed: int) -> list[Verified]:
+    """As `verify_file`, for what each range chooses at its ends and at shapes that are drawn from it."""
+    description: Description = pool.ask("describe", target)
+    verified, tuned = [], {(entry.dtype, key_of(entry.shape)) for entry in file.entries}
+    for entry in file.ranges:
+        try:
+            drawn = list(_drawn_entries(pool, description, entry, seed))
+        except TunerError as error:
+            verdict: Verdict = "invalid" if same_source(file.source, description.origin.source) else "stale"
+            task = Task(file.kernel, pool.card.gpu.name, entry.dtype, entry.shape)
+            verified.append(replace(_failed(task, None, verdict, str(error)), range=entry.shape))
+            continue
+        drawn = [each for each in drawn if (each.dtype, key_of(each.shape)) not in tuned]
+        found = verify_file(pool, target, replace(file, entries=drawn))
+        verified += [replace(_within_loss(each, entry), range=entry.shape) for each in found]
+    return verified
+
+
+def _drawn_entries(pool: WorkerPool, description: Description, entry: RangeEntry, seed: int) -> Iterator[Entry]:
+    drawn = [shape for shape, _ in draw_shapes(entry.shape, _DRAWN[pool.on_card], seed + 1)]  # a search draws with 0
+    if not (shapes := [shape for shape in pool.ask("complete", description.target, drawn, entry.dtype) if shape]):
+        raise TunerError("the template refuses the shapes of this range")
+    rules = ShapeRules(description.space, facts_of({}, entry.dtype, pool.card.gpu), shapes[0])
+    chooser = Chooser(entry.shape, entry.choice, rules)
+    return (Entry(entry.dtype, shape, config) for shape in shapes if (config := chooser.choose(shape)))
+
+
+def _within_loss(verified: Verified, entry: RangeEntry) -> Verified:
+    """A learned choice is not the fastest at every shape, so it may lose to the default by what it is known to."""
+    result, worst = verified.result, entry.notes.get("worst_loss")
+    margin = _RANGE_MARGIN + (worst if isinstance(worst, float) else 0.0)
+    if verified.verdict == "slower" and (result.latency_us or 0.0) <= (1 + margin) * (result.default_us or 0.0):
+        return Verified(replace(result, status="ok", reason=None), "ok")
+    return verified
 
 
 def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, default: Config | None) -> Verified:

@@ -6,7 +6,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Self
 
@@ -19,8 +19,8 @@ from tuner.core import settings
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Trial
 from tuner.core.result import Origin, Result
-from tuner.core.task import Task
-from tuner.search.journal import Journal
+from tuner.core.task import Task, key_of
+from tuner.search.journal import Journal, stands_in
 from tuner.search.loop import Budget, Listener, Search
 from tuner.search.sampler.registry import check_sampler
 from tuner.search.task_state import TaskState
@@ -30,13 +30,18 @@ if TYPE_CHECKING:
     from optuna import Study
     from optuna.samplers import BaseSampler
 
+_RANGES_SHARE = 0.68  # of the time of a search that has only ranges
+
 
 class Recording:
     """The searches of one command or call. Those that run side by side share it, each from its own thread."""
 
-    def __init__(self, sampler: "str | BaseSampler", seed: int, observer: Observer) -> None:
+    def __init__(
+        self, sampler: "str | BaseSampler", seed: int, observer: Observer, max_configs: int | None = None
+    ) -> None:
         check_sampler(sampler)
         self._sampler, self._seed, self._observer = sampler, seed, observer
+        self._max_configs = max_configs
         self._id = uuid.uuid4().hex[:12]
         self._recorder = Recorder(settings.store_dir())
         self._lock = threading.Lock()
@@ -61,7 +66,7 @@ class Recording:
     def search(
         self, group: DeviceGroup, workload: Workload, budget: Budget
     ) -> tuple[list[Result], dict[Task, "Study"]]:
-        """The results of the workload's problems, and a study for each of its tasks, refused ones included."""
+        """The results of the workload's problems and ranges, and a study for each task, refused ones included."""
         from tuner.search.studies import Studies, create_study
 
         description, problems = workload.description, workload.problems
@@ -71,11 +76,28 @@ class Recording:
         with self._lock:
             stored = self._journal.recall(description.origin, {problem.task for problem in problems})
         studies = Studies(problems, self._sampler, self._seed)
-        search = Search(group.bench(description), problems, studies, budget, _Listener(self, description, group.gpu))
+        bench, listener = group.bench(description), _Listener(self, description, group.gpu)
+        search = Search(bench, problems, studies, _before_ranges(budget, workload), listener)
         search.recall(stored)
-        results = search.run()
-        self._observer.tried(search.trials())
+        results, trials = search.run(), search.trials()
+        if ranges := workload.ranges:
+            from tuner.search.ranges.sweep import search_ranges
+
+            limits = budget.deadline, self._max_configs, self._seed
+            found, tried = search_ranges(bench, ranges, search.states(), self._stored(workload), *limits, listener)
+            results, trials = results + found, trials + tried
+        self._observer.tried(trials)
         return results, refused | studies.by_task
+
+    def _stored(self, workload: Workload) -> list[Trial]:
+        """The trials that earlier searches made across the workload's ranges."""
+        origin = workload.description.origin
+        tasks = {replace(problem.task, shape=shape) for problem in workload.ranges for shape in problem.shapes}
+        with self._lock:
+            return [trial for other, trial in self._journal.read(origin.template, tasks) if stands_in(other, origin)]
+
+    def note(self, text: str) -> None:
+        self._observer.note(text)
 
     def stop(self) -> None:
         """Passes Ctrl-C on to searches in other threads."""
@@ -110,6 +132,15 @@ def _import_samplers() -> None:
         del os.environ[name]
 
 
+def _before_ranges(budget: Budget, workload: Workload) -> Budget:
+    """The budget of the shapes that are searched in full, which leaves time for the ranges."""
+    if budget.deadline is None or not workload.ranges:
+        return budget
+    now, within = time.monotonic(), {key_of(shape) for problem in workload.ranges for shape in problem.shapes}
+    share = sum(key_of(problem.task.shape) in within for problem in workload.problems) / len(workload.problems)
+    return replace(budget, deadline=now + (1 - _RANGES_SHARE * share) * (budget.deadline - now))
+
+
 @dataclass
 class _Listener(Listener):
     recording: Recording
@@ -123,6 +154,9 @@ class _Listener(Listener):
         self.recording.record(self.description.origin, result)
         if self.description.captured:
             save_pin(self.description.origin, result)
+
+    def note(self, text: str) -> None:
+        self.recording.note(text)
 
     def tick(self, states: Sequence[TaskState]) -> None:
         self.recording.show((self.gpu, self.description.target), states)

@@ -33,6 +33,7 @@ class KernelOutcome:
 
     description: Description
     results: list[Result] = field(default_factory=list)  # in the order asked for
+    ranges: list[Result] = field(default_factory=list)
     studies: Mapping[Task, "Study"] = field(default_factory=dict)
 
 
@@ -48,6 +49,10 @@ class SearchOutcome:
     def results(self) -> list[Result]:
         return [result for kernel in self.kernels for result in kernel.results]
 
+    @property
+    def ranges(self) -> list[Result]:
+        return [result for kernel in self.kernels for result in kernel.ranges]
+
 
 _Queue = list[tuple[Workload, KernelOutcome]]
 
@@ -58,15 +63,18 @@ def run_jobs(
     sampler: "str | BaseSampler",
     seed: int,
     observer: Observer,
+    max_configs: int | None = None,
 ) -> SearchOutcome:
     """Searches each group's jobs on its cards. A kernel that raises does not discard the results of the others."""
     interpreted = not all(group.gpu.capability for group in jobs)
     if interpreted and budget == Budget():
         budget = Budget(_INTERPRETER_TRIALS)
     error = None
-    with Recording(sampler, seed, observer) as recording:
+    with Recording(sampler, seed, observer, max_configs) as recording:
         workloads = {group: _load(group, own, observer) for group, own in jobs.items()}
         loaded = {group: [(w, KernelOutcome(w.description)) for w in workloads[group] if w.tasks] for group in jobs}
+        if max_configs and not any(workload.ranges for own in workloads.values() for workload in own):
+            raise TunerError("a search's --max-configs is for ranges; for single shapes, give it to tuner export")
         if interpreted:
             observer.note("Running on Triton's interpreter: results are checked, but these are not GPU timings.")
         queues = [(group, queue) for group, own in loaded.items() for queue in _queues(own, group.at_once)]
@@ -136,6 +144,7 @@ class _Scheduler:
         results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
         results |= {result.task: result for result in found}
         outcome.results = [results[task] for task in workload.tasks]
+        outcome.ranges = [results[problem.task] for problem in workload.ranges if problem.task in results]
         for text in disagreements(workload, found):
             self.observer.warn(text)
         if error := next((result.baseline_error for result in found if result.baseline_error), None):

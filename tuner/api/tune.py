@@ -45,11 +45,13 @@ class SearchOptions:
     sampler: "str | BaseSampler" = "surrogate"
     timeout: float | None = None
     jobs: int | None = None
+    max_configs: int | None = None
 
     def __post_init__(self) -> None:
         if (self.trials is not None) + (self.time is not None) + bool(self.exhaustive) > 1:
             raise TunerError("give only one of --trials, --time and --exhaustive")
         options.check_positive("--trials", self.trials, whole=True)
+        options.check_positive("--max-configs", self.max_configs, whole=True)
         options.check_positive("--tp", self.tp, whole=True)
         options.check_card_options(self.gpu, self.seed, self.timeout, self.jobs)
         if self.model is not None and self.shapes:
@@ -100,7 +102,8 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
 
         budget = Budget(trials, None if seconds is None else started + seconds, bool(given.exhaustive))
         jobs = {group: plans[group.gpu.arch].jobs for group in groups}
-        return run_jobs(jobs, budget, "exhaustive" if given.exhaustive else given.sampler, given.seed, observer)
+        sampler = "exhaustive" if given.exhaustive else given.sampler
+        return run_jobs(jobs, budget, sampler, given.seed, observer, given.max_configs)
 
 
 def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], observer: Observer) -> Mapping[str, "Plan"]:

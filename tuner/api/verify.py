@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tuner.analysis.verify import Verified, files_in_use, verify_file, with_trends
+from tuner.analysis.verify import Verified, files_in_use, verify_file, verify_ranges, with_trends
 from tuner.api.observer import Observer
 from tuner.api.options import check_positive, tolerance_of
 from tuner.api.records import SILENT
@@ -30,5 +30,5 @@ def verify_configs(
         for path, file, template in files_in_use(pool, target):
             observer.note(f"Verifying {path} on {card.gpu.name}")
             verified = with_trends(verify_file(pool, template, file), file, share, fail_on_regression)
-            found += [(path, each) for each in verified]
+            found += [(path, each) for each in [*verified, *verify_ranges(pool, template, file, seed)]]
     return found

@@ -9,7 +9,8 @@ from tuner.core.domain import Domain
 from tuner.core.errors import TunerError
 from tuner.core.explanation import Launch
 from tuner.core.measurement import Measurement, Trial
-from tuner.core.task import Config, Key, Task
+from tuner.core.space import Facts, Space
+from tuner.core.task import Config, Key, Shape, Task, Value
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,20 @@ class Problem:
     first: Sequence[Config] = ()  # earlier winners, tried before any proposal
     flops: float | None = None
     backward: Sequence[str] = ()  # as in `Result`
+    weight: float | None = None
+
+
+@dataclass(frozen=True)
+class RangeProblem:
+    """A task whose shape holds ranges, with the shapes that stand for them."""
+
+    task: Task  # without the dimensions that follow from the ranged ones
+    space: Space
+    facts: Facts  # of the card and the dtype
+    shapes: list[Shape]
+    draws: list[int]  # how many times each shape counts
+    derived: dict[str, list[Value]]  # as in `Choice`
+    weight: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,24 @@
 """From a job as the user wrote it to problems that a search can take."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from tuner.bench.description import BackwardCall, Description, Resolved
-from tuner.bench.interface import Problem, Unmeasurable
+from tuner.bench.interface import Problem, RangeProblem, Unmeasurable
 from tuner.bench.pool import WorkerPool
+from tuner.bench.ranges import load_range
 from tuner.bench.replay import TableDomain
 from tuner.bench.workers.client import WorkerDied
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement
+from tuner.core.ranges import draw_shapes, has_range
 from tuner.core.space import facts_of
 from tuner.core.task import Task, text_of
-from tuner.workload.plan import Job, Request
+from tuner.workload.plan import WEIGHT, Job, Request
 from tuner.workload.study import study_jobs
 
 # Triton's interpreter gives wrong results in these, and says nothing.
@@ -30,6 +33,7 @@ class Workload:
     description: Description
     tasks: list[Task] = field(default_factory=list)  # in the order asked for
     problems: list[Problem] = field(default_factory=list)
+    ranges: list[RangeProblem] = field(default_factory=list)  # some of whose shapes are among the tasks
     refused: dict[Task, str] = field(default_factory=dict)  # the other tasks, each with the reason
     notes: list[str] = field(default_factory=list)
     backward: list[Job] = field(default_factory=list)  # the templates that its backward pass calls, at their shapes
@@ -39,13 +43,15 @@ def load_workload(pool: WorkerPool, job: Job) -> Workload:
     description: Description = pool.ask("describe", job.target)
     workload, gpu, empty = Workload(description), pool.card.gpu, []
     problems: dict[Task, Problem] = {}
-    for request, dtype, stated in _requests(description, job, gpu.arch):
-        resolved: Resolved = pool.ask("resolve", job.target, request.shape, dtype)
+    weights: dict[Task, float] = {}
+    for request, dtype, stated, resolved in _resolved(pool, job, workload):
         task = resolved.task
         if stated and task.dtype != dtype:
             raise TunerError(f"{task.kernel} was asked for {dtype}, but its `inputs` makes {task.dtype} tensors")
         if not pool.on_card and task.dtype in _NOT_INTERPRETED:
             raise TunerError(f"Triton's interpreter computes {task.dtype} wrongly; try --dtype float16 or float32")
+        if request.weight is not None:
+            weights[task] = weights.get(task, 0.0) + request.weight
         if task in problems or task in workload.refused:
             continue
         workload.tasks.append(task)
@@ -68,7 +74,7 @@ def load_workload(pool: WorkerPool, job: Job) -> Workload:
             problems[task] = Problem(task, allowed, None if broken else resolved.default, first, resolved.flops)
     if empty and len(empty) == len(workload.tasks):
         raise TunerError(f"{workload.tasks[0]}: {empty[0]}")
-    workload.problems = list(problems.values())
+    workload.problems = [replace(problem, weight=weights.get(task)) for task, problem in problems.items()]
     if job.with_backward and description.has_backward:
         _add_backward(pool, workload)
     return workload
@@ -102,6 +108,37 @@ def _backward_calls(pool: WorkerPool, target: str, task: Task) -> list[BackwardC
     except (WorkerDied, Unmeasurable) as error:
         return str(error)
     return str(calls.reason) if isinstance(calls, Measurement) else calls
+
+
+def _resolved(pool: WorkerPool, job: Job, workload: Workload) -> Iterator[tuple[Request, str, bool, Resolved]]:
+    """As `_requests`, with each shape completed. A range joins the workload, and gives the shapes to search in it."""
+    description, ranges = workload.description, dict[Task, RangeProblem]()
+    for request, dtype, stated in _requests(description, job, pool.card.gpu.arch):
+        request = _weight_as_dimension(pool, description, request, dtype)
+        if not has_range(request.shape):
+            yield request, dtype, stated, pool.ask("resolve", job.target, request.shape, dtype)
+            continue
+        problem, searched = load_range(pool, description, request.shape, dtype, request.weight)
+        if (same := ranges.get(problem.task)) and same.weight is not None:
+            problem = replace(problem, weight=same.weight + (problem.weight or 0.0))
+        ranges[problem.task] = problem
+        yield from ((Request({}), dtype, stated, resolved) for resolved in searched)
+    workload.ranges = list(ranges.values())
+
+
+def _weight_as_dimension(pool: WorkerPool, description: Description, request: Request, dtype: str) -> Request:
+    """For a template that has a dimension named `weight`."""
+    if request.weight is None or not request.weight.is_integer():
+        return request
+    shape = request.shape | {WEIGHT: int(request.weight)}
+    if description.settable is not None and WEIGHT in map(str.lower, description.settable):
+        return replace(request, shape=shape, weight=None)
+    if (
+        description.settable is None
+        and pool.ask("complete", description.target, [draw_shapes(shape, 0)[0][0]], dtype)[0]
+    ):
+        return replace(request, shape=shape, weight=None)
+    return request
 
 
 def _requests(description: Description, job: Job, arch: str) -> list[tuple[Request, str, bool]]:

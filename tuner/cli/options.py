@@ -26,7 +26,10 @@ Cluster = Annotated[
     str | None, typer.Option("--cluster", metavar="ADDRESS", help="Use the cards of this Dask scheduler's workers.")
 ]
 Shapes = Annotated[
-    list[str] | None, typer.Option("--shape", metavar="M=16,N=4096", help="A shape. Give it again for more.")
+    list[str] | None,
+    typer.Option(
+        "--shape", metavar="M=16,N=4096", help="A shape; a size may be a range, as 1..8192. Give it again for more."
+    ),
 ]
 ShapesFile = Annotated[Path | None, typer.Option("--shapes", metavar="FILE", help="Shapes from CSV, TSV or JSON.")]
 Model = Annotated[

@@ -126,6 +126,15 @@ class Expression:
     def holds(self, values: Mapping[str, Any]) -> Any:
         return _truth(self.evaluate(values))
 
+    def text_with(self, known: Mapping[str, Any]) -> str:
+        """The text with these names' values in their place."""
+
+        class Substitute(ast.NodeTransformer):
+            def visit_Name(self, node: ast.Name) -> ast.expr:
+                return ast.parse(repr(known[node.id]), mode="eval").body if node.id in known else node
+
+        return ast.unparse(Substitute().visit(ast.parse(self.text, mode="eval")))
+
     def bind(self, known: Mapping[str, Any]) -> Any:
         """The value if `known` decides it. Else a function of the other names' values, as `as_floats` gives them.
 

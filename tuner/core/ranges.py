@@ -17,6 +17,14 @@ _MAX_CORNERS = 64
 _ALIGNMENTS = (1, 1, 1, 1, 16, 16, 64, 128)
 
 
+def is_range(value: object) -> bool:
+    return isinstance(value, str) and _RANGE.fullmatch(value) is not None
+
+
+def has_range(shape: Mapping[str, object]) -> bool:
+    return any(map(is_range, shape.values()))
+
+
 def ranges_in(shape: Mapping[str, object]) -> dict[str, range]:
     """The dimensions that are written `FIRST..LAST` or `FIRST..LAST:STEP`. Both ends are included."""
     found = {}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from tuner.core.choice import Choice, Sample, held_out_loss
 from tuner.core.dtypes import ITEMSIZE
 from tuner.core.explanation import Contender, Edge, Roofline
 from tuner.core.measurement import Status
@@ -67,6 +68,10 @@ class Result:
     contenders: list[Contender] = field(default_factory=list)  # the winner first
     edges: list[Edge] = field(default_factory=list)
     backward: list[str] = field(default_factory=list)  # the templates that its backward pass calls, as `module:name`
+    weight: float | None = None  # as it was asked for; None counts as 1
+    # The result of a range has these in place of a config and its times.
+    choice: Choice | None = None
+    samples: list[Sample] = field(default_factory=list)
 
     @property
     def kernel(self) -> str:
@@ -83,6 +88,11 @@ class Result:
     @property
     def shape(self) -> Shape:
         return self.task.shape
+
+    @property
+    def loss(self) -> float | None:
+        """How much longer a range's choice takes than the fastest config, at held-out shapes: 0.01 is 1%."""
+        return held_out_loss(self.samples)["loss"]  # type: ignore[no-any-return]
 
     @property
     def baseline_label(self) -> str:
@@ -120,7 +130,9 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         task = {name: getattr(self.task, name) for name in ("kernel", "gpu", "dtype", "shape")}
-        own = {name: value for name, value in vars(self).items() if name != "task"}
+        own = {name: value for name, value in vars(self).items() if name not in ("task", "choice", "samples")}
+        if self.choice:
+            own |= {"choice": vars(self.choice), "samples": list(map(vars, self.samples))} | held_out_loss(self.samples)
         why = {name: getattr(self, name) for name in ("bound", "ceiling_share", "at_limit")}
         why["contenders"] = [asdict(c) | {"ceiling_share": self.share_at(c.latency_us)} for c in self.contenders]
         why["edges"] = list(map(asdict, self.edges))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tuner.bench.cards import Card, find_cards, interpreter_card
+from tuner.core.choice import held_out_loss
 from tuner.core.errors import TunerError
 from tuner.core.files import locked, write_atomically
 from tuner.core.gpu import INTERPRETER
@@ -16,6 +17,7 @@ from tuner.core.task import Key, key_of, text_of
 from tuner.formats.config_file import (
     ConfigFile,
     Entry,
+    RangeEntry,
     config_folders,
     config_path,
     read_config_file,
@@ -63,19 +65,36 @@ def export_configs(latest: LatestRuns, directory: Path, options: Options) -> lis
         old, problem = read_existing(path, lambda: _read_own(path, latest), options)
         is_stale = old is not None and not same_hash(old.source, latest.origin.source)
         kept = [] if old is None or is_stale else _still_valid(old, latest)
-        dropped = {*map(entry_key, old.entries if old else ())} - {*map(entry_key, kept)}
+        dropped = {*map(entry_key, old.tuned if old else ())} - {*map(entry_key, kept)}
         if not new and (is_stale or not dropped):
             return []
         file, details = options.limit(latest, merged(None if options.replace else old, latest, new))
         if dropped and is_stale:
             problem = f"dropped the entries of {path}, which were tuned for other source code"
         elif dropped:
-            failed = dropped <= {run.result.task.key[2:] for run in latest.failed}
+            failed = dropped <= {run.result.task.key[2:] for run in _failed(latest)}
             why = "whose shapes have failed since" if failed else "which were gated against an earlier reference"
             problem = f"dropped {len(dropped)} of the entries of {path}, {why}"
         backup = back_up(path, problem, options)
         write_config_file(path, file)
-    return [WrittenFile(path, latest.gpu, len(file.entries), len(new), backup, details)]
+    return [written_file(path, file, new, backup, details)]
+
+
+def written_file(
+    path: Path, file: ConfigFile, new: Sequence[Run], backup: Path | None, details: dict[str, Any]
+) -> WrittenFile:
+    ranges = [
+        {"dtype": entry.dtype, "shape": entry.shape, "configs": len(entry.choice.configs)}
+        | {key: entry.notes.get(key) for key in held_out_loss(())}
+        for entry in sorted(file.ranges, key=lambda entry: entry.order)
+    ]
+    exported = sum(not run.result.choice for run in new)
+    details = details | ({"ranges": ranges} if ranges else {})
+    return WrittenFile(path, file.gpu, len(file.entries), exported, backup, details)
+
+
+def _failed(latest: LatestRuns) -> list[Run]:
+    return [*latest.failed, *(run for run in latest.ranges if run.result.status != "ok")]
 
 
 def _read_own(path: Path, latest: LatestRuns) -> ConfigFile:
@@ -92,9 +111,11 @@ def _read_own(path: Path, latest: LatestRuns) -> ConfigFile:
 
 def winners(latest: LatestRuns, options: Options) -> list[Run]:
     """The runs to export. Warns of the shapes that are left out."""
-    passed = [run for run in latest.runs if run.result.status == "ok"]
+    passed = [
+        run for run in sorted([*latest.runs, *latest.ranges], key=lambda run: run.id) if run.result.status == "ok"
+    ]
     unwell = [run for run in passed if run.result.warning]
-    warnings = [f"no winner for {_listed(latest.failed)}"] if latest.failed else []
+    warnings = [f"no winner for {_listed(failed)}"] if (failed := _failed(latest)) else []
     if unwell and options.allow_unwell:
         warnings.append(f"exported with a warning, as the card was unwell: {_listed(unwell)}")
     elif unwell:
@@ -113,7 +134,7 @@ def merged(old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run]) -> Co
     """The winners in `new`, with the entries of the `old` file that still hold."""
     origin = new[-1].origin if new else latest.origin
     labels = {"triton": origin.triton, "compiler_options": origin.compiler_options}
-    entries: dict[tuple[str, Key], Entry] = {}
+    entries: dict[tuple[str, Key], Entry | RangeEntry] = {}
     if old and same_hash(old.source, origin.source):
         inherited = {
             "triton": old.triton,
@@ -130,28 +151,34 @@ def merged(old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run]) -> Co
             "winner_us": None,  # only an entry that shares another shape's config has one
             "run_id": run.mlflow_id,
             "warning": result.warning,
+            "weight": result.weight,
+            **(held_out_loss(result.samples) if result.choice else {}),
         }
         notes = _updated(earlier.notes if earlier else {}, measured)
         notes |= {"triton": run.origin.triton, "compiler_options": run.origin.compiler_options}
-        entry = Entry(result.task.dtype, result.task.shape, result.config or {}, notes)
+        entry: Entry | RangeEntry = Entry(result.dtype, result.shape, result.config or {}, notes)
+        if result.choice:
+            entry = RangeEntry(result.dtype, result.shape, result.choice, notes)
         entries[entry_key(entry)] = _labelled(entry, {}, labels)
     own = {"reference": reference_of(latest.origin), "compiler_options": origin.compiler_options}
     about = latest.origin.source, origin.triton, origin.arch, origin.template, _updated(old.notes if old else {}, own)
-    return ConfigFile(latest.template.kernel, latest.gpu, list(entries.values()), *about)
+    shapes = [entry for entry in entries.values() if isinstance(entry, Entry)]
+    ranges = [entry for entry in entries.values() if isinstance(entry, RangeEntry)]
+    return ConfigFile(latest.template.kernel, latest.gpu, shapes, *about, ranges)
 
 
-def entry_key(entry: Entry) -> tuple[str, Key]:
+def entry_key(entry: Entry | RangeEntry) -> tuple[str, Key]:
     return entry.dtype, key_of(entry.shape)
 
 
-def _still_valid(old: ConfigFile, latest: LatestRuns) -> list[Entry]:
+def _still_valid(old: ConfigFile, latest: LatestRuns) -> list[Entry | RangeEntry]:
     """The entries that were gated against the current reference, and whose shapes have not failed since."""
     current, named = reference_of(latest.origin), old.notes.get("reference")
     if current and named and not same_hash(str(named), current):
         return []
     outdated = [] if current and named else latest.old_reference  # if the file names none, the store has to tell
-    dropped = {run.result.task.key[2:] for run in [*latest.failed, *outdated]}
-    return [entry for entry in old.entries if entry_key(entry) not in dropped]
+    dropped = {run.result.task.key[2:] for run in [*_failed(latest), *outdated]}
+    return [entry for entry in old.tuned if entry_key(entry) not in dropped]
 
 
 def _updated(notes: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -159,7 +186,7 @@ def _updated(notes: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in (notes | changes).items() if value is not None or key not in changes}
 
 
-def _labelled(entry: Entry, inherited: dict[str, Any], labels: dict[str, Any]) -> Entry:
+def _labelled(entry: Entry | RangeEntry, inherited: dict[str, Any], labels: dict[str, Any]) -> Entry | RangeEntry:
     """The entry with its own key for each label, such as `triton`, in which it differs from the file."""
     notes = entry.notes | {key: value for key, value in inherited.items() if key not in entry.notes}
     return replace(entry, notes={k: v for k, v in notes.items() if k not in labels or v != labels[k]})

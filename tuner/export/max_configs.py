@@ -23,7 +23,8 @@ from tuner.core.measurement import Measurement, Trial
 from tuner.core.space import serves
 from tuner.core.task import Config, Key, Task, key_of
 from tuner.export.configs import Options, card_named
-from tuner.formats.config_file import ConfigFile, Entry
+from tuner.export.range_limit import RangeLimit
+from tuner.formats.config_file import ConfigFile, Entry, RangeEntry
 from tuner.search.journal import Journal, stands_in
 from tuner.tracking.selection import LatestRuns
 from tuner.workload.plan import Job, Request
@@ -71,14 +72,15 @@ def limit_configs(
     before = _count_configs(file)
     shares: list[Share] = []
     if before > limit:
-        shares, triton = _measure_shares(limit, target, store, note, latest, file)
+        shares, ranges, triton = _measure_shares(limit, target, store, note, latest, file)
         if (problem := next((s.warning for s in shares if s.warning), None)) and not options.allow_unwell:
             raise TunerError(f"the card is unwell ({problem}); try again, or pass --allow-unwell")
         if slow := [share.task for share in shares if share.loses_to_default]:
             more = f" and {len(slow) - 1} more" if slow[1:] else ""
             options.warn(f"the shared config loses to the default at {slow[0]}{more}, which tuner verify will fail")
         label = {} if triton == file.triton else {"triton": triton}
-        file = replace(file, entries=[_shared(*pair, label) for pair in zip(file.entries, shares, strict=True)])
+        entries = [_shared(*pair, label) for pair in zip(file.entries, shares, strict=True)]
+        file = replace(file, entries=entries, ranges=ranges)
     slowdowns = [share.slowdown for share in shares] or [1.0]
     return file, {
         "configs": _count_configs(file),
@@ -90,13 +92,14 @@ def limit_configs(
 
 
 def _count_configs(file: ConfigFile) -> int:
-    return len({key_of(entry.config) for entry in file.entries})
+    chosen = (config for entry in file.ranges for config in entry.choice.configs)
+    return len({*(key_of(entry.config) for entry in file.entries), *map(key_of, chosen)})
 
 
 def _measure_shares(
     limit: int, target: str, store: Path, note: Callable[[str], None], latest: LatestRuns, file: ConfigFile
-) -> tuple[list[Share], str]:
-    """A share for each entry, and the version of Triton that measured them."""
+) -> tuple[list[Share], list[RangeEntry], str]:
+    """A share for each entry, the ranges with only the shared configs, and the version of Triton that measured them."""
     if (card := card_named(file.gpu)) is None:
         raise TunerError(
             f"--max-configs {limit} must gate and time configs on shapes that they did not win, and there is no "
@@ -105,7 +108,7 @@ def _measure_shares(
     with WorkerPool(card) as pool:
         description = pool.ask("describe", target)
         latest.check_current(description.origin)
-        requests = [Request(entry.shape, entry.dtype, entry.config) for entry in file.entries]
+        requests = [Request(entry.shape, entry.dtype, entry.config, entry.weight) for entry in file.entries]
         workload = load_workload(pool, Job(target, requests))
         for task, reason in workload.refused.items():
             raise TunerError(f"cannot measure {task}: {reason}")
@@ -121,11 +124,15 @@ def _measure_shares(
         trials = [trial for other, trial in Journal(store).read(origin.template, winners) if stands_in(other, origin)]
         size = max(_CANDIDATES_EACH * limit, _PAIRS[pool.on_card] // len(winners))
         candidates = shortlist(workload.problems, winners, trials, allowed, size)
+        spans = Job(target, [Request(entry.shape, entry.dtype, weight=entry.weight) for entry in file.ranges])
+        ranges = RangeLimit(load_workload(pool, spans).ranges if file.ranges else [], [r.result for r in latest.ranges])
+        candidates = list({key_of(config): config for config in [*candidates, *ranges.configs()]}.values())
         note(f"Timing {len(candidates)} configs on {len(winners)} shapes on {file.gpu}, to choose {limit}")
         sharing = Sharing(LocalBench(pool, description), workload.problems, winners)
         sharing.recall(trials)
         try:
-            return sharing.choose(candidates, allowed, limit), origin.triton
+            shares = sharing.choose(candidates, allowed, limit, ranges.costs(candidates))
+            return shares, ranges.refitted(file.ranges, sharing.kept), origin.triton
         except Unmeasurable as error:
             raise TunerError(f"cannot measure {file.kernel}: {error}") from None
 
@@ -147,14 +154,18 @@ class Sharing:
         self._tasks = [problem.task for problem in problems]
         self._times: dict[tuple[Task, Key], float] = {}  # infinite for a pair that failed
         self._gated: set[tuple[Task, Key]] = set()
+        self.kept: list[Config] = []  # by the last `choose`
 
     def recall(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
             if self._bench.trusts(trial):
                 self._learn(trial.task, trial.config, trial.measurement)
 
-    def choose(self, candidates: Sequence[Config], allowed: Allowed, limit: int) -> list[Share]:
-        """Every pair that is returned has passed the full gate here."""
+    def choose(
+        self, candidates: Sequence[Config], allowed: Allowed, limit: int, others: NDArray[np.float64] | None = None
+    ) -> list[Share]:
+        """Every pair that is returned has passed the full gate here. `others` are more rows of costs to serve."""
+        weights = np.array([[1.0 if p.weight is None else max(p.weight, 1e-9)] for p in self._problems])
         pairs = [(task, config) for config in candidates for task in self._tasks if allowed(task, config)]
         rivals = [(p.task, c) for p in self._problems for c in (self._winners[p.task], p.default) if c]
         self._try([*pairs, *((task, config) for task, config in rivals if allowed(task, config))])
@@ -166,6 +177,8 @@ class Sharing:
             # Sums of logs: the geometric mean, so that a small shape counts as much as a large one.
             costs = np.log(np.array(times))
             costs -= np.nan_to_num(costs.min(axis=1, keepdims=True), posinf=0.0)
+            costs = np.concatenate([costs * weights, *([] if others is None else [others])])
+            costs /= costs[np.isfinite(costs)].max(initial=0.0) or 1.0  # the solver's tolerances are absolute
             if (columns := best_cover(costs, limit)) is None:
                 raise TunerError(_too_few(best_cover(np.where(np.isfinite(costs), 1.0, math.inf), len(costs)), limit))
             fields = {
@@ -174,6 +187,7 @@ class Sharing:
             }
             picks = self._pick_fastest(fields)
             if picks and self._gate(picks) and (shares := self._measure(picks)):
+                self.kept = [candidates[column] for column in columns]
                 return shares
 
     def _time(self, task: Task, config: Config) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,11 @@ _DTYPE_SUFFIXES = {"bfloat16": "", "float16": "", "float32": ",dtype=float32"}
 def export_moe(latest: LatestRuns, engine: str, directory: Path, options: Options) -> list[WrittenFile]:
     """One file for each number of experts and intermediate size."""
     won: dict[Path, list[Run]] = {}
-    for run in winners(latest, options):
+    if latest.ranges:
+        options.warn(
+            f"{engine}'s files cannot hold a learned choice, so a range gives only the shapes searched in full"
+        )
+    for run in winners(replace(latest, ranges=[]), options):
         _check(run, engine)
         folder = "" if engine == "vllm" else f"configs/triton_{re.sub(r'[./]', '_', run.origin.triton)}"
         won.setdefault(directory / folder / _file_name(run, engine), []).append(run)

@@ -14,8 +14,18 @@ from tuner.core.errors import TunerError
 from tuner.core.expression import Expression
 from tuner.core.files import check_format, locked, read_text, write_atomically
 from tuner.core.space import Space
-from tuner.export.configs import Options, WrittenFile, back_up, card_named, entry_key, merged, read_existing, winners
-from tuner.formats.config_file import MAX_BYTES, ConfigFile, Entry
+from tuner.export.configs import (
+    Options,
+    WrittenFile,
+    back_up,
+    card_named,
+    entry_key,
+    merged,
+    read_existing,
+    winners,
+    written_file,
+)
+from tuner.formats.config_file import MAX_BYTES, ConfigFile, Entry, RangeEntry, read_range
 from tuner.tracking.run import DAMAGE
 from tuner.tracking.selection import LatestRuns
 from tuner.tracking.templates import describe, same_hash
@@ -48,7 +58,7 @@ class GpuConfigs:
         return [rule for rule in rules if rule.names & dimensions or not self.unknown(rule)]
 
     def _dimensions(self) -> set[str]:
-        return {name for entry in self.file.entries for name in entry.shape}
+        return {name for entry in self.file.tuned for name in entry.shape}
 
 
 def export_python(found: Sequence[LatestRuns], path: Path, target: str, options: Options) -> list[WrittenFile]:
@@ -66,7 +76,7 @@ def export_python(found: Sequence[LatestRuns], path: Path, target: str, options:
                 file, details = options.limit(latest, merged(before.file if before else None, latest, new))
                 parts[file.gpu] = GpuConfigs(file, _card(file, before))
                 _warn_of_unknown_facts(parts[file.gpu], description.space, options)
-                written.append(WrittenFile(path, file.gpu, len(file.entries), len(new), None, details))
+                written.append(written_file(path, file, new, None, details))
         ordered = [parts[name] for name in sorted(parts)]
         if lost := len(_tasks(old) - _tasks(ordered)):
             problem = f"dropped {lost} of the entries of {path}, which have failed or are outdated"
@@ -110,7 +120,7 @@ def _warn_of_unknown_facts(part: GpuConfigs, space: Space, options: Options) -> 
 
 
 def _tasks(parts: Sequence[GpuConfigs]) -> set[object]:
-    return {(part.file.gpu, entry_key(entry)) for part in parts for entry in part.file.entries}
+    return {(part.file.gpu, entry_key(entry)) for part in parts for entry in part.file.tuned}
 
 
 def module_path(output: Path, kernel: str) -> Path:
@@ -125,18 +135,22 @@ def module_text(kernel: str, gpus: Sequence[GpuConfigs], space: Space, exact: Se
     lines += ["RULES: dict[str, Any] = {"]
     for part in gpus:
         lines += [f"    {part.file.gpu!a}: [", *(f"        {python_rule(r)}," for r in part.rules(space)), "    ],"]
+    inputs = dict.fromkeys(text for part in gpus for entry in part.file.ranges for text in entry.choice.inputs)
+    lines += ["}", "INPUTS: dict[str, Any] = {", *(f"    {t!a}: {python_rule(Expression(t))}," for t in inputs)]
     lines += ["}", "GPUS: dict[str, Any] = {"]
     for part in gpus:
         # The lookup's stable sort leaves its last ties in this order, as the runtime's does.
         entries = sorted(part.file.entries, key=lambda entry: entry.order)
-        sizes = {entry.dtype: ITEMSIZE.get(entry.dtype) for entry in entries}
+        sizes = {entry.dtype: ITEMSIZE.get(entry.dtype) for entry in part.file.tuned}
         about = {label: getattr(part.file, label) for label in _LABELS} | {"card": part.card, "itemsize": sizes}
-        rows = [
-            {"dtype": entry.dtype, "shape": entry.shape, "config": entry.config, **entry.notes} for entry in entries
-        ]
+        ranges = sorted(part.file.ranges, key=lambda entry: entry.precedence)
         lines += [f"    {part.file.gpu!a}: {{", *(f"        {key!a}: {value!a}," for key, value in about.items())]
-        lines += ["        'entries': [", *(f"            {row!a}," for row in rows), "        ],", "    },"]
+        lines += [*_listed("entries", entries), *_listed("ranges", ranges), "    },"]
     return _DOCSTRING + _lookup_code() + "\n".join([*lines, "}", ""])
+
+
+def _listed(key: str, entries: Sequence[Entry | RangeEntry]) -> list[str]:
+    return [f"        {key!a}: [", *(f"            {entry.to_json()!a}," for entry in entries), "        ],"]
 
 
 def _lookup_code() -> str:
@@ -165,7 +179,9 @@ def read_module(path: Path) -> list[GpuConfigs]:
 def _gpu_configs(kernel: str, gpu: str, data: Any) -> GpuConfigs:
     entries = [Entry(row.pop("dtype"), dict(row.pop("shape")), dict(row.pop("config")), row) for row in data["entries"]]
     labels = {label: data[label] for label in _LABELS[:-1]}
-    return GpuConfigs(ConfigFile(kernel, gpu, entries, **labels, notes=dict(data.get("notes", {}))), dict(data["card"]))
+    ranges = [read_range(number, row) for number, row in enumerate(data.get("ranges", ()), 1)]
+    file = ConfigFile(kernel, gpu, entries, **labels, notes=dict(data.get("notes", {})), ranges=ranges)
+    return GpuConfigs(file, dict(data["card"]))
 
 
 def python_rule(rule: Expression) -> str:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import ceil, log2  # noqa: F401 (for the rules)
+from re import fullmatch
 from typing import Any
 
 from tuner.runtime.nearest import NearestShapes
 
 
 def config_for(gpu: str, dtype: object, /, **shape: Any) -> dict[str, Any] | None:
-    """The config of this shape, else of the nearest tuned shape whose config may serve it, else None.
+    """The config of this shape, else its range's choice, else that of the nearest shape that may serve it, or None.
 
     `gpu` is the card's name, as `torch.cuda.get_device_name` gives it. `dtype` is a torch dtype or its name.
     """
@@ -29,9 +30,7 @@ def _choose(gpu: str, dtype: str, dimensions: tuple[tuple[str, Any], ...]) -> di
     shape, tuned = dict(dimensions), GPUS[gpu]
     facts = {"dtype": dtype, "itemsize": tuned["itemsize"].get(dtype), **tuned["card"], **shape}
     group, sizes = _split(shape)
-    if (dtype, group) not in _groups(gpu):
-        return None
-    entries, own, nearest, bits = _groups(gpu)[dtype, group]
+    entries, own, nearest, bits = _groups(gpu).get((dtype, group), ([], {}, None, []))
 
     def obeys(config: dict[str, Any], own_shape: bool = False) -> bool:
         values = {**facts, **config}
@@ -39,8 +38,34 @@ def _choose(gpu: str, dtype: str, dimensions: tuple[tuple[str, Any], ...]) -> di
 
     if sizes in own and obeys(own[sizes], own_shape=True):
         return dict(own[sizes])
-    found = nearest.find(sizes, lambda position: 0 if obeys(entries[position]["config"]) else bits[position])
+    for entry in tuned["ranges"]:
+        for config in filter(obeys, _preferred(entry, shape) if entry["dtype"] == dtype else ()):
+            return dict(config)
+    found = nearest and nearest.find(sizes, lambda at: 0 if obeys(entries[at]["config"]) else bits[at])
     return None if found is None else dict(entries[found]["config"])
+
+
+def _preferred(entry: dict[str, Any], shape: dict[str, Any]) -> list[dict[str, Any]]:
+    """A range's configs in the order that its tree gives at this shape, or none if the shape is not in the range."""
+    written, derived, node = entry["shape"], entry["derived"], entry["tree"]
+    if {*written, *derived} != {*shape} or not all(_within(shape[name], written[name]) for name in written):
+        return []
+    if any(values and shape[name] not in values for name, values in derived.items()):
+        return []
+    try:
+        while isinstance(node, dict):
+            node = node["low" if INPUTS[entry["inputs"][node["input"]]](shape) <= node["limit"] else "high"]
+    except (ValueError, ArithmeticError):
+        node = []
+    return [*(entry["configs"][position] for position in node), *entry["configs"]]
+
+
+def _within(value: Any, written: Any) -> bool:
+    ends = fullmatch(r"([0-9]+)\.\.([0-9]+)(?::([0-9]+))?", str(written))
+    if ends is None:
+        return bool(value == written)
+    first, last, step = map(int, ends.groups("1"))
+    return type(value) is int and value in range(first, last + 1, step)
 
 
 def _split(shape: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
@@ -72,4 +97,5 @@ def _holds(rule: Any, values: dict[str, Any], own_shape: bool) -> bool:
 
 EXACT: list[str] = []
 RULES: dict[str, Any] = {}
+INPUTS: dict[str, Any] = {}
 GPUS: dict[str, Any] = {}

@@ -1,19 +1,23 @@
 """The exported JSON that kernels read, one file per kernel and GPU, and which of those files apply."""
 
 import json
+import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tuner.core import settings
+from tuner.core.choice import Choice, Node
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, located
+from tuner.core.expression import Expression
 from tuner.core.files import check_format, read_text, write_atomically
 from tuner.core.gpu import Gpu
+from tuner.core.ranges import ranges_in
 from tuner.core.source_hash import same_source
 from tuner.core.space import check_value
 from tuner.core.task import Config, Shape
@@ -22,17 +26,47 @@ FORMAT = 1
 MAX_BYTES = 64 * 2**20
 
 
-@dataclass(frozen=True)
-class Entry:
+class _Tuned:
     dtype: str
     shape: Shape
-    config: Config
-    notes: dict[str, Any] = field(default_factory=dict)  # every other key: latency_us, run_id, ...
+    notes: dict[str, Any]  # every other key: latency_us, run_id, ...
+
+    @property
+    def weight(self) -> float | None:
+        weight = self.notes.get("weight")
+        return float(weight) if isinstance(weight, int | float) and 0 <= weight < 2**63 else None
 
     @property
     def order(self) -> tuple[Any, ...]:
         """Sorts by dtype, then by shape with numbers in their own order. Equal for entries of one task."""
         return self.dtype, [(name, isinstance(value, str), value) for name, value in sorted(self.shape.items())]
+
+
+@dataclass(frozen=True)
+class Entry(_Tuned):
+    dtype: str
+    shape: Shape
+    config: Config
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "shape": self.shape, "config": self.config, **self.notes}
+
+
+@dataclass(frozen=True)
+class RangeEntry(_Tuned):
+    dtype: str
+    shape: Shape  # with ranges
+    choice: Choice
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def precedence(self) -> tuple[Any, ...]:
+        """Of two ranges that hold a shape, the one with fewer shapes serves it."""
+        return math.prod(map(len, ranges_in(self.shape).values())), self.order
+
+    def to_json(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "shape": self.shape, **self.notes, **vars(self.choice)}
 
 
 @dataclass(frozen=True)
@@ -45,6 +79,11 @@ class ConfigFile:
     arch: str | None = None
     template: str | None = None  # `module:name`
     notes: dict[str, Any] = field(default_factory=dict)  # keys that this version does not know
+    ranges: list[RangeEntry] = field(default_factory=list)
+
+    @property
+    def tuned(self) -> list[Entry | RangeEntry]:
+        return [*self.entries, *self.ranges]
 
     def is_foreign(self, template: str, source: str) -> bool:
         """Whether the file belongs to another template of the same name. A moved or an edited one is no other."""
@@ -122,7 +161,8 @@ def read_config_file(path: Path) -> ConfigFile:
         kernel, gpu = _take(data, "kernel", str), _take(data, "gpu", str)
         entries = [_entry(number, item) for number, item in enumerate(_take(data, "entries", list), 1)]
         labels = {key: _take(data, key, str | None) for key in ("source", "triton", "arch", "template")}
-    return ConfigFile(kernel, gpu, entries, **labels, notes=data)
+        ranges = [read_range(number, item) for number, item in enumerate(_take(data, "ranges", list | None) or (), 1)]
+    return ConfigFile(kernel, gpu, entries, **labels, notes=data, ranges=ranges)
 
 
 def write_config_file(path: Path, file: ConfigFile) -> None:
@@ -130,11 +170,13 @@ def write_config_file(path: Path, file: ConfigFile) -> None:
     labels = {key: value for key, value in vars(file).items() if isinstance(value, str)}
     head = {"format": FORMAT, **labels, **file.notes}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
-    entries = [
-        "    " + json.dumps({"dtype": entry.dtype, "shape": entry.shape, "config": entry.config, **entry.notes})
-        for entry in sorted(file.entries, key=lambda entry: entry.order)
-    ]
-    write_atomically(path, "\n".join(["{", *lines, '  "entries": [', ",\n".join(entries), "  ]", "}\n"]).encode())
+    lists = [_listed("entries", file.entries), *([_listed("ranges", file.ranges)] if file.ranges else [])]
+    write_atomically(path, "\n".join(["{", *lines, ",\n".join(lists), "}\n"]).encode())
+
+
+def _listed(key: str, entries: Sequence[Entry | RangeEntry]) -> str:
+    rows = [f"    {json.dumps(entry.to_json())}" for entry in sorted(entries, key=lambda entry: entry.order)]
+    return "\n".join([f'  "{key}": [', ",\n".join(rows), "  ]"])
 
 
 def _take(data: dict[str, Any], key: str, kind: Any) -> Any:
@@ -146,14 +188,51 @@ def _take(data: dict[str, Any], key: str, kind: Any) -> Any:
 
 def _entry(number: int, item: Any) -> Entry:
     with located(f"entry {number}"):
-        if not isinstance(item, dict):
-            raise TunerError("it is not an object")
-        dtype, shape, config = _take(item, "dtype", str), _take(item, "shape", dict), _take(item, "config", dict)
-        with suppress(TunerError):  # torch may know a dtype that this version does not
-            dtype = dtype_name(dtype)
-        for name, value in shape.items():
-            if isinstance(value, float) and value.is_integer():
-                shape[name] = int(value)
-            elif not isinstance(value, int | str):
-                raise TunerError(f"dimension {name} cannot be {value!r:.60}")
-        return Entry(dtype, shape, {name: check_value(name, value) for name, value in config.items()}, item)
+        dtype, shape = _task(item)
+        return Entry(dtype, shape, _config(_take(item, "config", dict)), item)
+
+
+def _task(item: Any) -> tuple[str, Shape]:
+    if not isinstance(item, dict):
+        raise TunerError("it is not an object")
+    dtype, shape = _take(item, "dtype", str), _take(item, "shape", dict)
+    with suppress(TunerError):  # torch may know a dtype that this version does not
+        dtype = dtype_name(dtype)
+    for name, value in shape.items():
+        if isinstance(value, float) and value.is_integer():
+            shape[name] = int(value)
+        elif not isinstance(value, int | str):
+            raise TunerError(f"dimension {name} cannot be {value!r:.60}")
+    return dtype, shape
+
+
+def _config(config: Any) -> Config:
+    if not isinstance(config, dict):
+        raise TunerError(f"a config cannot be {config!r:.60}")
+    return {name: check_value(name, value) for name, value in config.items()}
+
+
+def read_range(number: int, item: Any) -> RangeEntry:
+    with located(f"range {number}"):
+        dtype, shape = _task(item)
+        if not ranges_in(shape):
+            raise TunerError("its shape has no range such as 1..8192")
+        configs, inputs = list(map(_config, _take(item, "configs", list))), _take(item, "inputs", list)
+        tree, derived = _take(item, "tree", list | dict), _take(item, "derived", dict | None) or {}
+        if not (configs and all(configs)) or not all(isinstance(values, list) for values in derived.values()):
+            raise TunerError("it needs configs that are not empty, and a list for each derived dimension")
+        _check_tree(tree, len(configs), len(inputs))
+        choice = Choice(configs, [Expression(text).text for text in inputs], tree, derived)
+        return RangeEntry(dtype, shape, choice, item)
+
+
+def _check_tree(tree: Node, configs: int, inputs: int) -> None:
+    nodes: list[Any] = [tree]
+    for node in nodes:
+        match node:
+            case {"input": int(at), "limit": int() | float(), "low": low, "high": high} if 0 <= at < inputs:
+                nodes += low, high
+            case [*positions] if all(type(at) is int and 0 <= at < configs for at in positions):
+                pass
+            case _:
+                raise TunerError(f"its tree cannot hold {node!r:.60}")

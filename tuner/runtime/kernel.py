@@ -32,6 +32,8 @@ __all__ = ["Kernel", "forget_configs", "leading_tensor", "template"]
 
 # A service that sees a new length with each request must not grow for ever.
 _MAX_REMEMBERED = 16384
+# Tracking what `shape` reads costs as much as the lookup. Past so many calls, it waits until a new one recurs.
+_TRACKED_AT_ONCE = 64
 # A value of these types equals no value of another. 1, 1.0 and True are equal, and so are 0.0 and -0.0.
 _DISTINCT = frozenset({int, str, type(None), torch.dtype, torch.Size})
 _PLAIN = _DISTINCT | {bool, float}
@@ -200,6 +202,9 @@ class Kernel:
         """
         if key[0] is Reads.MORE or not torch._C._is_torch_function_enabled():  # without it, no read is tracked
             return self._config(args, kwargs, given)
+        if len(self._by_call) >= _TRACKED_AT_ONCE and key not in self._by_call:
+            _remember(self._by_call, key, {})
+            return self._config(args, kwargs, given)
         config = self._config(args, kwargs, given, tracker := ReadTracker())
         if tracker.reads > key[0]:
             self._reads = tracker.reads
@@ -225,7 +230,7 @@ class Kernel:
         return config
 
     def choose(self, shape: Shape, dtype: torch.dtype, gpu: Gpu, given: Mapping[str, Any] | None = None) -> Config:
-        """The given config, else the nearest exported one, else the default; whichever it is obeys the rules."""
+        """The given config, else an exported one, else the default; whichever it is obeys the rules."""
         template, name = self.template, str(dtype).removeprefix("torch.")
         if given is None:
             index = self._exported_for(gpu).index(shape, name)

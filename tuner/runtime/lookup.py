@@ -4,28 +4,44 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from tuner.core.choice import Chooser
 from tuner.core.errors import TunerError
 from tuner.core.expression import Bound, as_floats
 from tuner.core.gpu import Gpu
+from tuner.core.ranges import ranges_in
+from tuner.core.shape_rules import Checks, ShapeRules
 from tuner.core.source_hash import same_source
+from tuner.core.space import facts_of
 from tuner.core.task import Config, Key, Shape, Value, key_of, text_of
 from tuner.core.template import RESERVED, Template
 from tuner.formats.config_file import ConfigFile, Entry, applicable_files, config_folders
 from tuner.runtime.nearest import NearestShapes
-from tuner.runtime.rules import Checks, ShapeRules
 
 
 class ConfigIndex:
-    """Chooses among entries whose dimensions are named as a call's are. Of two for one shape, the first counts."""
+    """Chooses among entries and ranges with a call's dimensions. Of two that serve a shape, the first counts."""
 
-    def __init__(self, entries: Iterable[Entry], rules: ShapeRules, example: Shape, exact: Collection[str]) -> None:
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        rules: ShapeRules,
+        example: Shape,
+        exact: Collection[str],
+        ranges: Iterable[Chooser] = (),
+    ) -> None:
         self.rules = rules
+        # By the names of their fixed dimensions, and then by the values of those.
+        self._ranges: dict[tuple[str, ...], dict[tuple[Value, ...], list[tuple[int, Chooser]]]] = {}
+        for rank, chooser in enumerate(ranges):
+            by_values = self._ranges.setdefault(tuple(chooser.fixed), {})
+            by_values.setdefault(tuple(chooser.fixed.values()), []).append((rank, chooser))
         self._sizes = sorted(name for name, value in example.items() if type(value) is int and name not in exact)
         self._others = [name for name in example if name not in self._sizes]
         self._own: dict[Key, list[Config]] = {}
@@ -48,10 +64,14 @@ class ConfigIndex:
         return NearestShapes(sizes, bits), [entry.config for entry in entries], checks
 
     def choose(self, shape: Shape) -> Config | None:
-        """The shape's own config, else that of the nearest shape; whichever it is obeys the rules."""
+        """The shape's own config, else its range's choice, else the nearest shape's. Each must obey the rules."""
         for config in self._own.get(key_of(shape), ()):
             if self.rules.broken(config, shape) is None:
                 return config
+        matches = (own.get(tuple([shape[name] for name in names]), ()) for names, own in self._ranges.items())
+        for _, chooser in sorted(chain.from_iterable(matches)):
+            if chosen := chooser.choose(shape):
+                return chosen
         return self._nearest(shape, as_floats(shape))
 
     def _nearest(self, shape: Any, values: dict[str, Any]) -> Config | None:
@@ -90,20 +110,34 @@ class ExportedConfigs:
                 self._warn(f"{path} was tuned for other source code of {name}")
 
     def shapes(self) -> list[tuple[Shape, str]]:
-        """Each exported shape with its dtype, but for those that lack a dimension which `inputs` needs."""
+        """Each exported shape and range with its dtype, but for those that lack a dimension which `inputs` needs."""
         parameters = inspect.signature(self._template.inputs).parameters.values()
         needed = {p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD} - {*RESERVED}
-        entries = [entry for file in self._files.values() for entry in file.entries]
+        entries = [entry for file in self._files.values() for entry in file.tuned]
         return [(e.shape, e.dtype) for e in entries if e.shape.keys() >= needed and hasattr(torch, e.dtype)]
 
     def index(self, shape: Shape, dtype: str) -> ConfigIndex:
         """Of the usable entries, with their dimensions spelled and typed as this shape's are."""
         if (index := self._indexes.get(key := (dtype, *shape, *map(type, shape.values())))) is None:
-            rules = cache(partial(ShapeRules, self._space, self._gpu, example=shape))
+            rules = cache(lambda name: ShapeRules(self._space, facts_of({}, name, self._gpu), shape))
             usable = [entry for path, file in self._files.items() for entry in self._usable(path, file, shape, rules)]
             own = (entry for entry in usable if entry.dtype == dtype)
-            index = self._indexes[key] = ConfigIndex(own, rules(dtype), shape, self._template.exact)
+            ranges = [each for path in self._files for each in self._choosers(path, shape, dtype, rules(dtype))]
+            index = self._indexes[key] = ConfigIndex(own, rules(dtype), shape, self._template.exact, ranges)
         return index
+
+    def _choosers(self, path: Path, shape: Shape, dtype: str, rules: ShapeRules) -> Iterable[Chooser]:
+        """Of a file's ranges that may serve calls like this one."""
+        file = self._files[path]
+        is_current = same_source(file.source, self._template.source)
+        for entry in sorted(file.ranges, key=lambda entry: entry.precedence):
+            fits = entry.dtype == dtype and entry.shape.keys() | entry.choice.derived == shape.keys()
+            fits = fits and all(type(shape[n]) is int and n not in self._template.exact for n in ranges_in(entry.shape))
+            if fits and (is_current or all(map(self._space.contains, entry.choice.configs))):
+                try:
+                    yield Chooser(entry.shape, entry.choice, rules)
+                except TunerError as error:
+                    self._warn(f"{path} has a range that {self._template.name} cannot use: {error}")
 
     def _usable(
         self, path: Path, file: ConfigFile, shape: Shape, rules: Callable[[str], ShapeRules]

@@ -49,6 +49,9 @@ class Listener:
     def result(self, result: Result) -> None:
         """A task's finals are over. One that could not be measured says nothing of earlier winners, and is left out."""
 
+    def note(self, text: str) -> None:
+        """A step has begun."""
+
     def tick(self, states: Sequence[TaskState]) -> None:
         """Called often."""
 
@@ -95,6 +98,24 @@ class Search:
         failed = {task: error for task, error in self._unmeasurable.items() if self._states[task].winner is None}
         raise_if_all_mistaken(failed, len(self._states))
         return [state.result(self._bench.timing) for state in self._states.values()]
+
+    def explore(self) -> None:
+        """As `run`, but with no finals and so no results. It ends when the budget's trials or its time are spent."""
+        deadline = self._budget.deadline or math.inf
+        try:
+            while time.monotonic() < deadline and (
+                self._trials or any(map(self._quota, self._open.keys() - self._spent))
+            ):
+                self._propose(late=False)
+                self._collect()
+                self._listener.tick(self.states())
+        finally:
+            for future in self._trials:
+                future.cancel()
+            self._studies.close()
+
+    def states(self) -> list[TaskState]:
+        return list(self._states.values())
 
     def trials(self) -> list[Trial]:
         return [trial for state in self._states.values() for trial in state.trials.values()]

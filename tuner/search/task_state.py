@@ -9,7 +9,7 @@ from tuner.core.result import Rejection, Result
 from tuner.core.task import Config, Key, key_of
 
 # With more of its trials than this taken on an unwell card, the finalists may be the wrong ones.
-_DOUBTFUL_SHARE = 0.25
+DOUBTFUL_SHARE = 0.25
 
 
 class TaskState:
@@ -60,8 +60,8 @@ class TaskState:
         rejected = [Rejection(config, m.status, m.reason or m.status) for config, m in verdicts if not m.ok]
         doubtful = sum(m.ok and m.doubtful for _, m in verdicts)
         warning = self.outcome.warning
-        if doubtful > _DOUBTFUL_SHARE * len(verdicts):
+        if doubtful > DOUBTFUL_SHARE * len(verdicts):
             warning = warning or f"the card was unwell for {doubtful} of {len(verdicts)} trials"
         counts = {"trials": len(verdicts), "reused": self.reused, "rejected": rejected, "curve": list(self.curve)}
         outcome = replace(self.outcome, flops=self.problem.flops, backward=list(self.problem.backward))
-        return replace(outcome, timing=timing, warning=warning, **counts)  # type: ignore[arg-type]
+        return replace(outcome, timing=timing, weight=self.problem.weight, warning=warning, **counts)  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tuner.core.choice import Choice, Sample
 from tuner.core.explanation import Contender, Edge, Launch
 from tuner.core.files import check_format
 from tuner.core.result import USUAL_COMPILER_OPTIONS, Origin, Rejection, Result
@@ -18,6 +19,8 @@ _RESULT_KEYS = {field.name for field in fields(Result)} - {
     "curve",
     "contenders",
     "edges",
+    "choice",
+    "samples",
 }
 
 
@@ -73,6 +76,8 @@ def result_from_json(stored: Any) -> Result:
             for item in stored.get("contenders", ())
         ],
         edges=[_known(Edge, item) for item in stored.get("edges", ())],
+        choice=_known(Choice, stored["choice"]) if stored.get("choice") else None,
+        samples=[_known(Sample, s | {"timings": list(map(tuple, s["timings"]))}) for s in stored.get("samples", ())],
         **{key: value for key, value in stored.items() if key in _RESULT_KEYS},
     )
 

@@ -1,12 +1,13 @@
 """Which of the recorded runs are a template's current results."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TunerError
 from tuner.core.gpu import name_matches
+from tuner.core.ranges import has_range
 from tuner.core.result import Origin, Result
 from tuner.core.text import reading_order
 from tuner.formats.capture import read_capture, split_target
@@ -26,6 +27,7 @@ class LatestRuns:
     old_source: list[Run]  # of shapes that were searched only for other source code
     old_reference: list[Run]  # of shapes that were searched for this source, but only against another reference
     foreign_sources: set[str]  # the hashes of other templates of the same name
+    ranges: list[Run] = field(default_factory=list)  # as `runs`, which holds only single shapes
 
     @property
     def failed(self) -> list[Run]:
@@ -68,14 +70,15 @@ class Selection:
         self._histories = self._index.all() if kernel is None else [*filter(None, [self._index.find(kernel, warn)])]
         wanted = {(history.template.kernel, origin) for history in self._histories for origin in history.origins}
         # Whatever their source, and however old.
-        self.runs = [run for run in runs if kernel is None or (run.result.kernel, run.origin) in wanted]
+        self._all = [run for run in runs if kernel is None or (run.result.kernel, run.origin) in wanted]
+        self.runs = [run for run in self._all if not has_range(run.result.shape)]
 
     def latest(self, gpu: str | None = None) -> list[LatestRuns]:
         found = []
         gpus = matching_gpus(gpu, {run.result.gpu for run in self.runs})
         for history in sorted(self._histories, key=lambda history: (history.template.kernel, history.template.target)):
             kernel = history.template.kernel
-            own = [run for run in self.runs if run.result.kernel == kernel and run.origin in history.origins]
+            own = [run for run in self._all if run.result.kernel == kernel and run.origin in history.origins]
             for name in sorted(gpus):
                 if runs := [run for run in own if run.result.gpu == name]:
                     found.append(self._latest(history, name, runs))
@@ -91,14 +94,16 @@ class Selection:
         old_reference = {run.result.task: run for run in of_source if run.result.task not in current}
         searched = current | old_reference
         old_source = {run.result.task: run for run in runs if run.result.task not in searched}
+        ordered = sorted(current.values(), key=lambda run: run.id)
         return LatestRuns(
             history.template,
             gpu,
             replace(of_source[-1].origin, reference=newest.reference, older_hashes=newest.older_hashes),
-            sorted(current.values(), key=lambda run: run.id),
+            [run for run in ordered if not has_range(run.result.shape)],
             list(old_source.values()),
             list(old_reference.values()),
             self._index.foreign_sources(history),
+            [run for run in ordered if has_range(run.result.shape)],
         )
 
 

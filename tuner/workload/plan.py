@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tuner.core.errors import TunerError
 from tuner.core.task import Config, Shape
 
+WEIGHT = "weight"  # beside a shape's dimensions
 MAX_SECONDS = 30 * 86400
 _UNITS = {
     "ms": 0.001,
@@ -20,11 +21,12 @@ _PART = rf"{_NUMBER} *({'|'.join(_UNITS)})(?![a-z]) *"
 
 @dataclass(frozen=True)
 class Request:
-    """One shape, perhaps with dimensions left out."""
+    """One shape, perhaps with dimensions left out, and perhaps with ranges."""
 
     shape: Shape
     dtype: str | None = None  # None: the command's or the template's
     first: Config | None = None  # an earlier winner
+    weight: float | None = None  # how much it counts where shapes share configs
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from typing import Any
 
 from tuner.core.errors import TunerError, located
 from tuner.core.files import check_format, check_keys, read_text
+from tuner.core.ranges import is_range
 from tuner.formats.table import MAX_TITLE_ROWS, NO_NUMBER, Row, find_header, is_number, read_rows
-from tuner.workload.plan import Request
-from tuner.workload.shapes import dimension_names, distinct, expand
+from tuner.workload.plan import WEIGHT, Request
+from tuner.workload.shapes import dimension_names, distinct, expand, looks_like_range
 
 FORMAT = 1
 MAX_BYTES = 2**20
@@ -123,12 +124,17 @@ def _header_score(row: Row, below: Row) -> tuple[int, ...] | None:
 
 
 def _is_data(cell: str) -> bool:
-    return is_number(cell) or NO_NUMBER.fullmatch(cell) is not None
+    return is_number(cell) or looks_like_range(cell) or NO_NUMBER.fullmatch(cell) is not None
 
 
 def _check_column(name: str, requests: dict[int, Request]) -> None:
     """A gap or a word among sizes is a mistake. A gap among flags or words stands for the default."""
     values = {line: request.shape.get(name) for line, request in requests.items()}
+    values |= {
+        line: 1
+        for line, value in values.items()
+        if is_range(value) or (name.lower() == WEIGHT and requests[line].weight is not None)
+    }
     for kind, wanted in ((int, "a number"), (bool, "true or false")):
         example = next((line for line, value in values.items() if type(value) is kind), None)
         for line, value in values.items():

@@ -11,15 +11,17 @@ import numpy as np
 
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, located
+from tuner.core.ranges import ranges_in
 from tuner.core.task import Shape, key_of
 from tuner.formats.table import NO_NUMBER, clean, is_number, parse_number
-from tuner.workload.plan import Request
+from tuner.workload.plan import WEIGHT, Request
 
 MAX_SIZE = 2**63 - 1
 MAX_CHARACTERS = 200
 MAX_DIMENSIONS = 32
 MAX_SHAPES = 10_000
 
+_RANGE = re.compile(r"(?:[-+0-9][-+0-9.,_' a-z]*?)?\.\.[-+0-9.,_' a-z=]*(?::.*)?", re.IGNORECASE)
 _ABBREVIATED = re.compile(r"[0-9.]+ ?[kmg]i?", re.IGNORECASE)
 
 
@@ -43,6 +45,8 @@ def parse_dimension(name: str, value: object) -> bool | int | str:
         return text.lower() == "true"
     if _ABBREVIATED.fullmatch(text):
         raise TunerError(f"{name} is {text}, which may count in 1000s or in 1024s; write the number out")
+    if looks_like_range(text):
+        return _range(name, text)
     if is_number(text):
         if (number := parse_number(name, text)) is None:
             raise TunerError(f"{name} is {text}, which is not one number")
@@ -50,6 +54,36 @@ def parse_dimension(name: str, value: object) -> bool | int | str:
     if not text.isprintable():
         raise TunerError(f"{name} is {value!r}, which holds a character that cannot be printed")
     return value.strip()
+
+
+def looks_like_range(text: str) -> bool:
+    """Whether cleaned text is meant as a range, good or bad."""
+    return _RANGE.fullmatch(text) is not None and any(map(str.isdecimal, text))
+
+
+def _range(name: str, text: str) -> int | str:
+    """In its one spelling. A range of one size is that size."""
+    ends, colon, step = text.partition(":")
+    parts = [part.strip() for part in [*ends.split("..", 1), step if colon else "1"]]
+    if "..." in text or not all(part and ".." not in part for part in parts):
+        raise TunerError(f"{name} is {text}; write a range as 1..8192, or with a step as 128..8192:128")
+    first, last, every = sizes = [parse_dimension(name, part) for part in parts]
+    if any(type(size) is not int for size in sizes):
+        raise TunerError(f"{name} is {text}; the ends and the step of a range are whole numbers")
+    written = f"{first}..{last}" + (f":{every}" if every != 1 else "")
+    return written if len(ranges_in({name: written})[name]) > 1 else first
+
+
+def _weight(value: object) -> float | None:
+    """None for what is no number, which can only be a dimension named `weight`."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, str) and is_number(text := clean(value)) and not looks_like_range(text):
+        value = parse_number(WEIGHT, text)
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        return None
+    if not 0 <= value <= MAX_SIZE:
+        raise TunerError(f"{WEIGHT} is {value}; it must be a number from 0 to 2^63 - 1")
+    return float(value)
 
 
 def _size(name: str, number: Decimal, written: object) -> int:
@@ -110,8 +144,12 @@ def expand(pairs: Sequence[tuple[str, Any]]) -> list[Request]:
     """One request for each combination of the values that are lists."""
     if not pairs:
         raise TunerError("the shape is empty")
-    names = dimension_names([name for name, _ in pairs])
-    listed = [value if isinstance(value, list | tuple | range) else [value] for _, value in pairs]
+    given = dict(zip(dimension_names([name for name, _ in pairs]), (value for _, value in pairs), strict=True))
+    weighs = next((name for name in given if name.lower() == WEIGHT), WEIGHT)
+    if (weight := _weight(given.get(weighs))) is not None:
+        del given[weighs]
+    names = list(given)
+    listed = [value if isinstance(value, list | tuple | range) else [value] for value in given.values()]
     if (count := math.prod(map(len, listed))) > MAX_SHAPES:
         raise TunerError(f"the lists make {count:,} shapes; the limit is {MAX_SHAPES:,}")
     columns: list[list[bool | int | str]] = []
@@ -123,15 +161,15 @@ def expand(pairs: Sequence[tuple[str, Any]]) -> list[Request]:
     for combination in product(*columns):
         shape: Shape = dict(zip(names, combination, strict=True))
         dtype = shape.pop("dtype", None)
-        requests.append(Request(shape, None if dtype is None else str(dtype)))
+        requests.append(Request(shape, None if dtype is None else str(dtype), weight=weight))
     return requests
 
 
 def distinct(requests: Iterable[Request]) -> list[Request]:
-    """In order and without repeats. Stops reading at the limit."""
+    """In order and without repeats, but for those with weights, which add up. Stops reading at the limit."""
     kept: dict[object, Request] = {}
     for count, request in enumerate(requests, 1):
         if count > MAX_SHAPES:
             raise TunerError(f"there are more than {MAX_SHAPES:,} shapes, which is the limit")
-        kept.setdefault((request.dtype, key_of(request.shape)), request)
+        kept.setdefault((request.dtype, key_of(request.shape), request.weight is not None and count), request)
     return list(kept.values())

@@ -53,13 +53,13 @@ def _override(job: Job, requests: list[Request], dtypes: list[str]) -> Job:
     if not requests and not dtypes:
         return job
     winners = {(old.dtype, key_of(old.shape)): old.first for old in job.requests if old.first}
-    requests = requests or distinct(Request(old.shape) for old in job.requests)
+    requests = requests or distinct(Request(old.shape, weight=old.weight) for old in job.requests)
     if not winners:
         return Job(job.target, requests, dtypes or job.dtypes)
     # A winner belongs to one dtype, so each request must name its own.
     dtypes = dtypes or list(dict.fromkeys(old.dtype for old in job.requests if old.dtype))
     spelled_out = [
-        Request(request.shape, dtype, winners.get((dtype, key_of(request.shape))))
+        Request(request.shape, dtype, winners.get((dtype, key_of(request.shape))), request.weight)
         for request in requests
         for dtype in ([request.dtype] if request.dtype else dtypes)
     ]
@@ -67,13 +67,14 @@ def _override(job: Job, requests: list[Request], dtypes: list[str]) -> Job:
 
 
 def retune_job(path: Path) -> Job:
-    """An exported config file as a job: its shapes again, old winners first."""
+    """An exported config file as a job: its shapes and ranges again, old winners first."""
     file = read_config_file(path)
     with located(path):
-        if not file.entries:
+        if not file.tuned:
             raise TunerError("it has no entries, so there is no shape to tune")
-        requests = distinct(Request(entry.shape, dtype_name(entry.dtype), entry.config) for entry in file.entries)
-        return Job(_find_template(file, path.resolve()), requests)
+        requests = [Request(entry.shape, dtype_name(entry.dtype), entry.config, entry.weight) for entry in file.entries]
+        requests += [Request(each.shape, dtype_name(each.dtype), weight=each.weight) for each in file.ranges]
+        return Job(_find_template(file, path.resolve()), distinct(requests))
 
 
 def _find_template(file: ConfigFile, path: Path) -> str:

@@ -85,6 +85,16 @@ class Describer:
             first = call_with(template.first, shape, "first") if template.first else ()
             return Resolved(task, default, flops, bytes_in(arguments), first, self._allowed(template, task, default))
 
+    def complete(self, target: str, shapes: list[Shape], dtype: str) -> list[Shape | None]:
+        """Each shape with all its dimensions, or None where the template refuses it."""
+        completed: list[Shape | None] = []
+        for shape in shapes:
+            try:
+                completed.append(self.resolve(target, shape, dtype).task.shape)
+            except TunerError:
+                completed.append(None)
+        return completed
+
     def _allowed(self, template: Template, task: Task, default: Config) -> list[Config] | None:
         """The configs that the template's pruner keeps, or None without one. If it keeps none, only the default."""
         if template.prune is None:

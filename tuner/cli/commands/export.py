@@ -11,6 +11,7 @@ from tuner.cli.commands.show import GpuFilter
 from tuner.cli.options import Json
 from tuner.cli.render.console import error, note, print_json, say
 from tuner.cli.render.progress import Progress
+from tuner.cli.render.ranges import range_lines
 from tuner.core.errors import TunerError
 from tuner.core.gpu import INTERPRETER
 
@@ -129,6 +130,8 @@ def _print_file(file: "WrittenFile", kernel: str, form: Format) -> None:
     kept = f" ({file.entries - file.exported} kept from the file)" if file.entries > file.exported else ""
     whose = f" for {file.gpu}" if form is Format.python else ""
     say(f"Wrote {file.entries} {'entry' if file.entries == 1 else 'entries'}{whose}{kept} to {file.path}")
+    for line in range_lines(file.details.get("ranges", ())):
+        say(f"  {line}")
     if "backend" in file.details and file.exported:
         own = file.details["backend"] == "vllm"
         say("Measured on vLLM's own kernel." if own else f"Measured on {kernel}'s own kernel, not on {form}'s.")

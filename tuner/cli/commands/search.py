@@ -29,6 +29,10 @@ def search(
     trials: options.Trials = None,
     duration: Annotated[str | None, typer.Option("--time", metavar="30s", help="Time for the whole command.")] = None,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
+    max_configs: Annotated[
+        int | None,
+        typer.Option("--max-configs", metavar="N", help="Cover the ranges with at most N configs.  [default: 32]"),
+    ] = None,
     seed: options.Seed = 0,
     sampler: options.Sampler = "surrogate",
     timeout: options.Timeout = None,
@@ -60,6 +64,7 @@ def search(
         sampler=sampler,
         timeout=timeout,
         jobs=jobs,
+        max_configs=max_configs,
     )
     try:
         with Progress() as progress:
@@ -70,12 +75,12 @@ def search(
     from tuner.cli.render.table import print_results
 
     if not outcome.error or (outcome.results and not as_json):
-        print_results(outcome.results, as_json)
+        print_results(outcome.results, as_json, outcome.ranges)
     if outcome.error:
         raise outcome.error
     _note_time(outcome, started, given.many_cards)
     _note_next_step(outcome)
-    raise typer.Exit(0 if all(result.status == "ok" for result in outcome.results) else 1)
+    raise typer.Exit(0 if all(result.status == "ok" for result in [*outcome.results, *outcome.ranges]) else 1)
 
 
 def _note_time(outcome: "SearchOutcome", started: float, many_cards: bool) -> None:

@@ -33,7 +33,7 @@ def show(
     if why and not as_json:
         print_why(rows)
     else:
-        print_rows(rows, as_json)
+        print_rows(rows, as_json, [run.result for latest in found for run in latest.ranges])
     for latest in found:
         for shapes in latest.left_out():
             note(f"{latest.template.kernel} on {latest.gpu}: not showing {shapes}")

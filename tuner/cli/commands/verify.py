@@ -50,13 +50,15 @@ def verify(
     )
     rows = [Row(each.result, each.to_json() | {"file": str(path)}) for path, each in found]
     print_rows(rows, as_json)
-    _note_trends([row.extra for row in rows if row.extra["verdict"] == "ok"], len(rows))
+    entries = [row.extra for row in rows if not row.extra["range"]]
+    _note_trends([entry for entry in entries if entry["verdict"] == "ok"], len(entries))
+    counted = "entries" if len(entries) == len(rows) else "entries and shapes drawn from ranges"
     faults = Counter(row.extra["verdict"] for row in rows if row.result.status == "failed")
     if not faults:
-        note(f"{len(rows)} of {len(rows)} entries hold.", "green")
+        note(f"{len(rows)} of {len(rows)} {counted} hold.", "green")
         return
     causes = ", ".join(f"{count} {verdict}" for verdict, count in faults.most_common())
-    note(f"{faults.total()} of {len(rows)} entries fail: {causes}. To tune them again: tuner search FILE", "red")
+    note(f"{faults.total()} of {len(rows)} {counted} fail: {causes}. To tune them again: tuner search FILE", "red")
     raise typer.Exit(1)
 
 

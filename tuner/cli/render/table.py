@@ -13,6 +13,7 @@ from rich.text import Text
 
 from tuner.cli.render.columns import Cell, Column, Line, lines_of, panels, width_of
 from tuner.cli.render.console import console, print_json, printable
+from tuner.cli.render.ranges import result_lines
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import FORMAT, Result, baseline_of
 from tuner.core.task import Config, Task, Value, text_of
@@ -26,15 +27,16 @@ class Row(NamedTuple):
     extra: Mapping[str, Any]  # more keys for the JSON; `target`, `slowdown` and `rejected_omitted` also shape the table
 
 
-def print_results(results: Sequence[Result], as_json: bool) -> None:
-    print_rows([Row(result, {}) for result in results], as_json)
+def print_results(results: Sequence[Result], as_json: bool, ranges: Sequence[Result] = ()) -> None:
+    print_rows([Row(result, {}) for result in results], as_json, ranges)
 
 
-def print_rows(rows: Sequence[Row], as_json: bool) -> None:
+def print_rows(rows: Sequence[Row], as_json: bool, ranges: Sequence[Result] = ()) -> None:
     if as_json:
-        print_json({"format": FORMAT, "results": [row.result.to_json() | dict(row.extra) for row in rows]})
+        learned = {"ranges": [result.to_json() for result in ranges]} if ranges else {}
+        print_json({"format": FORMAT, "results": [row.result.to_json() | dict(row.extra) for row in rows], **learned})
     else:
-        print_lines(_lines(rows))
+        print_lines(_lines(rows) + [[(plain(line), "bold")] for line in result_lines(ranges)])
 
 
 def results_text(results: Sequence[Result]) -> str:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
+from tuner.core.errors import TunerError
 from tuner.core.expression import Bound, Expression, as_floats
-from tuner.core.gpu import Gpu
-from tuner.core.space import Space, facts_of
+from tuner.core.space import Facts, Space
 from tuner.core.task import Shape
 
 _MAX_REMEMBERED = 65536  # a default may give a new config for each shape
@@ -15,11 +17,11 @@ Checks = dict[Bound, str]  # each with its rule's text
 
 
 class ShapeRules:
-    """For the calls with one dtype, and with dimensions that are named and typed as those of `example` are."""
+    """For the calls with one card and dtype, and with dimensions that are named and typed as those of `example` are."""
 
-    def __init__(self, space: Space, gpu: Gpu, dtype: str, example: Shape) -> None:
+    def __init__(self, space: Space, facts: Facts, example: Shape) -> None:
         self._rules, self._example = space.rules, example
-        self.facts = {name: fact for name, fact in facts_of({}, dtype, gpu).items() if name not in example}
+        self.facts = {name: fact for name, fact in facts.items() if name not in example}
         self._by_config: dict[str, Checks] = {}
         self._bind = lru_cache(_MAX_REMEMBERED, typed=True)(self._bound)
 
@@ -36,6 +38,13 @@ class ShapeRules:
         """The first rule that this config breaks at this shape."""
         values = as_floats(shape)
         return next((text for check, text in self.checks(config).items() if not check(values)), None)
+
+    def of_dimensions(self, expression: Expression) -> Bound:
+        """An expression that names no parameter, as a function of a shape. Raises unless it gives a number."""
+        if np.asarray(expression.evaluate(self._example)).dtype.kind not in "biuf" or not expression.names:
+            raise TunerError(f"{expression.text!r} is not a number that follows from the dimensions")
+        bound = expression.bind({})
+        return bound if callable(bound) else lambda values: bound
 
     def _bound(self, rule: Expression, /, **parameters: Any) -> Bound | None:
         """None if the rule holds at every shape."""

@@ -1,0 +1,285 @@
+"""The search of ranges, once a few of their shapes have been searched in full.
+
+The fastest configs of those shapes are timed at many others, where the model is least sure which is best. Where they
+do worst, the sampler looks for better ones. A few are kept and gated across each range, and the choice among them is
+tested at shapes that it was not fitted to.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile, zip_longest
+
+import numpy as np
+from scipy.special import ndtr
+from threadpoolctl import threadpool_limits
+
+from tuner.bench.interface import Bench, Problem, RangeProblem
+from tuner.core.domain import RuleDomain
+from tuner.core.measurement import Trial
+from tuner.core.ranges import is_range
+from tuner.core.result import Result
+from tuner.core.task import Config, Key, Task, key_of, text_of
+from tuner.search.loop import Budget, Listener, Search
+from tuner.search.ranges.measuring import RIVALS, Measurements
+from tuner.search.ranges.model import RegretModel
+from tuner.search.ranges.table import Floats, Indices, TimingTable, families
+from tuner.search.ranges.tree import cover, fit_choice, samples_of
+from tuner.search.studies import Studies
+from tuner.search.task_state import DOUBTFUL_SHARE, TaskState
+
+MAX_CONFIGS = 32  # of one family of ranges, unless the user says otherwise
+_LEAST_CANDIDATES, _MAX_CANDIDATES = 16, 56
+_NEAR = 1.06  # beyond the least number, a candidate must have come this close to a searched shape's fastest
+_MAX_ADDED, _ADDED_AT_ONCE = 64, 8  # further candidates from the space, for shapes that no other serves
+# The shares of a time budget at which the first samples, the exploration and the later samples end.
+_STOPS = (0.17, 0.45, 0.7)
+_MAX_EXPLORED, _EXPLORING_TRIALS = 64, 48  # shapes, and the trials of each
+_MAX_SAMPLES = 600  # of one range
+_SCORED = 1536  # rows among which each batch is drawn
+_LEAST_HELD_OUT = 4  # of each range, even when the time is up
+
+
+@dataclass(frozen=True)
+class _Effort:
+    """Counts of shapes are for each range and each of its ranged dimensions."""
+
+    explored: int
+    samples: int  # after the exploration, with no time budget
+    batch: int  # between two fits
+    held_out: int
+    configs: int  # timed at each sampled shape
+
+
+_ON_CARD, _ON_INTERPRETER = _Effort(12, 60, 12, 24, 8), _Effort(0, 6, 6, 4, 3)
+
+
+def search_ranges(
+    bench: Bench,
+    problems: Sequence[RangeProblem],
+    searched: Sequence[TaskState],
+    stored: Iterable[Trial],
+    deadline: float | None,
+    max_configs: int | None,
+    seed: int,
+    listener: Listener,
+) -> tuple[list[Result], list[Trial]]:
+    """A result for each range, and the trials behind them. `stored` trials stand in for new ones."""
+    known = {(trial.task, key_of(trial.config)): trial for trial in stored if bench.trusts(trial)}
+    groups, results, trials = families(problems), list[Result](), list[Trial]()
+    for number, family in enumerate(groups):
+        share, now = len(family) / sum(map(len, groups[number:])), time.monotonic()
+        search = _RangeSearch(bench, family, searched, known, np.random.default_rng(seed % 2**32), listener)
+        with threadpool_limits(1, "blas"):  # the compilers and the measuring process need the cores
+            results += search.run(None if deadline is None else now + share * (deadline - now), max_configs)
+        trials += search.trials()
+    return results, trials
+
+
+class _RangeSearch:
+    def __init__(
+        self,
+        bench: Bench,
+        problems: Sequence[RangeProblem],
+        searched: Sequence[TaskState],
+        stored: Mapping[tuple[Task, Key], Trial],
+        rng: np.random.Generator,
+        listener: Listener,
+    ) -> None:
+        self._bench, self._states, self._rng, self._listener = bench, searched, rng, listener
+        self._table = table = TimingTable(problems)
+        self._owners = range(len(problems))
+        self._effort = _ON_INTERPRETER if bench.timing == "interpreter" else _ON_CARD
+        self._scales = [len(table.ranged_sizes(table.rows_of(owner)[0])) for owner in self._owners]
+        by_task = {state.problem.task: state for state in searched}
+        self._searched = {
+            row: by_task[task] for row in range(len(table.shapes)) if (task := table.task(row)) in by_task
+        }
+        self._explored: dict[int, TaskState] = {}
+        self._measured = Measurements(bench, table, stored, listener, searched)
+        self._measured.certified = {key for state in self._searched.values() for key in state.certified}
+        self._added = 0  # candidates from the space
+
+    def trials(self) -> list[Trial]:
+        return list(self._measured.trials.values())
+
+    def run(self, deadline: float | None, max_configs: int | None) -> list[Result]:
+        table, effort, now = self._table, self._effort, time.monotonic()
+        stops = [None if deadline is None else now + share * (deadline - now) for share in _STOPS]
+        self._take_searched()
+        held_out = self._hold_out()
+        self._listener.note(f"Timing {len(table.configs)} configs across {self._title()}")
+        self._sample(2 * effort.explored * sum(self._scales), stops[0], baseline=True)
+        self._explore(stops[1])
+        self._sample(_MAX_SAMPLES * len(self._owners) if deadline else effort.samples * sum(self._scales), stops[2])
+        columns = self._keep(held_out, deadline, max_configs or MAX_CONFIGS)
+        regrets = self._regrets()  # the gate has added timings
+        results = [self._result(owner, regrets, columns, max_configs) for owner in self._owners]
+        for result in results:
+            self._listener.result(result)
+        return results
+
+    def _keep(self, held_out: Sequence[int], deadline: float | None, limit: int) -> list[int]:
+        """Chooses, gates and tests the configs, and starts again whenever that rejects one."""
+        table = self._table
+        while True:
+            self._serve_every_row()
+            usable, regrets = table.usable.copy(), self._regrets()
+            if not usable.any():
+                return []
+            columns = cover(regrets, table.weights, limit)
+            self._listener.note(f"Gating {len(columns)} configs at the ends and at ragged sizes of {self._title()}")
+            self._measured.gate(columns, regrets)
+            if (table.usable == usable).all():
+                self._test(held_out, columns, regrets, deadline)
+            if (table.usable == usable).all():
+                return columns
+
+    def _regrets(self) -> Floats:
+        usable = self._table.usable
+        return (
+            RegretModel(self._table).predict(np.arange(len(usable)))[0]
+            if usable.any()
+            else np.full(usable.shape, np.inf)
+        )
+
+    def _take_searched(self) -> None:
+        """Takes the candidates, and their verdicts so far, from the shapes that were searched in full."""
+        states = self._searched.values()
+        self._table.best_us = {row: state.best_us for row, state in self._searched.items()}
+        failed = {key for state in states for key, trial in state.trials.items() if not trial.measurement.ok}
+        offers = [[trial for trial in state.ranked() if key_of(trial.config) not in failed] for state in states]
+        alike = (s for s in self._states if self._table.is_like(s.problem.task))
+        ranked = {key_of(state.winner): state.winner for state in [*states, *alike] if state.winner}
+        for place in zip_longest(*offers):
+            for state, trial in zip(states, place, strict=True):
+                reach = _NEAR * state.best_us if len(ranked) >= _LEAST_CANDIDATES else math.inf
+                if trial and (trial.measurement.latency_us or 0.0) <= reach:
+                    ranked.setdefault(key_of(trial.config), trial.config)
+        defaults = [state.problem.default for state in states if state.problem.default]
+        for config in [*islice(ranked.values(), _MAX_CANDIDATES), *defaults]:
+            self._add(config)
+
+    def _add(self, config: Config) -> None:
+        table, column = self._table, self._table.add(config)
+        for row, state in (self._searched | self._explored).items():
+            if (trial := state.trials.get(key_of(config))) and column not in table.timings.get(row, ()):
+                self._measured.take(row, column, trial.measurement)
+
+    def _explore(self, stop: float | None) -> None:
+        """Searches the whole space at the rows where the candidates are furthest behind the baseline."""
+        table = self._table
+        rows = [row for row, own in table.timings.items() if own and row not in self._searched]
+        rows.sort(key=lambda row: self._measured.baselines.get(row, math.inf) / table.fastest_us(row))
+        if not (rows := rows[: min(self._effort.explored * sum(self._scales), _MAX_EXPLORED)]):
+            return
+        self._listener.note(f"Looking for faster configs at {len(rows)} shapes of {self._title()}")
+        tasks = {table.task(row): row for row in rows}
+        problems = [Problem(task, RuleDomain(table.space, {**table.facts, **task.shape})) for task in tasks]
+        studies = Studies(problems, seed=int(self._rng.integers(2**32)))
+        search = Search(self._bench, problems, studies, Budget(_EXPLORING_TRIALS, stop), self._listener)
+        known = [*(trial for state in self._states for trial in state.trials.values()), *self._measured.trials.values()]
+        known += [trial for trial in self._measured.stored.values() if trial.task in tasks]
+        search.recall({(trial.task, key_of(trial.config)): trial for trial in known}.values())
+        search.explore()
+        self._explored = {tasks[state.problem.task]: state for state in search.states()}
+        faster = []
+        for row, state in self._explored.items():
+            self._measured.trials |= {(row, key): trial for key, trial in state.trials.items()}
+            faster += [t.config for t in takewhile(lambda t: table.find(t.config) is None, state.ranked()[:2])]
+        for config in [*table.configs, *faster]:
+            self._add(config)
+        self._measured.time(dict.fromkeys(rows, ()))  # they race again, with the newcomers
+
+    def _serve_every_row(self) -> None:
+        """Adds candidates from the space for the rows at which none may run."""
+        table = self._table
+        unserved = self._rng.permutation(np.flatnonzero(~table.usable.any(1)))[:_MAX_ADDED].tolist()
+        for row in unserved:
+            if self._added < _MAX_ADDED and not table.usable[row].any() and row not in self._measured.unmeasurable:
+                domain = RuleDomain(table.space, {**table.facts, **table.shapes[row]})
+                configs = map(domain.decode, domain.candidates(_MAX_ADDED + len(table.configs), self._rng)[0])
+                for config in [config for config in configs if table.find(config) is None][:_ADDED_AT_ONCE]:
+                    self._add(config)
+                    self._added += 1
+
+    def _hold_out(self) -> list[int]:
+        """Rows that no fit will see, from each range in turn."""
+        table, drawn = self._table, []
+        for owner, scale in enumerate(self._scales):
+            rows = np.setdiff1d(table.rows_of(owner), list(self._searched))
+            drawn.append(self._draw(rows, table.weights[rows], min(scale * self._effort.held_out, len(rows) // 3)))
+        table.held_out = {row for rows in drawn for row in rows}
+        return [row for turn in zip_longest(*drawn) for row in turn if row is not None]
+
+    def _draw(self, rows: Indices, odds: Floats, count: int) -> list[int]:
+        count = min(count, len(rows))
+        return self._rng.choice(rows, count, replace=False, p=odds / odds.sum()).tolist() if count else []
+
+    def _sample(self, left: int, stop: float | None, baseline: bool = False) -> None:
+        """Times the most promising configs at the rows where a wrong choice is expected to cost the most."""
+        table, effort, scale = self._table, self._effort, sum(self._scales)
+        while left > 0 and (stop is None or time.monotonic() < stop):
+            self._serve_every_row()
+            rows = np.setdiff1d(np.flatnonzero(table.usable.sum(1) > 1), [*table.timings, *table.held_out])
+            if not len(rows := np.array(self._draw(rows, table.weights[rows], _SCORED), np.intp)):
+                return
+            mean, deviation = RegretModel(table).predict(rows)
+            picks = self._draw(np.arange(len(rows)), _expected_loss(mean, deviation), min(left, effort.batch * scale))
+            hopeful = np.argsort(mean - 1.5 * deviation, axis=1, kind="stable")[:, : effort.configs]
+            self._measured.time({int(rows[pick]): hopeful[pick].tolist() for pick in picks}, stop, baseline)
+            left -= len(picks)
+
+    def _title(self) -> str:
+        problems = self._table.problems
+        ranges = {name: value for name, value in problems[0].task.shape.items() if is_range(value)}
+        return f"{len(problems)} ranges" if problems[1:] else text_of(ranges)
+
+    def _test(self, rows: Sequence[int], columns: Sequence[int], regrets: Floats, deadline: float | None) -> None:
+        """Times the kept configs at the held-out rows, beside the baseline and the best of those left out."""
+        plan = {row: list(dict.fromkeys([*columns, *regrets[row].argsort()[:RIVALS].tolist()])) for row in rows}
+        least = _LEAST_HELD_OUT * len(self._owners)
+        self._measured.time({row: plan[row] for row in rows[:least]}, baseline=True)
+        self._measured.time({row: plan[row] for row in rows[least:]}, deadline, baseline=True)
+
+    def _result(self, owner: int, regrets: Floats, columns: Sequence[int], max_configs: int | None) -> Result:
+        table, problem = self._table, self._table.problems[owner]
+        trials = [trial for (row, _), trial in self._measured.trials.items() if table.owners[row] == owner]
+        reused = sum((trial.task, key_of(trial.config)) in self._measured.stored for trial in trials)
+        rejected, doubtful = list(self._measured.rejected[owner].values()), sum(t.measurement.doubtful for t in trials)
+        result = Result(problem.task, "failed", timing=self._bench.timing, rejected=rejected, weight=problem.weight)
+        result = replace(result, trials=len(trials), reused=reused, baseline_name=self._measured.baseline_name)
+        if reason := self._failure(owner, columns, max_configs):
+            return replace(result, reason=reason)
+        choice = fit_choice(table, owner, regrets, columns)
+        unwell = f"the card was unwell for {doubtful} of {len(trials)} trials"
+        warning = unwell if doubtful > DOUBTFUL_SHARE * len(trials) else None
+        samples = samples_of(table, owner, choice, self._measured.baselines)
+        return replace(result, status="ok", choice=choice, samples=samples, warning=warning)
+
+    def _failure(self, owner: int, columns: Sequence[int], max_configs: int | None) -> str | None:
+        """Why the kept configs do not serve the range. Sizes at which the rules allow no config do not count."""
+        table, rows = self._table, self._table.rows_of(owner)
+        unmeasurable = [row for row in self._measured.unmeasurable if table.owners[row] == owner]
+        served = table.usable[rows][:, columns].any(1)
+        for row in np.setdiff1d(rows[~served & table.allowed[rows].any(1)], unmeasurable)[:1]:
+            where = text_of(table.ranged_sizes(row))
+            if table.usable[row].any():
+                return f"--max-configs {max_configs or MAX_CONFIGS} is too few: they leave {where} without a config"
+            return f"each config that was tried for {where} failed somewhere in the range; add a rule, or split it"
+        if not served.any():
+            return (
+                self._measured.unmeasurable[unmeasurable[0]] if unmeasurable else "no config obeys the rules and passes"
+            )
+        return None
+
+
+def _expected_loss(mean: Floats, deviation: Floats) -> Floats:
+    """For each row, what the strongest rival is expected to gain over the config that looks best."""
+    rows, best = np.arange(len(mean)), mean.argmin(1)
+    spread = np.hypot(deviation, deviation[rows, best, None]) + 1e-9
+    lead = np.minimum((mean - mean[rows, best, None]) / spread, 6)
+    gains = spread * (np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi) - lead * ndtr(-lead))
+    gains[rows, best] = 0
+    return gains.max(1) + 1e-9  # type: ignore[no-any-return]
