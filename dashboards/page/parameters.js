@@ -20,7 +20,7 @@ CHARTS.importance = ({ parameters }, choice, width) => {
   };
   const range = [Math.max(order.length, 5) - 0.5, -0.5];
   const layout = {
-    xaxis: axis("", { tickformat: ".0%", tickangle: 0, range: [0, 1.2 * most([0.05, ...shares])] }),
+    xaxis: axis("", { tickformat: ".0%", tickangle: 0, nticks: Math.floor(width / 90), range: [0, 1.2 * most([0.05, ...shares])] }),
     yaxis: namedAxis("", order.map((i) => parameters.names[i]), 0.45 * width, { range, ticklabelstandoff: 8 }),
   };
   return { traces: [bars], layout, shapes };
@@ -77,7 +77,7 @@ CHARTS.heatmap = ({ parameters }, choice, width) => {
   const settings = (cell) => axes.map((name) => text(`${names[choice[name]]}=${values[choice[name]][cell[name]]}`)).join(" ");
   const hovertext = grid((cell) => `<b>${settings(cell)}</b><br>${cellNote(cell, shapes.length)}`);
   const written = cells.length <= MAX_WRITTEN_ROWS && (width - 90) / cells[0].length >= LEAST_WRITTEN_PX;
-  const map = { type: "heatmap", xgap: 3, ygap: 3, hovertext, hoverinfo: "text" };
+  const map = { type: "heatmap", xgap: written ? 3 : 0, ygap: written ? 3 : 0, hovertext, hoverinfo: "text" };
   const colorbar = { tickformat: ".0%", thickness: 10, outlinewidth: 0 };
   const traces = [
     { ...map, z, zmin, zmax: 1, colorscale: HEAT, showscale: !written, colorbar },
@@ -85,8 +85,8 @@ CHARTS.heatmap = ({ parameters }, choice, width) => {
   ];
   const layout = {
     height: Math.max(cells.length > 1 ? 340 : 140, written ? 70 + 36 * cells.length : 0),
-    xaxis: namedAxis(text(names[choice.x]), values[choice.x], 0.3 * width, { ticks: "" }),
-    yaxis: namedAxis(text(names[choice.y] ?? ""), values[choice.y] ?? [], 0.3 * width, { ticks: "", ticklabelstandoff: 6 }),
+    xaxis: namedAxis(broken(wrap(names[choice.x], 0.6 * width, 14)), values[choice.x], 0.3 * width, { ticks: "", room: written ? Infinity : width / 50 }),
+    yaxis: namedAxis(text(names[choice.y] ?? ""), values[choice.y] ?? [], 0.3 * width, { ticks: "", ticklabelstandoff: 6, room: MAX_WRITTEN_ROWS }),
     annotations: written ? cells.flat().filter((cell) => cell.trials).map((cell) => cellLabel(cell, shapes.length, zmin)) : [],
   };
   return { traces, layout, shapes, parameters: axes.map((name) => names[choice[name]]), key: heatKey(shapes.length, written) };

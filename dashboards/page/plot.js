@@ -24,15 +24,14 @@ function widthOf(line, size = 12) {
   return ruler.measureText(line).width;
 }
 
-// Plotly does not wrap text. Lines break at spaces, and inside a word only if it is too long for a line.
+// Plotly does not wrap text. Lines break at spaces. A word that is too long for a line breaks at underscores, or anywhere.
 function wrap(sentence, width, size = 12) {
   const lines = [""];
   const fits = (line) => widthOf(line.trimEnd(), size) <= width;
-  for (const word of sentence.split(/(?<= )/)) {
-    for (const piece of fits(word) ? [word] : word) {
-      if (lines.at(-1) && !fits(lines.at(-1) + piece)) lines.push("");
-      lines[lines.length - 1] += piece;
-    }
+  const split = (pieces, at) => pieces.flatMap((piece) => (fits(piece) ? [piece] : piece.split(at)));
+  for (const piece of [/(?<= )/, /(?<=_)/, /(?:)/u].reduce(split, [sentence])) {
+    if (lines.at(-1) && !fits(lines.at(-1) + piece)) lines.push("");
+    lines[lines.length - 1] += piece;
   }
   return lines;
 }
@@ -55,10 +54,11 @@ function logAxis(title, low, high, length) {
   return axis(title, { type: "log", range: [Math.log10(low), Math.log10(high)], tickvals, ticktext });
 }
 
-// For categories by their place, since two of them may read alike or as numbers.
-function namedAxis(title, names, width, more) {
-  const ticktext = names.map((name) => broken(wrap(name, width)));
-  return axis(title, { tickvals: names.map((_, i) => i), ticktext, showgrid: false, ...more });
+// For categories by their place, since two of them may read alike or as numbers. At most `room` are named.
+function namedAxis(title, names, width, { room = Infinity, ...more }) {
+  const tickvals = names.map((_, i) => i).filter((i) => i % Math.ceil(names.length / room || 1) === 0);
+  const ticktext = tickvals.map((i) => broken(wrap(names[i], width)));
+  return axis(title, { tickvals, ticktext, showgrid: false, ...more });
 }
 
 function figureOf(chart, data, choice, width) {

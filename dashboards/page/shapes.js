@@ -51,7 +51,7 @@ function shapeAxis(shapes, width) {
   return {
     look: namedAxis("", labels, Math.min(0.5 * width, 340), { range, ticklabelstandoff: 6, automargin: false }),
     width: Math.ceil(most(lines.flat().map((line) => widthOf(line)))) + 12,
-    height: (6 + 15 * most(lines.map((own) => own.length))) * Math.max(shapes.length, 2),
+    height: most(lines.map(({ length }) => (length > 1 ? 12 : 5) + 16 * length)) * Math.max(shapes.length, 2),
   };
 }
 
