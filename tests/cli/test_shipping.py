@@ -75,11 +75,12 @@ def test_verify_passes_a_fresh_export_and_names_each_fault(cli, project, tmp_pat
     assert "would never read it" in cli("verify", project, "--gpu", "cpu", code=2).stderr
 
 
-def test_verify_can_fail_when_the_winner_and_the_default_both_slow_down(cli, project):
+def test_verify_can_fail_when_the_winner_and_the_default_both_slow_down(cli, project, tmp_path):
     cli("export")
-    done = cli("verify", "--gpu", "cpu", "--fail-on-regression", "--json", code=1, ROWS_DELAY_S="0.01")
+    (tmp_path / "upgraded").touch()
+    done = cli("verify", "--gpu", "cpu", "--fail-on-regression", "--json", code=1)
     for entry in json.loads(done.stdout)["results"]:
-        assert (entry["verdict"], entry["regressed"], entry["yardstick"]) == ("regressed", True, "the probes")
+        assert (entry["verdict"], entry["regressed"], entry["scaled_by"]) == ("regressed", True, "the probes")
         assert entry["latency_us"] == entry["default_us"] > 5 * entry["expected_us"]
     assert "2 of 2 entries fail: 2 regressed" in done.stderr
     assert "is a percentage" in cli("verify", "--tolerance", "much", code=2).stderr

@@ -1,7 +1,7 @@
 """A template with no kernel, so that it is quick. `BLOCK` must hold a row, and `MODE=wrong` is wrong."""
 
-import os
 import time
+from pathlib import Path
 
 import torch
 
@@ -18,5 +18,6 @@ import tuner
     shapes=[{"M": 8, "N": 16}, {"M": 8, "N": 64}],
 )
 def rows(x, *, config):
-    time.sleep(float(os.environ.get("ROWS_DELAY_S", 0)))  # stands for an upgrade that slows every config
+    if Path("upgraded").exists():  # stands for an upgrade that slows every config, and leaves the source as it was
+        time.sleep(0.01)
     return x * (2 if config["MODE"] == "right" else 3)

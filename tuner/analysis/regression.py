@@ -15,8 +15,8 @@ class Trend:
     """An entry's time now, against its time in the file."""
 
     recorded_us: float
-    expected_us: float  # what the recorded time comes to on this card, by the yardstick
-    yardstick: str  # `the probes`, or the baseline's name
+    expected_us: float  # what the recorded time comes to on this card
+    scaled_by: str  # `the probes`, or the baseline's name
     slowdown: float  # the time now, over the expected one
     regressed: bool
 
@@ -39,10 +39,10 @@ def trend(notes: Mapping[str, Any], now: Result, tolerance: float | None, same_m
         return None
     before = before if isinstance(before, dict) else {}
     times = {name: (then, us) for name, us in now.probes_us.items() if (then := recorded_time(before.get(name)))}
-    yardstick = "the probes"
+    scaled_by = "the probes"
     # The baseline comes second, since it may be a Triton kernel that the same upgrade has slowed.
     if not times and now.baseline_us and (then := recorded_time(notes.get("baseline_us"))):
-        times, yardstick = {"baseline": (then, now.baseline_us)}, now.baseline_label
+        times, scaled_by = {"baseline": (then, now.baseline_us)}, now.baseline_label
     if not times:
         return None
     expected = _expected(recorded, times)
@@ -53,7 +53,7 @@ def trend(notes: Mapping[str, Any], now: Result, tolerance: float | None, same_m
     slowdown, highest = now.latency_us / expected, (recorded_interval(notes) or (recorded,))[-1] * expected / recorded
     apart = now.intervals.get("latency_us", (now.latency_us,))[0] > highest
     regressed = slowdown > 1 + tolerance and apart and not now.warning
-    return Trend(recorded, round(expected, 3), yardstick, round(slowdown, 4), regressed)
+    return Trend(recorded, round(expected, 3), scaled_by, round(slowdown, 4), regressed)
 
 
 def _expected(recorded: float, times: dict[str, tuple[float, float]]) -> float:

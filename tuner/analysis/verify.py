@@ -223,7 +223,7 @@ def with_trends(found: Sequence[Verified], file: ConfigFile, tolerance: float | 
         if fail and each.verdict == "ok" and (lost := each.trend) and lost.regressed:
             reason = (
                 f"it takes {time_text(result.latency_us)}, {lost.slowdown - 1:.0%} longer than its recorded "
-                f"{time_text(lost.recorded_us)} comes to on this card by {lost.yardstick}"
+                f"{time_text(lost.recorded_us)} comes to on this card, scaled by {lost.scaled_by}"
             )
             each = Verified(replace(result, status="failed", reason=reason), "regressed", lost)
         judged.append(each)

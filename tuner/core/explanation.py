@@ -31,6 +31,7 @@ class Contender:
     config: Config
     latency_us: float
     launches: list[Launch] = field(default_factory=list)  # empty on the interpreter
+    ceiling_share: float | None = None  # its result sets this, from its own ceilings
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a search found for one task, and the conditions that it holds under."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from tuner.core.choice import Choice, Sample, held_out_loss
@@ -73,6 +73,10 @@ class Result:
     choice: Choice | None = None
     samples: list[Sample] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        shares = [replace(each, ceiling_share=self._share_at(each.latency_us)) for each in self.contenders]
+        object.__setattr__(self, "contenders", shares)
+
     @property
     def kernel(self) -> str:
         return self.task.kernel
@@ -106,7 +110,7 @@ class Result:
     @property
     def ceiling_share(self) -> float | None:
         """The winner's speed, as a share of that ceiling."""
-        return self.share_at(self.latency_us)
+        return self._share_at(self.latency_us)
 
     @property
     def at_limit(self) -> bool:
@@ -115,9 +119,10 @@ class Result:
             return False
         return self._roofline.least_us + self.probes_us.get("empty", 0.0) >= _AT_LIMIT * self.latency_us
 
-    def share_at(self, latency_us: float | None) -> float | None:
+    def _share_at(self, latency_us: float | None) -> float | None:
         """The share of the ceiling that a config with this time reaches."""
-        return round(self._roofline.least_us / latency_us, 4) if self._roofline and latency_us else None
+        roofline = self._roofline
+        return round(roofline.least_us / latency_us, 4) if roofline and latency_us else None
 
     @property
     def _roofline(self) -> Roofline | None:
@@ -134,7 +139,7 @@ class Result:
         if self.choice:
             own |= {"choice": vars(self.choice), "samples": list(map(vars, self.samples))} | held_out_loss(self.samples)
         why = {name: getattr(self, name) for name in ("bound", "ceiling_share", "at_limit")}
-        why["contenders"] = [asdict(c) | {"ceiling_share": self.share_at(c.latency_us)} for c in self.contenders]
+        why["contenders"] = list(map(asdict, self.contenders))
         why["edges"] = list(map(asdict, self.edges))
         return task | own | why | {"rejected": [vars(rejection) for rejection in self.rejected]}
 

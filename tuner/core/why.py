@@ -27,7 +27,7 @@ class Entrant(NamedTuple):
 def named_contenders(result: Result) -> dict[str, Contender]:
     """A result of an earlier version, which has no contenders, gives the winner and its time."""
     if not result.contenders and result.config is not None and result.latency_us:
-        return {"winner": Contender("winner", result.config, result.latency_us)}
+        return {"winner": Contender("winner", result.config, result.latency_us, ceiling_share=result.ceiling_share)}
     rivals = [each for each in result.contenders if each.role == "rival"]
     others: dict[str, Contender] = {each.role: each for each in result.contenders if each.role != "rival"}
     return others | {f"rival {number}": rival for number, rival in enumerate(rivals, 1)}
@@ -37,7 +37,7 @@ def entrants(result: Result) -> list[Entrant]:
     found, winner = [], result.config or {}
     for name, each in named_contenders(result).items():
         own = {key: value for key, value in each.config.items() if name == "winner" or value != winner.get(key)}
-        timed = [time_text(each.latency_us), percent(result.share_at(each.latency_us))]
+        timed = [time_text(each.latency_us), percent(each.ceiling_share)]
         rows = [
             (launch.kernel or "", [*(["", ""] if number else timed), *_cells(launch)])
             for number, launch in enumerate(each.launches or [Launch()])

@@ -60,7 +60,7 @@ def metrics_of(run: Run) -> list[tuple[str, float, int]]:
     for name, contender in named_contenders(result).items():
         launch, prefix = heaviest(contender.launches), "" if name == "winner" else f"{name.replace(' ', '')}."
         values |= {prefix + key: getattr(launch, key) for key in _RESOURCES}
-        values[f"{prefix}ceiling_share"] = result.share_at(contender.latency_us)
+        values[f"{prefix}ceiling_share"] = contender.ceiling_share
         values[f"{prefix}latency_us"] = contender.latency_us
     metrics = [(key, float(value), 0) for key, value in values.items() if value is not None]
     metrics += [("best_us", float(best), number) for number, best in _best_so_far(result).items()]
