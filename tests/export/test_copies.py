@@ -1,5 +1,6 @@
 """Copies of a project, with a real template whose hashes a worker finds."""
 
+import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -97,6 +98,18 @@ def test_an_origin_tells_apart_the_templates_of_two_notebooks(tmp_path):
     done = export_kernel("not loaded", origin=ours.origin)
     assert done.paths[0].parents[1] == tmp_path / "ours/configs" and done.hint is None
     assert [entry.shape["N"] for entry in read_config_file(done.paths[0]).entries] == [0]
+
+
+def test_a_copy_with_a_corrected_reference_drops_the_entries_that_came_with_it(search, tmp_path):
+    for n in (1, 2):
+        search("original", n, reference="earlier")
+    search("copy", 1)
+    [path] = export_kernel("rows").paths
+    file = json.loads(path.read_text())
+    del file["reference"]  # as the first release wrote it
+    file["entries"].append(file["entries"][0] | {"shape": {"M": 4, "N": 2}})
+    path.write_text(json.dumps(file))
+    assert exported("rows", tmp_path / "copy") == [1]
 
 
 def test_a_module_loses_the_entries_of_an_earlier_reference_on_every_gpu(search, origin):

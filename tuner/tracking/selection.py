@@ -69,6 +69,8 @@ class Selection:
         self._index = TemplateIndex((run.result.kernel, run.origin) for run in runs)
         self._histories = self._index.all() if kernel is None else [*filter(None, [self._index.find(kernel, warn)])]
         wanted = {(history.template.kernel, origin) for history in self._histories for origin in history.origins}
+        others = {origin for history in self._histories for origin in history.other_references}
+        self._of_other_references = [run for run in runs if run.origin in others]
         # Whatever their source, and however old.
         self._all = [run for run in runs if kernel is None or (run.result.kernel, run.origin) in wanted]
         self.runs = [run for run in self._all if not has_range(run.result.shape)]
@@ -91,7 +93,10 @@ class Selection:
         # Without a hash of the reference alone, another GPU's `harness` may differ only by its version of nvcc.
         newest = history.current if history.current.reference else of_source[-1].origin
         current = {run.result.task: run for run in of_source if same_reference(run.origin, newest)}
-        old_reference = {run.result.task: run for run in of_source if run.result.task not in current}
+        # The project may have been copied, with its config files, before its reference was corrected.
+        copied = [run for run in self._of_other_references if run.origin in history.other_references]
+        earlier = [run for run in copied if run.result.gpu == gpu and run.id < runs[-1].id]
+        old_reference = {run.result.task: run for run in earlier + of_source if run.result.task not in current}
         searched = current | old_reference
         old_source = {run.result.task: run for run in runs if run.result.task not in searched}
         ordered = sorted(current.values(), key=lambda run: run.id)

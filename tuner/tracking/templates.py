@@ -65,6 +65,7 @@ class History:
     template: TemplateId
     origins: frozenset[Origin]
     current: Origin  # has the hashes that the template is taken to have now
+    other_references: frozenset[Origin]  # of copies that have its source, but were gated against another reference
 
 
 def same_hash(a: str | None, b: str | None) -> bool:
@@ -159,8 +160,9 @@ class TemplateIndex:
 
     def _history(self, template: TemplateId, own: list[Origin], current: Origin | None = None) -> History:
         current = current or own[-1]
-        copies = [origin for origin in self._related(template) if same_version(origin, current)]
-        return History(template, frozenset(own + copies), current)
+        of_source = {origin for origin in self._related(template) if same_hash(origin.source, current.source)}
+        origins = frozenset(own) | {origin for origin in of_source if same_reference(origin, current)}
+        return History(template, origins, current, frozenset(of_source - origins))
 
     def _exactly(self, origin: Origin) -> History | None:
         """The template that has this identity, file and hashes. The file need not exist."""
