@@ -1,6 +1,7 @@
 """The loop and the finals, on a replayed table whose races and full gate can be made to disagree with its trials."""
 
 import time
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -225,6 +226,41 @@ def test_under_a_deadline_a_checked_winner_outlives_a_late_unmeasurable_call(clo
     (result,) = Search(bench, bench.problems, studies, Budget(deadline=200), listener).run()
     assert raised and (result.status, result.config) == ("ok", checked[0]) and heard == [result]
     assert all(trial.state.is_finished() for trial in studies.by_task[TASK].trials)
+
+
+@pytest.mark.parametrize(("later_us", "wins"), [(50.0, True), (95.0, False)])
+def test_a_deadline_cuts_short_only_finals_with_little_to_gain(monkeypatch, later_us, wins):
+    seconds, late_races = count(), []
+
+    def monotonic():
+        if (now := next(seconds)) > 210 and late_races:
+            late_races.pop()()
+        return now
+
+    monkeypatch.setattr("tuner.search.loop.time", SimpleNamespace(monotonic=monotonic))
+
+    class SlowSecondFinals(Rigged):
+        checked = False
+
+        def trial(self, task, config):
+            future = super().trial(task, config)
+            self.true_us[config["B"]] = later_us if self.checked else 100.0
+            future._result = Measurement("ok", latency_us=self.true_us[config["B"]])
+            return future
+
+        def race(self, *args):
+            future = super().race(*args)
+            if not self.checked:
+                return future
+            late_races.append(partial((late := Future()).set_result, future.result()))
+            return late
+
+        def check(self, task, config):
+            self.checked = True
+            return super().check(task, config)
+
+    (result,) = search(SlowSecondFinals(table([100] * 900), true_us=[100] * 900), Budget(deadline=200))
+    assert result.latency_us == (later_us if wins else 100)
 
 
 def test_a_deadline_that_has_passed_still_gives_a_winner():

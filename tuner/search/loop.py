@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -151,7 +152,7 @@ class Search:
         self._phase(math.inf, math.inf)
 
     def _run_until(self, deadline: float) -> None:
-        """Searches in phases, each closed by finals. Once every task has a winner, later finals can be cut short."""
+        """Searches in phases, each closed by finals. Later finals are cut short unless they have much to gain."""
         total = deadline - time.monotonic()
         stop = time.monotonic() + _FIRST_PHASE * total
         self._phase(stop, math.inf)
@@ -170,7 +171,8 @@ class Search:
     def _phase(self, stop: float, give_up: float) -> None:
         """Tries configs until `stop`, and runs finals until they end or `give_up`."""
         while self._open or self._finals:
-            if time.monotonic() >= give_up and all(state.outcome for state in self._states.values()):
+            undecided = chain(self._open, (task for task, _ in self._finals.values()))
+            if time.monotonic() >= give_up and not any(self._states[task].needs_finals for task in undecided):
                 return
             late = time.monotonic() >= stop
             for task in [task for task in self._open if self._should_close(task, late)]:

@@ -10,6 +10,7 @@ from tuner.core.task import Config, Key, key_of
 
 # With more of its trials than this taken on an unwell card, the finalists may be the wrong ones.
 DOUBTFUL_SHARE = 0.25
+_CLEARLY_FASTER = 1.1  # one timing is usually within 7%
 
 
 class TaskState:
@@ -48,6 +49,13 @@ class TaskState:
     @property
     def best_us(self) -> float:
         return self.curve[-1][1] if self.curve else math.inf
+
+    @property
+    def needs_finals(self) -> bool:
+        """Whether it has had none, or a trial is clearly faster than their winner's."""
+        won = self.trials.get(key_of(self.winner)) if self.winner else None
+        winner_us = won.measurement.latency_us if won else None
+        return self.outcome is None or self.best_us * _CLEARLY_FASTER < (winner_us or math.inf)
 
     def ranked(self) -> list[Trial]:
         """The configs that have passed, fastest first."""
