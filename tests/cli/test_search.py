@@ -28,7 +28,7 @@ def test_from_search_to_a_call_that_uses_the_export(cli, python, tmp_path):
     assert (found["gpu"], found["dtype"], found["status"], found["trials"]) == ("cpu-interpreter", "float16", "ok", 5)
     assert list(found["shape"].values()) == [16, 128, 128, "row", "col", "none", False]
     assert 0 < found["latency_us"] <= found["default_us"]
-    assert found["baseline_us"] > 0
+    assert found["baseline_us"] > 0 and found["baseline_name"] == "torch"
     assert [shown["config"] for shown in results(cli("show", "--json"))] == [found["config"]]
 
     cli("export", "matmul", "-o", "out")

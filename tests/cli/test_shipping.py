@@ -82,6 +82,7 @@ def test_verify_can_fail_when_the_winner_and_the_default_both_slow_down(cli, pro
     for entry in json.loads(done.stdout)["results"]:
         assert (entry["verdict"], entry["regressed"], entry["scaled_by"]) == ("regressed", True, "the probes")
         assert entry["latency_us"] == entry["default_us"] > 5 * entry["expected_us"]
+        assert entry["baseline_name"] == "one product"
     assert "2 of 2 entries fail: 2 regressed" in done.stderr
     assert "is a percentage" in cli("verify", "--tolerance", "much", code=2).stderr
 

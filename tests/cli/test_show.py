@@ -68,6 +68,12 @@ def test_flags_are_shown_and_users_text_stays_text(table, width):
         assert expected in text
 
 
+def test_the_interpreter_is_flagged_once(table):
+    results = [result(kernel=name, gpu="cpu-interpreter") for name in "ab"]
+    assert table(results).count("These are not GPU timings") == 1
+    assert "Those on cpu-interpreter are not GPU timings" in table([*results, result()])
+
+
 def test_a_check_has_no_timing_columns(table):
     checked = result(latency_us=None, default_us=None, baseline_us=None, trials=1)
     assert table([checked]).splitlines()[1].split() == ["trials", "status", "winner"]

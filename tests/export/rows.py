@@ -15,6 +15,7 @@ import tuner
     shape=lambda x: {"M": x.shape[0], "N": x.shape[1]},
     inputs=lambda M, N, dtype, device: (torch.randn(M, N, dtype=dtype, device=device),),
     reference=lambda x: 2 * x,
+    baseline_name="one product",
     shapes=[{"M": 8, "N": 16}, {"M": 8, "N": 64}],
 )
 def rows(x, *, config):

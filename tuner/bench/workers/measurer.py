@@ -116,12 +116,17 @@ class Measurer:
             theirs, ceilings = timings.pop() if other else [], self._stopwatch.ceilings
             return replace(
                 Race(timings[: len(calls)], {}, theirs, case.traffic_bytes, warning, ceilings, baseline_error=error),
-                baseline_name=template.baseline_name or ("the baseline" if template.baseline else "the reference"),
+                baseline_name=self._baseline_name(template),
                 probes=dict(zip(probes, timings[len(calls) :], strict=True)),
                 launches={key_of(c): self._launches(case, call) for c, call in zip(configs, calls, strict=True)},
             )
 
         return self._or_failure(run)
+
+    def _baseline_name(self, template: Template) -> str:
+        if template.baseline_name and not self._on_card and template.identity.startswith("tuner.kernels."):
+            return "torch"  # the built-in kernels name a GPU library, which torch does not call on the CPU
+        return template.baseline_name or ("the baseline" if template.baseline else "the reference")
 
     def _launches(self, case: Case, call: Callable[[], object]) -> list[Launch]:
         if not self._on_card:

@@ -105,6 +105,10 @@ def _note_next_step(outcome: "SearchOutcome") -> None:
     results = [(kernel.description.origin.template, result) for kernel in outcome.kernels for result in kernel.results]
     taken_along = {name for own, result in results if result.status == "ok" for name in result.backward if name != own}
     named = [each for each in won if not each.captured and each.origin.template not in taken_along]
-    for target, name in {each.target: each.name for each in named or won if not each.captured}.items():
+    targets = {each.target: each.name for each in named or won if not each.captured}
+    if len(targets) > 1:
+        note("Next: tuner export", "bold")
+        return
+    for target, name in targets.items():
         shown = name if builtin_kernels().get(name) == target else target.removeprefix(f"{Path.cwd()}/")
         note(f"Next: tuner export {shlex.quote(shown)}", "bold")

@@ -45,8 +45,8 @@ def results_text(results: Sequence[Result]) -> str:
 
 def results_html(results: Sequence[Result]) -> str:
     """For a notebook, which gives the tables their style."""
-    parts = []
-    for name, rows in groups([Row(result, {}) for result in results]):
+    parts, every = [], [Row(result, {}) for result in results]
+    for name, rows in groups(every):
         own = [row.result for row in rows]
         common = common_values([result.task.shape for result in own])
         winners = _winner_columns([result.config or {} for result in own], {})
@@ -58,7 +58,7 @@ def results_html(results: Sequence[Result]) -> str:
         parts.append(f"<p><b>{escape(name)}</b>{escape(title(own[0].task, common))}</p>")
         parts.append(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
         parts += [f"<p>{escape(text)}</p>" for ((text, _),) in notes(own, common)]
-    return "".join(parts)
+    return "".join(parts + [f"<p>{escape(text)}</p>" for ((text, _),) in interpreter_note(every)])
 
 
 def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
@@ -74,7 +74,8 @@ def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
 
 def _lines(rows: Sequence[Row]) -> list[Line]:
     width = console().width if sys.stdout.isatty() else None
-    return [line for name, group in groups(rows) for line in [[], *_table(name, group, width)]][1:]
+    tables = [line for name, group in groups(rows) for line in [[], *_table(name, group, width)]]
+    return tables[1:] + interpreter_note(rows)
 
 
 def print_lines(lines: Sequence[Line]) -> None:
@@ -196,8 +197,14 @@ def notes(results: list[Result], common: Mapping[str, Value]) -> Iterator[Line]:
             yield [(plain(f"failed{where}: {reason}"), "red")]
         if result.warning:
             yield [(plain(f"unwell card{where}: {result.warning}"), "yellow")]
-    if results[0].task.gpu == INTERPRETER.name and any(result.latency_us is not None for result in results):
-        yield [("These are not GPU timings: they come from Triton's interpreter on the CPU.", "yellow")]
+
+
+def interpreter_note(rows: Sequence[Row]) -> list[Line]:
+    """Goes once, under the last table."""
+    timed = {row.result.gpu for row in rows if row.result.latency_us is not None}
+    which = f"Those on {INTERPRETER.name}" if len(timed) > 1 else "These"
+    text = f"{which} are not GPU timings: they come from Triton's interpreter on the CPU."
+    return [[(text, "yellow")]] if INTERPRETER.name in timed else []
 
 
 def plain(text: str) -> str:

@@ -6,7 +6,7 @@ from textwrap import wrap
 
 from tuner.cli.render.columns import Column, Line, lines_of, panels
 from tuner.cli.render.console import console
-from tuner.cli.render.table import Row, groups, notes, plain, print_lines, title
+from tuner.cli.render.table import Row, groups, interpreter_note, notes, plain, print_lines, title
 from tuner.core.result import Result
 from tuner.core.task import text_of
 from tuner.core.text import common_values, ratio_text
@@ -28,7 +28,7 @@ def print_why(rows: Sequence[Row]) -> None:
         remarks = [(text, "dim") for text in dict.fromkeys(map(unknowns, results)) if text]
         remarks += [cell for (cell,) in notes(results, common)]
         lines += [[]] * bool(remarks) + [line for text, style in remarks for line in _wrapped(text, style, width)]
-    print_lines(lines[1:])
+    print_lines(lines[1:] + interpreter_note(rows))
 
 
 def _explained(result: Result, shape: str, width: int) -> Iterator[Line]:
