@@ -46,7 +46,7 @@ for site, constants in cases.values():
     shape = site.shape(ARGS, {"grid": (8,), "warmup": False, **constants})
     origin = Origin(f"{CAPTURED}{site.module}:{site.name}", "", site.source, "", "cpu", "", "", "", "")
     config = {"num_warps": 2} | ({} if constants else {"BLOCK": 128})
-    save_pin(origin, Result(Task(site.name, INTERPRETER.name, "float32", shape), "ok", config))
+    save_pin(origin, Result(Task(site.name, INTERPRETER.name, "float32", shape), "ok", config), print)
 tuner.pin()
 for name, (site, constants) in cases.items():
     print(f"{name}: {before[name]:.1f} us as it is, {microseconds(site.kernel, constants):.1f} us pinned")

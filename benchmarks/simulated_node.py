@@ -25,6 +25,7 @@ from tuner.bench.problems import Workload
 from tuner.bench.replay import ReplayBench
 from tuner.cluster.node import Node
 from tuner.cluster.protocol import Setup
+from tuner.core.goal import Goal
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Measurement
 from tuner.core.result import Origin
@@ -76,7 +77,7 @@ class Player:
     def start(self) -> tuple[None, float]:
         return None, 0.0
 
-    def describe(self, target: str) -> tuple[Description, float]:
+    def describe(self, target: str, *_: object) -> tuple[Description, float]:
         origin = Origin(target, "", "replayed", "", self.card.gpu.arch, "replay", "none", "none", "none")
         return Description(target, target.partition(":")[2], origin, Space.parse({}), (), (), (), frozenset()), 0.0
 
@@ -90,7 +91,9 @@ class Player:
         seconds = self._replay.trial(task, config).result().compile_s or _USUAL_COMPILE_S
         return dict.fromkeys(names, Binary("ok", None, seconds)), seconds
 
-    def trial(self, target: str, task: Task, config: Config, names: Sequence[str]) -> tuple[Measurement, float]:
+    def trial(
+        self, target: str, task: Task, config: Config, names: Sequence[str], goal: Goal
+    ) -> tuple[Measurement, float]:
         found, timings = self._replay.trial(task, config).result(), self._timings(task, config, 1)
         return replace(found, latency_us=median(timings) if timings else None), self.machine.trial_s + 2e-6 * sum(
             timings
@@ -104,7 +107,7 @@ class Player:
             return self._replay.trial(task, configs[samples.index([])]).result(), 0.0
         return Race(samples), sum(1e-6 * us + self.machine.trial_s / 10 for own in samples for us in own)
 
-    def check(self, target: str, task: Task, config: Config, near: object) -> tuple[Measurement, float]:
+    def check(self, target: str, task: Task, config: Config, near: object, goal: Goal) -> tuple[Measurement, float]:
         return replace(self._replay.check(task, config).result(), latency_us=None), self.machine.check_s
 
     def _timings(self, task: Task, config: Config, count: int) -> list[float]:

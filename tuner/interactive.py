@@ -122,6 +122,7 @@ class SearchResults(Results):
                     replace=replace,
                     allow_unwell=allow_unwell,
                     origin=description.origin,
+                    goal=description.origin.goal,
                     store=self._store,
                     observer=display,
                 )
@@ -153,6 +154,7 @@ def tune(
     tp: int | None = None,
     tokens: str | int | Iterable[int] | None = None,
     projections: str | None = None,
+    bitwise: bool | None = None,
 ) -> SearchResults:
     """Finds the fastest correct config for each shape, and records it, as `tuner search` does.
 
@@ -176,6 +178,7 @@ def tune(
         tp: the model's tensor-parallel size.
         tokens: the model's numbers of tokens in a step.
         projections: the model's linear layers: `fused` as engines run them, `separate` as Transformers does, or `both`.
+        bitwise: admits only configs whose results equal the default's bit for bit.
 
     Raises:
         TunerError: for bad input. A shape with no winner does not raise; its result has `status == "failed"`.

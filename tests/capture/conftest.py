@@ -86,7 +86,7 @@ class Bench:
         origin = Origin(kernel.identity, "", kernel.source, "", "cpu", "interpreter", "", "", "")
         for launch in kernel.recorded:
             task = Task(kernel.name, INTERPRETER.name, launch.dtype, launch.shape)
-            save_pin(origin, Result(task, "ok", launch.recording.default | changes))
+            save_pin(origin, Result(task, "ok", launch.recording.default | changes), pytest.fail)
 
     def run(self, program):
         """How many launches had each outcome: `hit`, or why they missed."""

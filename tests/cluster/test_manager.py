@@ -152,7 +152,7 @@ def test_inputs_that_kill_hosts_cost_two_and_fail_only_their_shape(machines):
 )
 def test_a_host_that_would_build_other_binaries_is_left_out(machines, field, name, ours):
     class Edited(simulated.Player):
-        def describe(self, target):
+        def describe(self, target, *_):
             description, _ = super().describe(target)
             return replace(description, origin=replace(description.origin, **{field: "edited"})), 0
 

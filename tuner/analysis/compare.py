@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from tuner.analysis.regression import recorded_interval, recorded_time
 from tuner.core.errors import TunerError
+from tuner.core.goal import Goal
 from tuner.core.gpu import name_matches
 from tuner.core.result import FORMAT, Result
 from tuner.core.stats import beyond_noise
@@ -103,7 +104,8 @@ def _file(path: Path) -> Side:
         intervals = {"latency_us": span} if span else {}
         task = Task(file.kernel, file.gpu, entry.dtype, entry.shape)
         warning = str(noted) if (noted := entry.notes.get("warning")) else None
-        results.append((file.template, Result(task, "ok", entry.config, latency, warning=warning, intervals=intervals)))
+        result = Result(task, "ok", entry.config, latency, warning=warning, intervals=intervals)
+        results.append((file.template, result.for_goal(file.goal)))
     versions = {str(version) for entry in file.entries if (version := entry.notes.get("triton", file.triton))}
     return Side("file", str(path), results, sorted(versions))
 
@@ -180,6 +182,7 @@ class Change:
             "kernel": self.kernel,
             "dtype": task.dtype,
             "shape": task.shape,
+            **vars(self.either.goal),
             **sides,
             "changed": self.parameters,
         } | found
@@ -202,22 +205,30 @@ class Comparison(NamedTuple):
 
 
 def changes(a: Side, b: Side) -> list[Change]:
-    """Sorted by kernel, GPU, dtype and shape. Where a side holds several GPUs, each is compared with itself."""
+    """Sorted by kernel, GPU, goal, dtype and shape. Each goal, and each of several GPUs, is compared with itself."""
     # Templates that share a name go by `module:name`. One on each side is a template that has moved.
     named = [Counter(kernel for kernel, _ in {(r.task.kernel, t) for t, r in side.results}) for side in (a, b)]
     shared = {kernel for counts in named for kernel, count in counts.items() if count > 1}
     by_gpu = any(side.gpus[1:] for side in (a, b))
 
-    def place(template: str | None, task: Task) -> tuple[str, str | None, str, Key]:
+    def place(template: str | None, result: Result) -> tuple[str, str | None, Goal, str, Key]:
+        task = result.task
         name = template if template and task.kernel in shared else task.kernel
-        return name, task.gpu if by_gpu else None, task.dtype, key_of(task.shape)
+        return name, task.gpu if by_gpu else None, result.goal, task.dtype, key_of(task.shape)
 
-    old, new = ({place(template, result.task): result for template, result in side.results} for side in (a, b))
+    old, new = ({place(template, result): result for template, result in side.results} for side in (a, b))
     if not named[0].keys() & named[1].keys():
         held = [", ".join(sorted(counts)) or "nothing" for counts in named]
         raise TunerError(f"there is no kernel to compare: {a.name} has {held[0]}, and {b.name} has {held[1]}")
+    goals = [{result.goal for _, result in side.results} for side in (a, b)]
+    if not goals[0] & goals[1]:
+        held = ["; ".join(map(str, sorted(own))) for own in goals]
+        raise TunerError(f"these cannot be compared: {a.name} was tuned with {held[0]}, and {b.name} with {held[1]}")
     found = [Change(*key[:2], old.get(key), new.get(key)) for key in old | new]
-    return sorted(found, key=lambda change: (change.kernel, change.gpu or "", reading_order(change.either.task)))
+    return sorted(
+        found,
+        key=lambda change: (change.kernel, change.gpu or "", change.either.goal, reading_order(change.either.task)),
+    )
 
 
 def _span(result: Result, latency: float) -> tuple[float, float]:

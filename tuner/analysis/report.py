@@ -1,4 +1,4 @@
-"""What a report shows: one section for each template, GPU and dtype."""
+"""What a report shows: one section for each template, GPU, goal and dtype."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -43,7 +43,8 @@ def store_sections(found: Sequence[LatestRuns], store: Path, warn: Callable[[str
         ordered = sorted(latest.runs, key=lambda run: reading_order(run.result.task))
         for dtype in dict.fromkeys(run.result.task.dtype for run in ordered):
             runs = [run for run in ordered if run.result.task.dtype == dtype]
-            groups.append((section := _section(template.target if shared else template.kernel, runs), runs))
+            name = ", ".join([template.target if shared else template.kernel, *latest.origin.goal.words])
+            groups.append((section := _section(name, runs), runs))
             section.ranges = [run.result for run in latest.ranges if run.result.dtype == dtype]
     each = _shapes_per_section([len(runs) for _, runs in groups])
     detailed = [(section, spread(runs, each)) for section, runs in groups]

@@ -114,10 +114,10 @@ def verify_file(pool: WorkerPool, target: str, file: ConfigFile) -> list[Verifie
     """The most serious fault of each entry. Stale entries are gated too, since the runtime still uses them."""
     if not (requests := [Request(entry.shape, entry.dtype, entry.config) for entry in file.entries]):
         return []
-    description: Description = pool.ask("describe", target)
+    description: Description = pool.ask("describe", target, True, file.goal)
     bench, stale = LocalBench(pool, description), not same_source(file.source, description.origin.source)
     try:
-        workload = load_workload(pool, Job(target, requests))
+        workload = load_workload(pool, Job(target, requests, goal=file.goal))
     except TunerError as error:
         if not stale:
             raise

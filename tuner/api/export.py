@@ -12,13 +12,14 @@ from tuner.api.options import check_positive
 from tuner.api.records import SILENT, store_name
 from tuner.core import settings
 from tuner.core.errors import TunerError, choices
+from tuner.core.goal import Goal
 from tuner.core.result import FORMAT, Origin
 from tuner.export.configs import Options, export_configs, folders_read, output_path
 from tuner.export.configs import WrittenFile as WrittenFile
 from tuner.export.landscape import export_landscape
 from tuner.export.moe import FOLDER_VARIABLES, export_moe
 from tuner.tracking.reader import read_runs
-from tuner.tracking.selection import Selection
+from tuner.tracking.selection import Selection, one_goal
 
 FORMATS = ("tuner", "python", "vllm", "sglang", "landscape")
 
@@ -51,6 +52,7 @@ def export_kernel(
     max_configs: int | None = None,
     replace: bool = False,
     allow_unwell: bool = False,
+    goal: Goal | None = None,
     origin: Origin | None = None,
     store: Path | None = None,
     observer: Observer = SILENT,
@@ -59,6 +61,7 @@ def export_kernel(
     """Does what `tuner export` does, as in `export_kernel("softmax.py:softmax", output="configs").paths`.
 
     An `origin` says exactly which template is meant. `kernel` is then only what workers load, if they need to.
+    With no `goal`, that of the template's last search is meant.
     """
     _check(format, max_configs)
     store, done = store or settings.store_dir(), Export(kernel, format)
@@ -74,11 +77,14 @@ def export_kernel(
             on_file(file)
 
     if format == "landscape":
-        done.kernel, file = export_landscape(store, origin or kernel, gpu, typed, warn)
+        done.kernel, file = export_landscape(store, origin or kernel, gpu, goal, typed, warn)
         add([file])
         return done
     if not (found := Selection(read_runs(store, warn), origin or kernel, warn).latest(gpu)):
         raise TunerError(f"{kernel} has no results in {store_name(store)}; first run: tuner search {kernel}")
+    in_order = sorted(found, key=lambda latest: max((run.id for run in latest.runs), default=""))
+    goal = one_goal([latest.origin.goal for latest in in_order], goal, found[0].template.kernel, warn)
+    found = [latest for latest in found if latest.origin.goal == goal]
     template, options = found[0].template, Options(replace, allow_unwell, warn)
     done.kernel, read = template.kernel, folders_read(template)
     if format in FOLDER_VARIABLES:

@@ -99,6 +99,9 @@ class Recording:
     def note(self, text: str) -> None:
         self._observer.note(text)
 
+    def warn(self, text: str) -> None:
+        self._observer.warn(text)
+
     def stop(self) -> None:
         """Passes Ctrl-C on to searches in other threads."""
         self._stopped = True
@@ -151,9 +154,10 @@ class _Listener(Listener):
         self.recording.add(self.description, trial)
 
     def result(self, result: Result) -> None:
-        self.recording.record(self.description.origin, result)
+        origin = self.description.origin
+        self.recording.record(origin, result.for_goal(origin.goal))
         if self.description.captured:
-            save_pin(self.description.origin, result)
+            save_pin(origin, result, self.recording.warn)
 
     def note(self, text: str) -> None:
         self.recording.note(text)

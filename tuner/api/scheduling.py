@@ -12,6 +12,7 @@ from tuner.bench.description import Description
 from tuner.bench.device_group import DeviceGroup, Usage
 from tuner.bench.problems import Workload
 from tuner.core.errors import TunerError
+from tuner.core.goal import USUAL_GOAL, Goal
 from tuner.core.gpu import Gpu
 from tuner.core.result import Result
 from tuner.core.task import Task
@@ -64,12 +65,13 @@ def run_jobs(
     seed: int,
     observer: Observer,
     max_configs: int | None = None,
+    goal: Goal = USUAL_GOAL,
 ) -> SearchOutcome:
     """Searches each group's jobs on its cards. A kernel that raises does not discard the results of the others."""
     interpreted = not all(group.gpu.capability for group in jobs)
     if interpreted and budget == Budget():
         budget = Budget(_INTERPRETER_TRIALS)
-    error = None
+    error, jobs = None, {group: [replace(job, goal=goal) for job in own] for group, own in jobs.items()}
     with Recording(sampler, seed, observer, max_configs) as recording:
         workloads = {group: _load(group, own, observer) for group, own in jobs.items()}
         loaded = {group: [(w, KernelOutcome(w.description)) for w in workloads[group] if w.tasks] for group in jobs}
@@ -143,9 +145,11 @@ class _Scheduler:
         found, outcome.studies = self.recording.search(group, workload, budget)
         results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
         results |= {result.task: result for result in found}
+        goal = workload.description.origin.goal
+        results = {task: result.for_goal(goal) for task, result in results.items()}
         outcome.results = [results[task] for task in workload.tasks]
         outcome.ranges = [results[problem.task] for problem in workload.ranges if problem.task in results]
-        for text in disagreements(workload, found):
+        for text in () if goal.bitwise else disagreements(workload, found):
             self.observer.warn(text)
         if error := next((result.baseline_error for result in found if result.baseline_error), None):
             self.observer.warn(f"{workload.description.name} has no baseline: {error}")

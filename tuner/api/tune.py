@@ -16,6 +16,7 @@ from tuner.api.observer import Observer
 from tuner.bench.cards import Card, choose_card
 from tuner.bench.workers.client import ForkServer
 from tuner.core.errors import TunerError
+from tuner.core.goal import Goal
 
 if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
@@ -46,6 +47,7 @@ class SearchOptions:
     timeout: float | None = None
     jobs: int | None = None
     max_configs: int | None = None
+    bitwise: bool | None = None
 
     def __post_init__(self) -> None:
         if (self.trials is not None) + (self.time is not None) + bool(self.exhaustive) > 1:
@@ -54,6 +56,7 @@ class SearchOptions:
         options.check_positive("--max-configs", self.max_configs, whole=True)
         options.check_positive("--tp", self.tp, whole=True)
         options.check_card_options(self.gpu, self.seed, self.timeout, self.jobs)
+        Goal.named_in(vars(self))
         if self.model is not None and self.shapes:
             raise TunerError("--model gives the shapes; leave out --shape and --shapes")
         if self.model is None and (self.tp is not None or self.tokens is not None):
@@ -87,6 +90,7 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
         first = plans[cards[0].gpu.arch]
         for note in first.notes:
             observer.note(note)
+        goal = first.goal.changed(vars(given))
         if trials is None and seconds is None and not given.exhaustive:
             trials, seconds = first.trials, first.seconds
         longest = math.inf if seconds is None else max(2.0, seconds / 4)  # one hang must not use up the budget
@@ -103,7 +107,7 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
         budget = Budget(trials, None if seconds is None else started + seconds, bool(given.exhaustive))
         jobs = {group: plans[group.gpu.arch].jobs for group in groups}
         sampler = "exhaustive" if given.exhaustive else given.sampler
-        return run_jobs(jobs, budget, sampler, given.seed, observer, given.max_configs)
+        return run_jobs(jobs, budget, sampler, given.seed, observer, given.max_configs, goal)
 
 
 def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], observer: Observer) -> Mapping[str, "Plan"]:

@@ -1,5 +1,6 @@
 """Gating and timing exported configs again."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.analysis.verify import Verified, files_in_use, verify_file, verify_ranges, with_trends
@@ -30,5 +31,6 @@ def verify_configs(
         for path, file, template in files_in_use(pool, target):
             observer.note(f"Verifying {path} on {card.gpu.name}")
             verified = with_trends(verify_file(pool, template, file), file, share, fail_on_regression)
-            found += [(path, each) for each in [*verified, *verify_ranges(pool, template, file, seed)]]
+            verified += verify_ranges(pool, template, file, seed)
+            found += [(path, replace(each, result=each.result.for_goal(file.goal))) for each in verified]
     return found

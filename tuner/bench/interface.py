@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tuner.core.domain import Domain
 from tuner.core.errors import TunerError
 from tuner.core.explanation import Launch
+from tuner.core.goal import USUAL_GOAL, Goal
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.space import Facts, Space
 from tuner.core.task import Config, Key, Shape, Task, Value
@@ -89,6 +90,7 @@ class Bench(ABC):
     """Calls return at once. A config's failure is a result; a future raises only `Unmeasurable` or `TunerError`."""
 
     timing: str  # the regime: cold | interpreter | replay
+    goal: Goal = USUAL_GOAL
     rounds: int  # timings of each entrant in the first race of the finals; 0 where another timing says nothing new
 
     def trusts(self, trial: Trial) -> bool:

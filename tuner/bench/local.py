@@ -38,7 +38,7 @@ class LocalBench(Bench):
     def __init__(self, pool: WorkerPool, description: Description) -> None:
         self._pool, self._description, self._target = pool, description, description.target
         self._builds = pool.builds
-        self.timing = description.origin.timing
+        self.timing, self.goal = description.origin.timing, description.origin.goal
         self.rounds = 8 if pool.on_card else 1
         self._trials: set[Future[Measurement]] = set()
         self._unplanned = self._builds.unplanned
@@ -99,7 +99,7 @@ class LocalBench(Bench):
         finally:
             self._compiling -= 1
         await prepared
-        measurement = _compile_failure(binaries) or await self._measure("trial", task, config, names)
+        measurement = _compile_failure(binaries) or await self._measure("trial", task, config, names, self.goal)
         if not binaries:
             return measurement
         return replace(
@@ -137,7 +137,7 @@ class LocalBench(Bench):
     async def _check(self, task: Task, config: Config) -> Measurement:
         binaries, near = await self._build_for_check(task, config)
         await self._prepare(task)
-        verdict = _compile_failure(binaries) or await self._measure("check", task, config, near)
+        verdict = _compile_failure(binaries) or await self._measure("check", task, config, near, self.goal)
         # The backward pass or its configs may be at fault. No hash covers those, so a later search must check again.
         return replace(verdict, doubtful=True) if self._description.has_backward and not verdict.ok else verdict
 

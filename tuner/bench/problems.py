@@ -40,7 +40,7 @@ class Workload:
 
 
 def load_workload(pool: WorkerPool, job: Job) -> Workload:
-    description: Description = pool.ask("describe", job.target)
+    description: Description = pool.ask("describe", job.target, True, job.goal)
     workload, gpu, empty = Workload(description), pool.card.gpu, []
     problems: dict[Task, Problem] = {}
     weights: dict[Task, float] = {}
@@ -63,6 +63,8 @@ def load_workload(pool: WorkerPool, job: Job) -> Workload:
         if broken and not len(some):
             empty.append(f"the space is empty: no config obeys the rules, and the default breaks {broken!r}")
             workload.refused[task] = empty[-1]
+        elif broken and job.goal.bitwise:
+            workload.refused[task] = f"--bitwise needs the default's results, and the default breaks {broken!r}"
         elif resolved.input_bytes * _COPIES_OF_INPUTS > pool.card.memory_bytes:
             sizes = f"{resolved.input_bytes / 2**30:,.0f} GiB, and {gpu.name} has {pool.card.memory_bytes / 2**30:.0f}"
             workload.refused[task] = f"too large: the gate needs two copies of inputs that take {sizes}"
@@ -95,7 +97,7 @@ def _add_backward(pool: WorkerPool, workload: Workload) -> None:
             else:
                 requests.setdefault(call.target, []).append(Request(call.shape, call.dtype))
     workload.notes += dict.fromkeys(notes)
-    workload.backward = [Job(target, own) for target, own in requests.items()]
+    workload.backward = [Job(target, own, goal=workload.description.origin.goal) for target, own in requests.items()]
 
 
 def _backward_calls(pool: WorkerPool, target: str, task: Task) -> list[BackwardCall] | str:
@@ -118,6 +120,10 @@ def _resolved(pool: WorkerPool, job: Job, workload: Workload) -> Iterator[tuple[
         if not has_range(request.shape):
             yield request, dtype, stated, pool.ask("resolve", job.target, request.shape, dtype)
             continue
+        if job.goal.bitwise:
+            raise TunerError(
+                f"--bitwise is checked at each shape, so it takes no range such as {text_of(request.shape)}"
+            )
         problem, searched = load_range(pool, description, request.shape, dtype, request.weight)
         if (same := ranges.get(problem.task)) and same.weight is not None:
             problem = replace(problem, weight=same.weight + (problem.weight or 0.0))

@@ -53,6 +53,10 @@ Timeout = Annotated[
     float | None,
     typer.Option("--timeout", metavar="SECONDS", help="For one run of one config.  [default: 10; 60 on cpu]"),
 ]
+Bitwise = Annotated[
+    bool | None,
+    typer.Option("--bitwise/--no-bitwise", help="Only configs whose results equal the default's bit for bit."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Jobs = Annotated[
     int | None, typer.Option("--jobs", metavar="N", help="Compiling processes.  [default: the usable cores, less two]")

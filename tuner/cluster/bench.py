@@ -42,7 +42,7 @@ class ClusterDeviceGroup(DeviceGroup):
 class ClusterBench(Bench):
     def __init__(self, group: NodeGroup, description: Description) -> None:
         self._group, self._description = group, description
-        self.timing, self.rounds = description.origin.timing, group.rounds
+        self.timing, self.goal, self.rounds = description.origin.timing, description.origin.goal, group.rounds
         self._placement, self._quarantine = Placement(), Quarantine(group)
         self._calibration = Calibration(self._time_on)
         self._unplaced: set[object] = set()

@@ -24,6 +24,7 @@ from tuner.bench.problems import Workload, load_workload
 from tuner.cluster.protocol import Call, NodeLost, Report, Setup
 from tuner.cluster.upload import UnpackedUpload
 from tuner.core.errors import TunerError, summary
+from tuner.core.goal import Goal
 from tuner.core.measurement import Measurement
 from tuner.core.task import Config, Task
 from tuner.workload.plan import Job
@@ -119,9 +120,9 @@ class Node:
         backward = [replace(called, target=self._files.on_sender(called.target)) for called in workload.backward]
         return replace(workload, description=self._on_sender(workload.description), backward=backward)
 
-    def begin(self, target: str) -> tuple[Description, int]:
+    def begin(self, target: str, goal: Goal) -> tuple[Description, int]:
         """Makes benches for this template. Returns its description on this node, and the benches' `rounds`."""
-        description = self._pools[0].ask("describe", self._files.on_node(target))
+        description = self._pools[0].ask("describe", self._files.on_node(target), True, goal)
         self._benches = [LocalBench(pool, description) for pool in self._pools]
         return self._on_sender(description), self._benches[0].rounds
 

@@ -63,7 +63,7 @@ class NodeGroup:
         try:
             while not node.lost.done():
                 if (wanted := self._description) is not None and wanted is not loaded:
-                    description, self.rounds = await node.call(None, "begin", wanted.target)
+                    description, self.rounds = await node.call(None, "begin", wanted.target, wanted.origin.goal)
                     _require_same(description, wanted)
                     loaded = wanted
                     if wanted is self._description:

@@ -11,6 +11,7 @@ import uuid
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -161,3 +162,14 @@ def _lock_file(directory: int, held: ExitStack) -> bool:
         attempt.callback(remove)
         held.push(attempt.pop_all())
     return True
+
+
+def keep_copy(path: Path) -> Path:
+    """Copies the file to the first free name of NAME.bak, NAME.2.bak and so on."""
+    names = (path.with_name(f"{path.name}{f'.{number}' if number > 1 else ''}.bak") for number in count(1))
+    backup = next(name for name in names if not name.exists())
+    try:
+        write_atomically(backup, path.read_bytes())
+    except OSError as error:
+        raise TunerError(f"cannot keep a copy of {path}: {error.strerror}") from None
+    return backup

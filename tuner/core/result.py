@@ -7,6 +7,7 @@ from typing import Any, Literal
 from tuner.core.choice import Choice, Sample, held_out_loss
 from tuner.core.dtypes import ITEMSIZE
 from tuner.core.explanation import Contender, Edge, Roofline
+from tuner.core.goal import Goal
 from tuner.core.measurement import Status
 from tuner.core.task import Config, Shape, Task
 
@@ -32,6 +33,11 @@ class Origin:
     compiler_options: str = USUAL_COMPILER_OPTIONS  # Triton's defaults that change a binary, as NAME=VALUE,...
     reference: str = ""  # hash of `inputs`, `reference` and `compare` alone; empty in the oldest records
     older_hashes: tuple[str, ...] = ()  # this template's `source` and `harness` as the oldest records hold them
+    bitwise: bool = False
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.bitwise)
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Result:
     contenders: list[Contender] = field(default_factory=list)  # the winner first
     edges: list[Edge] = field(default_factory=list)
     backward: list[str] = field(default_factory=list)  # the templates that its backward pass calls, as `module:name`
+    bitwise: bool = False
     weight: float | None = None  # as it was asked for; None counts as 1
     # The result of a range has these in place of a config and its times.
     choice: Choice | None = None
@@ -76,6 +83,14 @@ class Result:
     def __post_init__(self) -> None:
         shares = [replace(each, ceiling_share=self._share_at(each.latency_us)) for each in self.contenders]
         object.__setattr__(self, "contenders", shares)
+
+    @property
+    def goal(self) -> Goal:
+        return Goal(self.bitwise)
+
+    def for_goal(self, goal: Goal) -> "Result":
+        """Labelled as a result of that goal."""
+        return replace(self, bitwise=goal.bitwise)
 
     @property
     def kernel(self) -> str:

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tuner.bench.cards import Card, find_cards, interpreter_card
 from tuner.core.choice import held_out_loss
 from tuner.core.errors import TunerError
-from tuner.core.files import locked, write_atomically
+from tuner.core.files import keep_copy, locked
+from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import USUAL_COMPILER_OPTIONS
 from tuner.core.task import Key, key_of, text_of
@@ -106,7 +106,13 @@ def _read_own(path: Path, latest: LatestRuns) -> ConfigFile:
     of_namesake = not beside and any(same_hash(old.source, source) for source in latest.foreign_sources)
     if of_namesake or old.is_foreign(latest.origin.template, latest.origin.source):
         raise TunerError(f"{path} belongs to another template named {old.kernel} ({old.template})")
+    check_goal(path, old.goal, latest.origin.goal)
     return old
+
+
+def check_goal(path: Path, held: Goal, new: Goal) -> None:
+    if held != new:
+        raise TunerError(f"{path} was tuned with {held}, and these winners with {new}")
 
 
 def winners(latest: LatestRuns, options: Options) -> list[Run]:
@@ -160,7 +166,7 @@ def merged(old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run]) -> Co
         if result.choice:
             entry = RangeEntry(result.dtype, result.shape, result.choice, notes)
         entries[entry_key(entry)] = _labelled(entry, {}, labels)
-    own = {"reference": reference_of(latest.origin), "compiler_options": origin.compiler_options}
+    own = {"reference": reference_of(latest.origin), "compiler_options": origin.compiler_options, **origin.goal.keys}
     about = latest.origin.source, origin.triton, origin.arch, origin.template, _updated(old.notes if old else {}, own)
     shapes = [entry for entry in entries.values() if isinstance(entry, Entry)]
     ranges = [entry for entry in entries.values() if isinstance(entry, RangeEntry)]
@@ -206,12 +212,7 @@ def back_up(path: Path, problem: str | None, options: Options) -> Path | None:
     """If there is a `problem`, for which writing the file loses something, keeps a copy and warns."""
     if problem is None:
         return None
-    names = (path.with_name(f"{path.name}{f'.{number}' if number > 1 else ''}.bak") for number in count(1))
-    backup = next(name for name in names if not name.exists())
-    try:
-        write_atomically(backup, path.read_bytes())
-    except OSError as error:
-        raise TunerError(f"cannot keep a copy of {path}: {error.strerror}") from None
+    backup = keep_copy(path)
     options.warn(f"{problem}; the old file is kept as {backup.name}")
     return backup
 

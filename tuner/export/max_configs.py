@@ -106,10 +106,10 @@ def _measure_shares(
             f"{file.gpu} here. Run it on that card, pick other results with --gpu, or export all {_count_configs(file)}"
         )
     with WorkerPool(card) as pool:
-        description = pool.ask("describe", target)
+        description = pool.ask("describe", target, True, file.goal)
         latest.check_current(description.origin)
         requests = [Request(entry.shape, entry.dtype, entry.config, entry.weight) for entry in file.entries]
-        workload = load_workload(pool, Job(target, requests))
+        workload = load_workload(pool, Job(target, requests, goal=file.goal))
         for task, reason in workload.refused.items():
             raise TunerError(f"cannot measure {task}: {reason}")
         winners = {problem.task: problem.first[0] for problem in workload.problems}

@@ -8,10 +8,11 @@ from typing import Any
 
 from tuner.core.errors import TunerError
 from tuner.core.files import locked, read_text, write_atomically
+from tuner.core.goal import Goal
 from tuner.core.task import Shape, text_of
-from tuner.export.configs import Options, WrittenFile, back_up, read_existing, winners
+from tuner.export.configs import Options, WrittenFile, back_up, check_goal, read_existing, winners
 from tuner.formats.config_file import MAX_BYTES
-from tuner.tracking.run import Run
+from tuner.tracking.run import DAMAGE, Run
 from tuner.tracking.selection import LatestRuns
 
 PARAMETERS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
@@ -47,7 +48,7 @@ def _write(path: Path, latest: LatestRuns, won: list[Run], lost: list[Run], opti
         options.warn(f"{path.name} holds {text_of(layer)}; left out {other}, which has the same file name")
     new = {_tokens(run): _values(run) for run in won if _layer(run) == layer}
     with locked(path.parent):
-        existing, problem = read_existing(path, lambda: _read(path), options)
+        existing, problem = read_existing(path, lambda: _read_own(path, latest.origin.goal), options)
         old = existing or {}
         # The file does not say what it was tuned for, so an outdated winner is known by its config.
         stale = {
@@ -61,6 +62,7 @@ def _write(path: Path, latest: LatestRuns, won: list[Run], lost: list[Run], opti
         entries, backup = dict(sorted((kept | new).items())), back_up(path, problem, options)
         # SGLang takes every key for a token count, so the file can carry no version or note.
         write_atomically(path, (json.dumps(entries, indent=4) + "\n").encode())
+        _write_goal(path, latest.origin.goal)
     backend = str(layer["backend"]) if "backend" in layer else None  # whose kernel was measured
     return [WrittenFile(path, latest.gpu, len(entries), len(new), backup, {"backend": backend})]
 
@@ -98,6 +100,28 @@ def _file_name(run: Run, engine: str) -> str:
     if engine == "vllm" and "H200" in device.split("_"):  # it has one name for all of that family
         device = "NVIDIA_H200"
     return f"E={task.shape['E']},N={task.shape['N']},device_name={device}{_DTYPE_SUFFIXES[task.dtype]}.json"
+
+
+def _goal_path(path: Path) -> Path:
+    return path.with_suffix(".goal")
+
+
+def _write_goal(path: Path, goal: Goal) -> None:
+    """Beside the file, which cannot name it. The usual goal needs no name."""
+    if goal.keys:
+        write_atomically(_goal_path(path), (json.dumps(goal.keys) + "\n").encode())
+    else:
+        _goal_path(path).unlink(missing_ok=True)
+
+
+def _read_own(path: Path, goal: Goal) -> dict[int, Any]:
+    beside = _goal_path(path)
+    try:
+        held = Goal.named_in(json.loads(read_text(beside, MAX_BYTES)) if beside.exists() else {})
+    except DAMAGE:
+        raise TunerError(f"{beside} does not say what {path.name} was tuned for") from None
+    check_goal(path, held, goal)
+    return _read(path)
 
 
 def _read(path: Path) -> dict[int, Any]:

@@ -13,12 +13,14 @@ from tuner.core.dtypes import ITEMSIZE
 from tuner.core.errors import TunerError
 from tuner.core.expression import Expression
 from tuner.core.files import check_format, locked, read_text, write_atomically
+from tuner.core.goal import Goal
 from tuner.core.space import Space
 from tuner.export.configs import (
     Options,
     WrittenFile,
     back_up,
     card_named,
+    check_goal,
     entry_key,
     merged,
     read_existing,
@@ -63,9 +65,9 @@ class GpuConfigs:
 
 def export_python(found: Sequence[LatestRuns], path: Path, target: str, options: Options) -> list[WrittenFile]:
     """Returns one item for each GPU that was written. Loads the template, for its rules."""
-    description = describe(target)
+    description, goal = describe(target), found[0].origin.goal
     with locked(path.parent):
-        existing, problem = read_existing(path, lambda: _read_own(path, description), options)
+        existing, problem = read_existing(path, lambda: _read_own(path, description, goal), options)
         old = [] if options.replace else existing or []
         parts = {part.file.gpu: part for part in old if _is_current(part.file, description)}
         written = []
@@ -85,16 +87,19 @@ def export_python(found: Sequence[LatestRuns], path: Path, target: str, options:
                 written = [WrittenFile(path, found[0].gpu, 0, 0, None)]
         if written:
             written[0] = replace(written[0], backup=back_up(path, problem, options))
-            text = module_text(description.name, ordered, description.space, description.exact)
+            dimensions = sorted({name for part in ordered for entry in part.file.entries for name in entry.shape})
+            exact = dimensions if goal.bitwise else description.exact
+            text = module_text(description.name, ordered, description.space, exact)
             write_atomically(path, text.encode())
     return written
 
 
-def _read_own(path: Path, description: Description) -> list[GpuConfigs]:
+def _read_own(path: Path, description: Description, goal: Goal) -> list[GpuConfigs]:
     parts, origin = read_module(path), description.origin
     for part in parts:
         if part.file.kernel != description.name or part.file.is_foreign(origin.template, origin.source):
             raise TunerError(f"{path} holds configs of {part.file.template}")
+        check_goal(path, part.file.goal, goal)
     return parts
 
 

@@ -16,6 +16,7 @@ from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, located
 from tuner.core.expression import Expression
 from tuner.core.files import check_format, read_text, write_atomically
+from tuner.core.goal import Goal
 from tuner.core.gpu import Gpu
 from tuner.core.ranges import ranges_in
 from tuner.core.source_hash import same_source
@@ -84,6 +85,10 @@ class ConfigFile:
     @property
     def tuned(self) -> list[Entry | RangeEntry]:
         return [*self.entries, *self.ranges]
+
+    @property
+    def goal(self) -> Goal:
+        return Goal.named_in(self.notes)
 
     def is_foreign(self, template: str, source: str) -> bool:
         """Whether the file belongs to another template of the same name. A moved or an edited one is no other."""
@@ -161,6 +166,7 @@ def read_config_file(path: Path) -> ConfigFile:
         kernel, gpu = _take(data, "kernel", str), _take(data, "gpu", str)
         entries = [_entry(number, item) for number, item in enumerate(_take(data, "entries", list), 1)]
         labels = {key: _take(data, key, str | None) for key in ("source", "triton", "arch", "template")}
+        Goal.named_in(data)  # raises for one that this version does not know
         ranges = [read_range(number, item) for number, item in enumerate(_take(data, "ranges", list | None) or (), 1)]
     return ConfigFile(kernel, gpu, entries, **labels, notes=data, ranges=ranges)
 

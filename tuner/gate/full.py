@@ -33,6 +33,7 @@ _OTHER_POISONS = "other values in the guard bands and in unwritten memory"
 _NARROW_VARY = "if such values cannot occur, narrow `vary=`"
 
 Blame = Callable[[Case, Exception], Measurement | None]
+Check = Callable[[Case, Call, int], Measurement]
 
 
 def full_gate(
@@ -46,15 +47,17 @@ def full_gate(
     allowed: Callable[[Shape], bool] = lambda shape: True,
     blame: Blame = lambda case, error: None,
     limit: Limit = nullcontext,
+    check: Check = Case.check,
 ) -> Measurement:
     """The first failure, or `ok`.
 
     When a neighbour cannot be made, its dimensions are tried one at a time, wherever `allowed` holds. When the call
     raises at a neighbour, `blame` gives the failure, or None if no config could be expected to serve that shape.
-    Each run of the template's backward pass, if it has one, lies inside `limit()`.
+    Each run of the template's backward pass, if it has one, lies inside `limit()`. `check` judges each run of
+    the forward pass.
     """
     gate = partial(_Gate, shape=shape, dtype=dtype, device=device, seed=seed, allowed=allowed)
-    verdict = _first_failure(gate(template, call=call, blame=blame).verdicts(neighbours))
+    verdict = _first_failure(gate(template, call=call, blame=blame, check=check).verdicts(neighbours))
     if not verdict.ok or template.backward is None:
         return verdict
     backward = BackwardPass(template, call, limit)
@@ -110,8 +113,9 @@ class _Gate:
         seed: int,
         allowed: Callable[[Shape], bool],
         blame: Blame,
+        check: Check = Case.check,
     ) -> None:
-        self._allowed, self._blame = allowed, blame
+        self._allowed, self._blame, self._check_once = allowed, blame, check
         self._template, self._shape, self._dtype, self._device, self._call = template, shape, dtype, device, call
         self._first_seed, self._seeds = seed + 1, count(seed + 1)
         self._indices: dict[str, torch.Tensor] = {}
@@ -150,8 +154,8 @@ class _Gate:
         return Case(self._template, shape, self._dtype, self._device, seed, variation, self._dtypes)
 
     def _check(self, case: Case, round_: int) -> Measurement:
-        verdict = case.check(self._call, round_)
-        if not verdict.ok and any(case.check(self._call, round_).ok for _ in range(_RETRIES)):
+        verdict = self._check_once(case, self._call, round_)
+        if not verdict.ok and any(self._check_once(case, self._call, round_).ok for _ in range(_RETRIES)):
             return _flaky(verdict)
         return verdict
 
@@ -167,7 +171,7 @@ class _Gate:
         for repeat in range(_MAX_REPEATS):
             if repeat >= _MIN_REPEATS and time.monotonic() > deadline:
                 break
-            yield _flaky(case.check(self._call))
+            yield _flaky(self._check_once(case, self._call, 0))
         for round_ in range(1, ROUNDS):
             yield _under(f"with {_OTHER_POISONS}", self._check(case, round_))
 
@@ -221,7 +225,7 @@ class _Gate:
             if verdict.status == "wrong" and self._template.compare is not None:
                 # `compare` may not allow for a tie going the other way, so the built-in check must object too.
                 plain = replace(self._template, compare=None)
-                if Case(plain, shape, self._dtype, self._device, seed, variation).check(self._call).ok:
+                if self._check_once(Case(plain, shape, self._dtype, self._device, seed, variation), self._call, 0).ok:
                     return Measurement("ok")
         except (TunerError, ValueError, AssertionError, *OUT_OF_MEMORY):
             return None

@@ -101,6 +101,10 @@ class ExportedConfigs:
         self._warned: set[str] = set()
         name, folders = template.name, config_folders(template.file)
         self._files = applicable_files(folders, name, template.identity, template.source, gpu, self._skip_file)
+        # Equal bits were checked only at the tuned shapes, so under a bitwise file every other shape gets the default.
+        self._is_bitwise = any(file.goal.bitwise for file in list(self._files.values())[:1])
+        if self._is_bitwise:
+            self._files = {path: file for path, file in self._files.items() if file.goal.bitwise}
         if not self._files and gpu.capability:
             self._warn(f"{name} has no configs for {gpu.name}, so it uses its default")
         for path, file in self._files.items():
@@ -123,7 +127,8 @@ class ExportedConfigs:
             usable = [entry for path, file in self._files.items() for entry in self._usable(path, file, shape, rules)]
             own = (entry for entry in usable if entry.dtype == dtype)
             ranges = [each for path in self._files for each in self._choosers(path, shape, dtype, rules(dtype))]
-            index = self._indexes[key] = ConfigIndex(own, rules(dtype), shape, self._template.exact, ranges)
+            exact = shape if self._is_bitwise else self._template.exact
+            index = self._indexes[key] = ConfigIndex(own, rules(dtype), shape, exact, ranges)
         return index
 
     def _choosers(self, path: Path, shape: Shape, dtype: str, rules: ShapeRules) -> Iterable[Chooser]:

@@ -1,4 +1,4 @@
-"""Trials in the store: an Optuna journal, with one study for each task, source, Triton version and timing regime.
+"""Trials in the store: an Optuna journal, with one study for each task, source, Triton version and goal.
 
 Optuna opens the file as it is. It is read and written here because Optuna's storage replays every line, which for
 thousands of studies takes minutes; its lock outlives a killed process; and it gives up at a torn line.
@@ -43,7 +43,7 @@ _Line = tuple[int, int]  # its number, and where it starts
 def comparable(origin: Origin) -> tuple[str, ...]:
     """What two trials of a task must share for one to stand in for the other."""
     options = () if origin.compiler_options == USUAL_COMPILER_OPTIONS else (origin.compiler_options,)
-    return origin.template, origin.source, origin.harness, origin.triton, origin.timing, *options
+    return origin.template, origin.source, origin.harness, origin.triton, origin.timing, *options, *origin.goal.words
 
 
 def stands_in(stored: Origin, current: Origin) -> bool:
@@ -181,8 +181,7 @@ class Journal:
                 self._by_name = {name: s for name, s in self._by_name.items() if s.number != log["study_id"]}
             elif log["op_code"] == _SET_STUDY_USER_ATTR and (about := log["user_attr"].get("tuner")):
                 check_format(self._path, about.get("format"), FORMAT)
-                origin, task = _revive(Origin, about["origin"]), _revive(Task, about["task"])
-                origin = replace(origin, older_hashes=tuple(origin.older_hashes))
+                origin, task = _parse_origin(about["origin"]), _revive(Task, about["task"])
                 texts = [*comparable(origin), origin.file, origin.reference, *origin.older_hashes, *task.key[:3]]
                 hash((origin, task, "".join(texts)))  # raises for a field's wrong type
                 self._studies[log["study_id"]].about = origin, task
@@ -219,7 +218,16 @@ def _study_name(origin: Origin, task: Task) -> str:
 
 
 def _related(one: Origin, other: Origin) -> bool:
-    return (one.template, one.timing) == (other.template, other.timing)
+    return (one.template, one.timing, one.goal) == (other.template, other.timing, other.goal)
+
+
+def _parse_origin(stored: dict[str, Any]) -> Origin:
+    origin = _revive(Origin, stored)
+    try:
+        comparable(origin)
+    except TunerError:  # its goal is none
+        raise ValueError from None
+    return replace(origin, older_hashes=tuple(origin.older_hashes))
 
 
 def _parse_trial(task: Task, log: dict[str, Any]) -> Trial | None:

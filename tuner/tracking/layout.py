@@ -35,7 +35,9 @@ _RESOURCES = ("registers", "spills", "shared_bytes", "occupancy", "waves")
 def name_of(run: Run) -> str:
     """Enough to tell apart the runs of a chart's legend."""
     task = run.result.task
-    return _storable(f"{task} on {task.gpu}, Triton {run.origin.triton}")[:_MAX_NAME]
+    return _storable(", ".join([f"{task} on {task.gpu}", f"Triton {run.origin.triton}", *run.origin.goal.words]))[
+        :_MAX_NAME
+    ]
 
 
 def params_of(run: Run) -> dict[str, str]:
@@ -86,6 +88,7 @@ def tags_of(run: Run) -> dict[str, str]:
         "shape": text_of(task.shape),
         **{f"shape.{name}": value for name, value in task.shape.items()},
         **{name: value for name, value in vars(run.origin).items() if value and isinstance(value, str)},
+        "bitwise": run.origin.bitwise,
         "search_id": run.search_id,
         "status": result.status,
         "reason": result.reason,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TunerError
+from tuner.core.goal import Goal
 from tuner.core.gpu import name_matches
 from tuner.core.ranges import has_range
 from tuner.core.result import Origin, Result
@@ -18,7 +19,7 @@ from tuner.workload.kernel_target import user_path
 
 @dataclass(frozen=True)
 class LatestRuns:
-    """One template on one GPU: the newest run of each dtype and shape."""
+    """One template on one GPU, for one goal: the newest run of each dtype and shape."""
 
     template: TemplateId
     gpu: str
@@ -82,8 +83,10 @@ class Selection:
             kernel = history.template.kernel
             own = [run for run in self._all if run.result.kernel == kernel and run.origin in history.origins]
             for name in sorted(gpus):
-                if runs := [run for run in own if run.result.gpu == name]:
-                    found.append(self._latest(history, name, runs))
+                by_goal: dict[Goal, list[Run]] = {}
+                for run in (run for run in own if run.result.gpu == name):
+                    by_goal.setdefault(run.origin.goal, []).append(run)
+                found += [self._latest(history, name, by_goal[goal]) for goal in sorted(by_goal)]
         return found
 
     def _latest(self, history: History, gpu: str, runs: list[Run]) -> LatestRuns:
@@ -110,6 +113,17 @@ class Selection:
             self._index.foreign_sources(history),
             [run for run in ordered if has_range(run.result.shape)],
         )
+
+
+def one_goal(recorded: Sequence[Goal], wanted: Goal | None, kernel: str, warn: Callable[[str], None]) -> Goal:
+    """Which goal's results to export: the wanted one, else the last of those `recorded`."""
+    chosen = wanted or recorded[-1]
+    others = "; ".join(map(str, sorted({*recorded} - {chosen})))
+    if chosen not in recorded:
+        raise TunerError(f"{kernel} has no results for {chosen}, only for: {others}")
+    if others and not wanted:
+        warn(f"{kernel} was last searched with {chosen}, so only those results are exported. It also has: {others}")
+    return chosen
 
 
 def matching_gpus(wanted: str | None, names: Collection[str]) -> set[str]:

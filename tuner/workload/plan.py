@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from tuner.core.errors import TunerError
+from tuner.core.goal import USUAL_GOAL, Goal
 from tuner.core.task import Config, Shape
 
 WEIGHT = "weight"  # beside a shape's dimensions
@@ -35,6 +36,7 @@ class Job:
     requests: list[Request] = field(default_factory=list)  # none: the template's own shapes
     dtypes: list[str] = field(default_factory=list)  # for requests that name none
     with_backward: bool = False  # also find what the template's backward pass calls
+    goal: Goal = USUAL_GOAL
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Plan:
     trials: int | None = None
     seconds: float | None = None
     notes: list[str] = field(default_factory=list)  # for the user, on what is left out
+    goal: Goal = USUAL_GOAL  # that a study or a config file names
 
 
 def parse_duration(text: str) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tuner.core.errors import TunerError, located
 from tuner.core.files import check_keys, read_toml
+from tuner.core.goal import Goal
 from tuner.formats.space import arch_tables
 from tuner.workload.kernel_target import resolve_kernel, user_path
 from tuner.workload.plan import Job, Plan, Request, parse_duration
@@ -14,6 +15,7 @@ from tuner.workload.shapes import distinct, expand, parse_dimension, parse_dtype
 
 FORMAT = 1
 MAX_KERNELS = 100
+_STUDY_KEYS = ("trials", "time", *vars(Goal()))
 _WORKLOAD_KEYS = ("dtypes", "shapes", "shapes_file")
 
 
@@ -22,7 +24,7 @@ def read_study(path: Path, arch: str) -> Plan:
     with located(path):
         if "values" in data and "kernels" not in data:
             raise TunerError("this is a search space, not a study; name the kernel that uses it")
-        check_keys(data, ("kernels", "trials", "time"), "the study")
+        check_keys(data, ("kernels", *_STUDY_KEYS), "the study")
         tables = data.get("kernels")
         if not isinstance(tables, list) or not tables:
             raise TunerError('a study needs at least one [[kernels]] table, with a line such as target = "matmul"')
@@ -32,7 +34,7 @@ def read_study(path: Path, arch: str) -> Plan:
         for number, table in enumerate(tables, 1):
             with located(f"[[kernels]] {number}"):
                 jobs.append(_job(table, path.parent, arch))
-        return Plan(jobs, *_budget(data))
+        return Plan(jobs, *_budget(data), goal=Goal.named_in(data))
 
 
 def study_jobs(path: Path, arch: str) -> list[Job]:
@@ -50,7 +52,7 @@ def _budget(data: dict[str, Any]) -> tuple[int | None, float | None]:
 
 
 def _job(table: Any, folder: Path, arch: str) -> Job:
-    for key in ("trials", "time"):
+    for key in _STUDY_KEYS:
         if isinstance(table, dict) and key in table:
             raise TunerError(f"{key} is for the whole study; move it above the first [[kernels]]")
     check_keys(table, ("target", *_WORKLOAD_KEYS, "arch"), "the table")

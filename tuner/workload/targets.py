@@ -45,7 +45,8 @@ def _read_target(target: str, arch: str) -> Plan:
     if target.lower().endswith(".toml"):
         return read_study(user_path(target, Path()), arch)
     if target.lower().endswith(".json"):
-        return Plan([retune_job(user_path(target, Path()))])
+        job = retune_job(user_path(target, Path()))
+        return Plan([job], goal=job.goal)
     return Plan([Job(resolve_kernel(target, Path()))])
 
 
@@ -74,7 +75,7 @@ def retune_job(path: Path) -> Job:
             raise TunerError("it has no entries, so there is no shape to tune")
         requests = [Request(entry.shape, dtype_name(entry.dtype), entry.config, entry.weight) for entry in file.entries]
         requests += [Request(each.shape, dtype_name(each.dtype), weight=each.weight) for each in file.ranges]
-        return Job(_find_template(file, path.resolve()), distinct(requests))
+        return Job(_find_template(file, path.resolve()), distinct(requests), goal=file.goal)
 
 
 def _find_template(file: ConfigFile, path: Path) -> str:

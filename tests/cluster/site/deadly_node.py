@@ -7,10 +7,10 @@ DEADLY = {"A": 3, "B": 4}
 
 
 class DeadlyPlayer(Player):
-    def trial(self, target, task, config, names):
+    def trial(self, target, task, config, *rest):
         if config == DEADLY:
             os.kill(os.getpid(), signal.SIGKILL)
-        return super().trial(target, task, config, names)
+        return super().trial(target, task, config, *rest)
 
 
 class DeadlyNode(SimulatedNode):

@@ -18,6 +18,7 @@ from tuner.bench.workers.loading import load, users_code
 from tuner.core.domain import RuleDomain
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import NoValidConfig, TunerError, choices
+from tuner.core.goal import USUAL_GOAL, Goal
 from tuner.core.result import Origin
 from tuner.core.source_hash import CODE_DIGITS, source_hash
 from tuner.core.space import facts_of
@@ -36,7 +37,7 @@ class Describer:
         self._gpu = card.gpu
         set_meta_gpu(card.gpu)
 
-    def describe(self, target: str, to_run: bool = True) -> Description:
+    def describe(self, target: str, to_run: bool = True, goal: Goal = USUAL_GOAL) -> Description:
         """Only a template that is `to_run` needs its compiler, whose version then counts in its `harness`."""
         template, on_card = load(target).template, bool(self._gpu.capability)
         toolchain = toolchain_of(template.reach.cuda_files, self._gpu) if to_run else ()
@@ -55,6 +56,7 @@ class Describer:
             compiler_options=compiler_options(),
             reference=template.harness,
             older_hashes=(template.source[:CODE_DIGITS], short, with_tools),
+            bitwise=goal.bitwise,
         )
         space = template.space.for_arch(self._gpu.arch)
         declared = template.shapes, template.dtypes, template.exact, template.settable

@@ -28,12 +28,14 @@ from tuner.bench.workers.loading import load, users_code
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, summary
 from tuner.core.explanation import Launch
+from tuner.core.goal import Goal
 from tuner.core.measurement import Measurement
 from tuner.core.space import serves
 from tuner.core.task import Config, Shape, Task, key_of
 from tuner.core.template import Template
+from tuner.gate.bitwise import BitwiseCheck
 from tuner.gate.case import Case
-from tuner.gate.full import full_gate
+from tuner.gate.full import Check, full_gate
 from tuner.gate.reference import OUT_OF_MEMORY
 from tuner.gate.tree import map_tensors
 
@@ -75,14 +77,14 @@ class Measurer:
         """Builds the inputs and expected results before any trial, so that a crash here is not blamed on a config."""
         self._case(target, task)
 
-    def trial(self, target: str, task: Task, config: Config, binaries: Sequence[str]) -> Measurement:
+    def trial(self, target: str, task: Task, config: Config, binaries: Sequence[str], goal: Goal) -> Measurement:
         case = self._case(target, task)
-        return self._or_failure(partial(self._gate_and_time, target, task, case, config, binaries))
+        return self._or_failure(partial(self._gate_and_time, target, task, case, config, binaries, goal))
 
     def _gate_and_time(
-        self, target: str, task: Task, case: Case, config: Config, binaries: Sequence[str]
+        self, target: str, task: Task, case: Case, config: Config, binaries: Sequence[str], goal: Goal
     ) -> Measurement:
-        verdict = case.check(self._guarded_call(target, config))
+        verdict = self._check_for(target, task, config, goal)(case, self._guarded_call(target, config), 0)
         if not verdict.ok:
             return verdict
         timings, complaint, best_us = [self._last_run_us], None, self._best_us.get((target, task), math.inf)
@@ -137,13 +139,42 @@ class Measurer:
             torch.cuda.synchronize()
         return launches
 
-    def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape]) -> Measurement:
+    def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape], goal: Goal) -> Measurement:
         template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)
         allowed = partial(serves, template.space, config, task.dtype, self._card.gpu)
         blame = partial(self._blame_unless_default_fails, target, dtype)
         arguments = template, task.shape, dtype, self._device, call, self._seed, neighbours, allowed, blame
-        gate = partial(full_gate, *arguments, limit=partial(deadline, self._timeout_s))
+        check = self._check_for(target, task, config, goal)
+        gate = partial(full_gate, *arguments, limit=partial(deadline, self._timeout_s), check=check)
         return self._or_failure(lambda: self._freeing_memory(gate))
+
+    def _check_for(self, target: str, task: Task, config: Config, goal: Goal) -> Check:
+        """What judges one run of the config."""
+        if not goal.bitwise:
+            return Case.check
+        template, dtype, gpu = load(target).template, getattr(torch, task.dtype), self._card.gpu
+        default = template.default_for(task.shape, dtype, gpu)
+
+        def default_at(case: Case) -> Callable[..., Any]:
+            """The task's default, or that of a neighbouring shape which the rules keep it from."""
+            allowed = serves(template.space, default, task.dtype, gpu, case.shape)
+            call = self._guarded_call(target, default if allowed else template.default_for(case.shape, dtype, gpu))
+            return partial(self._as_standard, call)
+
+        return BitwiseCheck(template, default_at, config == default)
+
+    def _as_standard(self, default: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the default for its results. Neither its time nor its error is the config's."""
+        own_us = self._last_run_us
+        try:
+            return default(*args, **kwargs)
+        except (OSError, *OUT_OF_MEMORY):
+            raise
+        except Exception as error:
+            self._exit_if_context_broken(error)
+            raise Unmeasurable(f"--bitwise needs the default's results, and it fails: {summary(error)}") from None
+        finally:
+            self._last_run_us = own_us
 
     def backward_calls(self, target: str, task: Task) -> list[BackwardCall] | Measurement:
         """The templates that the backward pass calls after this forward one, or why it cannot run."""

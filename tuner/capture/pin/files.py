@@ -1,12 +1,13 @@
 """Winners of captured kernels, as config files. A kernel finds its own by the hash of its source."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tuner.core import settings
 from tuner.core.errors import TunerError
-from tuner.core.files import locked
+from tuner.core.files import keep_copy, locked
+from tuner.core.goal import Goal
 from tuner.core.result import Origin, Result
 from tuner.core.task import Config
 from tuner.formats.capture import CAPTURED
@@ -44,22 +45,20 @@ def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> lis
 
 
 def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Config]:
-    """One kernel's pins, by the `id` of their shapes."""
+    """One kernel's pins, by the `id` of their shapes. Only files of the best one's goal count."""
     files = [file for file in pin_files(folders, gpu, name) if file.source == source]
+    files = [file for file in files if file.goal == files[0].goal]
     return {str(entry.shape.get("id")): entry.config for file in reversed(files) for entry in file.entries}
 
 
-def save_pin(origin: Origin, result: Result) -> None:
+def save_pin(origin: Origin, result: Result, warn: Callable[[str], None]) -> None:
     """Replaces the store's pin for this shape. A failed shape loses its pin, and a winner with a warning gets none."""
     task = result.task
     if result.warning and result.config:
         return
     path = stored_path(task.kernel, origin.source, task.gpu)
     with locked(path.parent):
-        try:
-            old = read_config_file(path).entries
-        except TunerError:
-            old = []  # there is no file, or it is damaged and this replaces it
+        old = _pins_to_keep(path, origin.goal, warn)
         # An id that lacks the hash of the kernel's globals is an older pin of the same launch.
         ids = task.shape.get("id"), str(task.shape.get("id")).partition("-")[0]
         entries = [entry for entry in old if entry.shape.get("id") not in ids]
@@ -67,4 +66,15 @@ def save_pin(origin: Origin, result: Result) -> None:
             notes = {"latency_us": result.latency_us, "default_us": result.default_us, "probes_us": result.probes_us}
             entries.append(Entry(task.dtype, task.shape, result.config, notes))
         labels = origin.source, origin.triton, origin.arch, origin.template
-        write_config_file(path, ConfigFile(task.kernel, task.gpu, entries, *labels))
+        write_config_file(path, ConfigFile(task.kernel, task.gpu, entries, *labels, origin.goal.keys))
+
+
+def _pins_to_keep(path: Path, goal: Goal, warn: Callable[[str], None]) -> list[Entry]:
+    try:
+        old = read_config_file(path)
+    except TunerError:
+        return []  # there is no file, or it is damaged and is replaced
+    if old.goal == goal or not old.entries:
+        return old.entries
+    warn(f"the pins of {old.kernel} for {goal} replace those for {old.goal}, which are kept as {keep_copy(path)}")
+    return []

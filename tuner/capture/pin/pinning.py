@@ -14,6 +14,7 @@ from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import pin_files, pin_folders
 from tuner.capture.session import Session, ignoring_broken_stderr
 from tuner.core.errors import TunerError
+from tuner.core.goal import Goal
 
 _MAX_LISTED = 8
 
@@ -54,6 +55,7 @@ class PinReport:
     misses: Counter[tuple[str, str]]  # launches, by kernel and reason
     unused: list[str]  # the kernel of each pin for this card that was never hit
     folders: Sequence[Path]  # where pins were looked for
+    goals: Sequence[Goal] = ()  # of the pins that were hit
 
     @classmethod
     def of(cls, session: Session, folders: Sequence[Path]) -> "PinReport":
@@ -65,13 +67,14 @@ class PinReport:
                 misses[event["kernel"], event["miss"]] += count
         with warnings.catch_warnings(action="ignore"):  # the program has warned of any damaged file that it needed
             stored = {
-                (file.source, gpu, str(entry.shape.get("id"))): file.kernel
+                (file.source, gpu, str(entry.shape.get("id"))): file
                 for gpu in {event["gpu"] for event, _ in events}
-                for file in pin_files(folders, gpu)
+                for file in reversed(pin_files(folders, gpu))
                 for entry in file.entries
             }
-        unused = [kernel for key, kernel in stored.items() if key not in hit]
-        return cls(len(hit), sum(count for _, count in events) - misses.total(), misses, unused, folders)
+        unused = [file.kernel for key, file in reversed(stored.items()) if key not in hit]
+        goals = sorted({file.goal for key, file in stored.items() if key in hit})
+        return cls(len(hit), sum(count for _, count in events) - misses.total(), misses, unused, folders, goals)
 
     def print(self) -> None:
         """To stderr, as plain text: a pinned program need not have Rich."""
@@ -85,6 +88,8 @@ class PinReport:
             return
         pinned, missed = _counted(self.launches_pinned, "launch"), _counted(self.misses.total(), "launch")
         yield f"tuner: {_counted(self.pins_hit, 'pin')} hit, by {pinned}; {missed} missed."
+        if self.goals[1:]:
+            yield f"  These pins were tuned for different goals: {'; '.join(map(str, self.goals))}"
         for (kernel, why), count in self.misses.most_common(_MAX_LISTED):
             yield f"  missed: {kernel}, {_counted(count, 'launch')}: {why}"
         if len(self.misses) > _MAX_LISTED:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner.cli.commands.show import GpuFilter
-from tuner.cli.options import Json
+from tuner.cli.options import Bitwise, Json
 from tuner.cli.render.console import error, note, print_json, say
 from tuner.cli.render.progress import Progress
 from tuner.cli.render.ranges import range_lines
 from tuner.core.errors import TunerError
+from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
 
 if TYPE_CHECKING:
@@ -59,11 +60,18 @@ def export(
     ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite an existing file; do not merge.")] = False,
     allow_unwell: Annotated[bool, typer.Option("--allow-unwell", help="Include winners from an unwell card.")] = False,
+    bitwise: Bitwise = None,
     as_json: Json = False,
 ) -> None:
-    """Write a kernel's winners to the JSON files that it reads when it is called."""
+    """Write a kernel's winners to the JSON files that it reads when it is called.
+
+    One export holds the winners of one goal: the one that the flags name, or else that of the kernel's last search.
+    """
     from tuner.api.export import export_kernel
     from tuner.api.records import called_by_backward, last_searched
+
+    flags = {"bitwise": bitwise}
+    goal = None if set(flags.values()) == {None} else Goal.named_in(flags)
 
     def export_one(name: str) -> "Export":
         return export_kernel(
@@ -74,6 +82,7 @@ def export(
             max_configs=max_configs,
             replace=replace,
             allow_unwell=allow_unwell,
+            goal=goal,
             observer=Progress(),
             on_file=lambda file: None if as_json else _print_file(file, name, form),
         )

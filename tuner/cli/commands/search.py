@@ -33,6 +33,7 @@ def search(
         int | None,
         typer.Option("--max-configs", metavar="N", help="Cover the ranges with at most N configs.  [default: 32]"),
     ] = None,
+    bitwise: options.Bitwise = None,
     seed: options.Seed = 0,
     sampler: options.Sampler = "surrogate",
     timeout: options.Timeout = None,
@@ -65,6 +66,7 @@ def search(
         timeout=timeout,
         jobs=jobs,
         max_configs=max_configs,
+        bitwise=bitwise,
     )
     try:
         with Progress() as progress:

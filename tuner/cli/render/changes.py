@@ -22,7 +22,7 @@ def print_changes(a: Side, b: Side, changes: Sequence[Change], markdown: bool) -
         return [(_escaped(plain(text)) + "\n" if markdown else plain(text), style)]
 
     lines = [paragraph(f"A: {_label(a)}"), paragraph(f"B: {_label(b)}")]
-    for heading, members in groupby(changes, lambda change: (change.kernel, change.gpu, change.either.task.dtype)):
+    for heading, members in groupby(changes, lambda c: (c.kernel, c.gpu, c.either.task.dtype, *c.either.goal.words)):
         group = list(members)
         common = common_values([change.either.task.shape for change in group]) if group[1:] else {}
         title, columns = ", ".join(filter(None, [*heading, text_of(common, " ")])), _columns(group, set(common))

@@ -14,9 +14,10 @@ from rich.text import Text
 from tuner.cli.render.columns import Cell, Column, Line, lines_of, panels, width_of
 from tuner.cli.render.console import console, print_json, printable
 from tuner.cli.render.ranges import result_lines
+from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import FORMAT, Result, baseline_of
-from tuner.core.task import Config, Task, Value, text_of
+from tuner.core.task import Config, Value, text_of
 from tuner.core.text import common_values, ratio_text, time_text, value_text
 
 _NOISE = 0.02  # a speed-up closer to 1 than this gets no colour
@@ -55,7 +56,7 @@ def results_html(results: Sequence[Result]) -> str:
         head = "".join(f"<th>{escape(' '.join(column.heading))}</th>" for column in columns)
         cells = zip(*(column.cells for column in columns), strict=True)
         body = "".join(f"<tr>{''.join(f'<td>{escape(text)}</td>' for text, _ in row)}</tr>" for row in cells)
-        parts.append(f"<p><b>{escape(name)}</b>{escape(title(own[0].task, common))}</p>")
+        parts.append(f"<p><b>{escape(name)}</b>{escape(title(own[0], common))}</p>")
         parts.append(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>")
         parts += [f"<p>{escape(text)}</p>" for ((text, _),) in notes(own, common)]
     return "".join(parts + [f"<p>{escape(text)}</p>" for ((text, _),) in interpreter_note(every)])
@@ -63,12 +64,14 @@ def results_html(results: Sequence[Result]) -> str:
 
 def groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
     """Each table's rows, and its kernel's name. Templates that share a name go by their targets."""
-    grouped: dict[tuple[str, str, str, str], list[Row]] = {}
+    grouped: dict[tuple[str, str, str, str, Goal], list[Row]] = {}
     for row in rows:
         task = row.result.task
-        grouped.setdefault((task.kernel, row.extra.get("target", ""), task.gpu, task.dtype), []).append(row)
-    templates = {(kernel, target) for kernel, target, _, _ in grouped}
-    for (kernel, target, _, _), group in grouped.items():
+        grouped.setdefault(
+            (task.kernel, row.extra.get("target", ""), task.gpu, task.dtype, row.result.goal), []
+        ).append(row)
+    templates = {(kernel, target) for kernel, target, *_ in grouped}
+    for (kernel, target, *_), group in grouped.items():
         yield target if sum(other == kernel for other, _ in templates) > 1 else kernel, group
 
 
@@ -91,7 +94,7 @@ def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
     """`width` is the terminal's. Without one, a result is one line."""
     results = [row.result for row in rows]
     common = common_values([result.task.shape for result in results])
-    yield [(plain(name), "bold cyan"), (plain(title(results[0].task, common)), "bold")]
+    yield [(plain(name), "bold cyan"), (plain(title(results[0], common)), "bold")]
     keys = _key_columns(results, common)
     figures = _figure_columns(rows)
     configs = [result.config or {} for result in results]
@@ -104,8 +107,8 @@ def _table(name: str, rows: list[Row], width: int | None) -> Iterator[Line]:
     yield from notes(results, common)
 
 
-def title(task: Task, common: Mapping[str, Value]) -> str:
-    return f" on {task.gpu}, {task.dtype}" + (f", {text_of(common, ' ')}" if common else "")
+def title(result: Result, common: Mapping[str, Value]) -> str:
+    return ", ".join(filter(None, [f" on {result.gpu}", result.dtype, text_of(common, " "), *result.goal.words]))
 
 
 def _key_columns(results: Sequence[Result], common: Mapping[str, Value]) -> list[Column]:

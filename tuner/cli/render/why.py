@@ -20,7 +20,7 @@ def print_why(rows: Sequence[Row]) -> None:
     for name, group in groups(rows):
         results = [row.result for row in group]
         common = common_values([result.shape for result in results])
-        lines += [[], *_wrapped(name + title(results[0].task, common), "bold cyan", width)]
+        lines += [[], *_wrapped(name + title(results[0], common), "bold cyan", width)]
         for result in results:
             if result.status == "ok":
                 own = text_of({key: value for key, value in result.shape.items() if key not in common}, " ")

@@ -1,0 +1,47 @@
+"""A goal from the search to the call, on the interpreter."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import tuner
+from tuner.api.verify import verify_configs
+from tuner.bench.workers.client import ForkServer
+from tuner.core.gpu import INTERPRETER
+
+from ..templates.summed import summed
+from ..tracking.samples import blank_database
+
+SUMMED = f"{Path(__file__).parents[1]}/templates/summed.py:summed"
+
+
+@pytest.fixture(autouse=True)
+def _store(tmp_path):
+    (tmp_path / "store").mkdir()
+    (tmp_path / "store/mlflow.db").write_bytes(blank_database())
+    yield
+    ForkServer.keep_idle = False
+    ForkServer.close_idle()
+
+
+def test_bitwise_from_a_study_to_the_call(tmp_path, monkeypatch):
+    (study := tmp_path / "study.toml").write_text(f"bitwise = true\n[[kernels]]\ntarget = {json.dumps(SUMMED)}")
+    results = tuner.tune(study, gpu="cpu", exhaustive=True)
+    [found] = results
+    assert (found.bitwise, found.config["CHUNK"], found.trials) == (True, 8, 4)
+    assert [each.config["CHUNK"] for each in found.rejected if "--bitwise" in each.reason] == [32, 32]
+    assert repr(results).splitlines()[0].endswith(", bitwise")
+
+    monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "configs"))
+    [path], [module] = results.export(), results.export(format="python")
+    assert runpy.run_path(str(module))["EXACT"] == ["M", "N"]
+    data = json.loads(path.read_text())
+    data["entries"][0]["config"] = other = {"CHUNK": 32, "ROWS": 2}
+    path.write_text(json.dumps(data))
+    [(_, verified)] = verify_configs(SUMMED, "cpu")
+    assert (verified.verdict, verified.result.bitwise) == ("wrong", True)
+    chosen = [summed.choose({"M": 6, "N": N}, torch.float32, INTERPRETER) for N in (100, 101)]
+    assert chosen == [other, {"CHUNK": 8, "ROWS": 1}]
