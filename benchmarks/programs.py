@@ -88,7 +88,7 @@ class _Trial:
             # With no card Triton's autotuner runs only under the hook. The store has no pins yet.
             self._start(name, [] if self._on_card else [*tuner, "run", "--"], parts)
         if not self._arguments.pins:
-            self._start("captured", [*tuner, "capture", "-o", str(capture), "--"], 1)
+            self._start("captured", [*tuner, "capture", "--launches-only", "-o", str(capture), "--"], 1)
         self._start("pinned", [*tuner, "run", "--"], parts)
         self._wait("import", *self._runs)
         for name in ahead:

@@ -1,14 +1,18 @@
 """`tuner.tune` and `tuner.check`: the API for Python callers, with progress and tables in a terminal or a notebook."""
 
 import os
+import shutil
 import sys
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from tuner.api.capture import write_changes
 from tuner.api.options import Shapes
 from tuner.api.tune import SearchOptions
 from tuner.api.tune import tune as search
@@ -69,12 +73,14 @@ class SearchResults(Results):
 
     `ranges` has a result for each range, with its learned `choice`. Those of its shapes that were searched in full are
     among the other results.
+    For a plain function or a capture, `changes` says as a Markdown table what to change in the source.
     """
 
     def __init__(self, target: Target | None, kernels: Sequence["KernelOutcome"]) -> None:
         super().__init__(result for kernel in kernels for result in kernel.results)
         self.studies: list[Study] = [kernel.studies[result.task] for kernel in kernels for result in kernel.results]
         self.ranges = [result for kernel in kernels for result in kernel.ranges]
+        self.changes = write_changes(os.fspath(target), self)[0] if isinstance(target, str | os.PathLike) else ""
         self._target, self._store = target, settings.store_dir()
         self._winners = [kernel.description for kernel in kernels if any(r.status == "ok" for r in kernel.results)]
 
@@ -155,11 +161,15 @@ def tune(
     tokens: str | int | Iterable[int] | None = None,
     projections: str | None = None,
     bitwise: bool | None = None,
+    launches_only: bool = False,
+    examples: Sequence[Sequence[Any] | Mapping[str, Any]] | None = None,
+    space: Mapping[str, Iterable[Any]] | None = None,
+    reference: Callable[..., Any] | None = None,
 ) -> SearchResults:
     """Finds the fastest correct config for each shape, and records it, as `tuner search` does.
 
     Args:
-        target: a template, or any text that the command takes, such as "matmul" or "study.toml".
+        target: a template, a plain function, or any text that the command takes, such as "matmul" or "study.toml".
         shapes: dicts of dimensions, in which a list of values gives a shape for each, and "1..8192" is a range;
             or the path of a shape file.
         dtypes: names or torch dtypes. With no `shapes` or `dtypes`, the template's own are tuned.
@@ -179,6 +189,10 @@ def tune(
         tokens: the model's numbers of tokens in a step.
         projections: the model's linear layers: `fused` as engines run them, `separate` as Transformers does, or `both`.
         bitwise: admits only configs whose results equal the default's bit for bit.
+        launches_only: of a capture, tunes the launches alone, and leaves the host functions as they are written.
+        examples: for a plain function, the calls to tune: each a tuple of arguments or a dict of keywords.
+        space: for a plain function, the values of its variables and launches' keywords. Otherwise they are found.
+        reference: for a plain function, what computes the right results. Otherwise the function as it is written.
 
     Raises:
         TunerError: for bad input. A shape with no winner does not raise; its result has `status == "failed"`.
@@ -188,8 +202,16 @@ def tune(
         >>> results[0].config
         {'BLOCK': 1024, 'num_warps': 4}
         >>> results.export()
+        >>> results = tuner.tune(attention, examples=[(q, k, v)], space={"BLOCK_M": [32, 64], "num_warps": [4, 8]})
+        >>> print(results.changes)
+        >>> tuner.pin()
     """
-    given = SearchOptions(**{name: value for name, value in locals().items() if name != "target"})
+    given = SearchOptions(**{name: value for name, value in locals().items() if name in SearchOptions.__annotations__})
+    if examples is not None:
+        _refuse_in_worker()
+        target = _Examples(target, examples, space, reference, given)
+    elif space is not None or reference is not None:
+        raise TunerError("`space` and `reference` are for a plain function, which needs `examples` of its arguments")
     with _Display() as display, _target_text(target) as text:
         outcome = search(text, given, display)
     if outcome.error:
@@ -230,9 +252,38 @@ def _in_this_pickle(target: str, own: str | None) -> str:
     return f"{own.rpartition(':')[0]}:{name}" if own and place.endswith(".pickle") else target
 
 
-def _target_text(target: Target | None) -> AbstractContextManager[str | None]:
+class _Examples(os.PathLike[str]):
+    """A capture of a plain function, as a target. It lasts as long as the results that refer to it."""
+
+    def __init__(self, function: Any, examples: Any, space: Any, reference: Any, given: SearchOptions) -> None:
+        if given.shapes or given.dtypes or given.model or given.launches_only:
+            raise TunerError("`examples` give the shapes and dtypes; leave out shapes, dtypes, model and launches_only")
+        from tuner.api.functions import capture_function
+
+        folder = tempfile.mkdtemp(prefix="tuner-")
+        remove = weakref.finalize(self, _remove, folder, os.getpid())
+        try:
+            self._text = capture_function(function, examples, space, reference, Path(folder))
+        except BaseException:
+            remove()
+            raise
+
+    def __fspath__(self) -> str:
+        return self._text
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _refuse_in_worker() -> None:
     if WORKER_VARIABLE in os.environ:  # each worker would start workers of its own
         raise TunerError('it tunes or checks while it is imported; put that call under `if __name__ == "__main__":`')
+
+
+def _target_text(target: Target | None) -> AbstractContextManager[str | None]:
+    _refuse_in_worker()
     ForkServer.keep_idle = True
     if target is None or isinstance(target, str | os.PathLike):
         return nullcontext(None if target is None else os.fspath(target))

@@ -29,7 +29,6 @@ _TUNER = [sys.executable, "-m", "tuner"]
 _FRESH_INPUTS = [(1, False), (2, True)]  # the seed, and whether sequences are ragged; the capture saw (0, False)
 _ROUNDS = 7  # in which the two processes take turns to be timed
 _ANSWER_S = 90
-_MOST_COMPILERS = 8  # each also pays for importing torch and opening the card
 
 
 class CaseFailed(Exception):
@@ -86,9 +85,15 @@ class Benchmark:
         finally:
             written.close()
 
+    def write(self) -> str:
+        """Writes the results so far, and returns their table."""
+        (self._folder / "results.json").write_text(json.dumps(self.report, indent=1))
+        (self._folder / "results.md").write_text(table := markdown(self.report))
+        return table
+
     def _compile(self, written: Worker) -> None:
         """Calls each case once, on several cores. That fills Triton's cache, and finds cases that fail as written."""
-        workers = [self._as_written(f"compile{i}") for i in range(min(_MOST_COMPILERS, os.cpu_count() // 2) or 1)]
+        workers = [self._as_written(f"compile{i}") for i in range(os.cpu_count())]
         idle: SimpleQueue[Worker] = SimpleQueue()
         for worker in workers:
             idle.put(worker)
@@ -121,6 +126,8 @@ class Benchmark:
             shutil.copy(self._capture / "capture.json", self._folder)
         options = ["--gpu", self._arguments.gpu, "--time", self._arguments.time, "--json"]
         self._command("search", "search", self._capture, *options)
+        with suppress(FileNotFoundError):
+            shutil.copy(self._capture / "changes.md", self._folder)
 
     def _command(self, stage: str, *arguments: object) -> None:
         """Runs a command of `tuner`'s. Whatever its exit code, the pins that exist are then measured."""
@@ -138,6 +145,7 @@ class Benchmark:
                     self.report["cases"][name] |= self._time(name, {"written": written, "pinned": pinned})
                 except CaseFailed as error:
                     self.report["cases"][name]["failure"] = f"failed: {error}"
+                self.write()
         finally:
             pinned.close()
 
@@ -210,9 +218,7 @@ def main() -> None:
             sys.exit(f"the cases could not be listed: {error} in {arguments.folder}")
         finally:
             if benchmark.report["cases"]:
-                (arguments.folder / "results.json").write_text(json.dumps(benchmark.report, indent=1))
-                (arguments.folder / "results.md").write_text(table := markdown(benchmark.report))
-                print(table)
+                print(benchmark.write())
     sys.exit(1 if any(map(verdict, benchmark.report["cases"].values())) else 0)
 
 

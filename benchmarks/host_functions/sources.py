@@ -2,6 +2,7 @@
 
 pip download --no-deps -d wheels vllm==0.35.0 sglang==1.0.1 liger-kernel==0.8.7 fla-core==0.6.2 torchao==0.18.0
 python benchmarks/host_functions/sources.py wheels sources
+pip install regex  # one of the files imports it
 
 vLLM and SGLang cannot be imported whole without their compiled extensions. So whatever else these files import from
 their own package is generated, from stand_ins.py. The authors' own tuned configs for the H100 are unpacked too.
@@ -112,6 +113,8 @@ def _write_stand_ins(folder: Path) -> None:
             path.write_text("\n".join(["from stand_ins import stand_in", "", *lines, ""]))
     for path in list(folder.rglob("*/")):  # an installed copy of the package would otherwise take precedence
         (path / "__init__.py").touch()
+    # Liger would import an installed peft, which imports Transformers, which fails on this part of torchao.
+    (folder / "peft.py").write_text("raise ImportError('the cases do not need peft')\n")
     shutil.copy(_HERE / "stand_ins.py", folder)
 
 

@@ -13,9 +13,10 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from tuner.backends import launch_hooks
-from tuner.capture import hooks
+from tuner.capture import hooks, triton_sites
 from tuner.capture.boot import INDUCTOR
 from tuner.capture.event_log import read_events
+from tuner.capture.host import entry
 from tuner.capture.pin.files import pin_folders, save_pin
 from tuner.capture.record.assembly import assembled
 from tuner.capture.replay.template import Captured
@@ -49,18 +50,22 @@ class Bench:
             if inductor := sys.modules.get(INDUCTOR):
                 undo.setattr(inductor.CachingAutotuner, "run", inductor.CachingAutotuner.run)
                 hooks.install(inductor, str(session), settings)
-            yield events
+            undo.setattr(triton_sites, "_sites", {})
+            try:
+                yield events
+            finally:
+                entry.unwatch()
         events += read_events(session)
 
-    def capture(self, program, max_bytes=2**24, max_shapes=16):
-        """The captured kernels by name. The program is a function."""
+    def capture(self, program, max_bytes=2**24, max_shapes=16, launches_only=True):
+        """The captured kernels and host functions by name. The program is a function."""
         torch.manual_seed(0)
         (self.folder / DATA).mkdir(parents=True, exist_ok=True)
         settings = {"data": str(self.folder / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
-        with self.hooked(next(self._sessions), capture=settings) as events:
+        with self.hooked(next(self._sessions), capture=settings, launches_only=launches_only) as events:
             program()
         write_capture(self.folder, assembled(events))
-        return {kernel.name: kernel for kernel in read_capture(self.folder).kernels}
+        return {kernel.name: kernel for kernel in read_capture(self.folder).units}
 
     def template(self, program=None):
         if program:

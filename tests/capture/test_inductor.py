@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from tuner.capture.arguments import with_tensors
-from tuner.capture.replay.launch import Replay
+from tuner.capture.replay.launch import LaunchReplay
 from tuner.capture.replay.template import Captured
 from tuner.core.domain import RuleDomain
 from tuner.formats.capture import read_capture
@@ -98,7 +98,7 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
 
     for kind, kernel in kernels.items():
         recording = kernel.recorded[0].recording
-        replay = Replay(bench.folder, recording, recording.default)
+        replay = LaunchReplay(bench.folder, recording, recording.default)
         ours, theirs = replay.tensors(CPU), replay.tensors(CPU)
         ours["out_ptr0"].zero_()
         launch = partial(methodcaller("run", *with_tensors(replay.recipe.args, ours), stream=0), generated[kind])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tuner.capture.arguments import with_tensors
-from tuner.capture.replay.launch import Replay
+from tuner.capture.replay.launch import LaunchReplay
 from tuner.capture.replay.template import Captured
 from tuner.core.domain import RuleDomain
 from tuner.formats.capture import read_capture
@@ -36,7 +36,7 @@ class Generated:
         self.shape, self.default = launch.shape, launch.recording.default
         sizes = " ".join(f"{name}={size}" for name, size in launch.shape.items() if name != "id")
         self.kind, self.grid, self.tiles = BACKWARD if "BLOCK_M1" in self.default else KINDS[sizes]
-        self.replay = Replay(bench.folder, launch.recording, self.default)
+        self.replay = LaunchReplay(bench.folder, launch.recording, self.default)
         name, is_decode = kernel.name.partition("-")[0], self.kind == "decode"
         (self.file,) = (
             file

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,10 @@ from tuner.capture.pin.pinning import PinReport
 from tuner.capture.record.assembly import assembled, put_in_place, scratch_folder
 from tuner.capture.session import Session
 from tuner.core.errors import TunerError
-from tuner.formats.capture import DATA, INDEX, SUFFIX, Capture, CapturedKernel, read_capture, split_target
+from tuner.core.files import write_atomically
+from tuner.core.result import Result
+from tuner.export.changes import changes_table
+from tuner.formats.capture import CHANGES, DATA, INDEX, SUFFIX, Capture, CapturedKernel, read_capture, split_target
 from tuner.workload.kernel_target import user_path
 
 
@@ -23,8 +27,10 @@ class CaptureResult:
     written: bool  # not if it has no kernel, nor if it has no recording and would replace an older capture
 
 
-def capture_program(command: Sequence[str], folder: Path, max_bytes: int, max_shapes: int) -> CaptureResult:
-    """Runs a program, and records its launches in `folder`.
+def capture_program(
+    command: Sequence[str], folder: Path, max_bytes: int, max_shapes: int, launches_only: bool = False
+) -> CaptureResult:
+    """Runs a program, and records its launches, and the calls of the host functions that make them, in `folder`.
 
     Raises `TunerError`, and keeps an older capture, if a full disk left the new one incomplete.
 
@@ -41,7 +47,7 @@ def capture_program(command: Sequence[str], folder: Path, max_bytes: int, max_sh
             raise TunerError(f"{folder} exists and is not a capture; it was left alone")
         with scratch_folder(folder) as scratch:
             settings = {"data": str(scratch / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
-            with Session(capture=settings) as session:
+            with Session(capture=settings, launches_only=launches_only) as session:
                 code = session.run(command, [scratch])
                 capture = assembled(read_events(session.folder))
                 written = _should_write(capture, folder, write_failed(session.folder))
@@ -63,11 +69,39 @@ def _should_write(capture: Capture, folder: Path, incomplete: bool) -> bool:
     return any(kernel.recorded or not replaces for kernel in capture.kernels)
 
 
-def left_alone(target: str) -> list[str]:
+def left_alone(target: str, launches_only: bool = False) -> list[str]:
     """If the target is a capture, a line for each reason why some of its launches will not be tuned."""
-    parts = split_target(target)
-    kernels = read_capture(user_path(parts[0], Path())).kernels if parts else []
-    return list(reasons_of(kernel for kernel in kernels if parts and parts[1] in (None, kernel.name)))
+    if not (parts := split_target(target)):
+        return []
+    capture = read_capture(user_path(parts[0], Path()))
+    kernels, functions = (
+        [k for k in each if parts[1] in (None, k.name)] for each in (capture.kernels, capture.functions)
+    )
+    return [*reasons_of(kernels), *(() if launches_only else notes_on(functions))]
+
+
+def notes_on(functions: Iterable[CapturedKernel]) -> Iterator[str]:
+    """Why a host function is not tuned as a whole, or why a tile of it stays."""
+    for function in functions:
+        for reason in dict.fromkeys(call.reason for call in function.launches if call.reason):
+            yield f"launches only: {function.name}: {reason}"
+        for name, reason in {
+            k: v for each in function.launches if each.call for k, v in each.call.kept.items()
+        }.items():
+            yield f"kept as written: {name} of {function.name}: {reason}"
+
+
+def write_changes(target: str, results: Sequence[Result]) -> tuple[str, Path | None]:
+    """If the target is a capture, what its host functions' winners change, as Markdown, and the file with that."""
+    if not (parts := split_target(target)):
+        return "", None
+    folder = user_path(parts[0], Path())
+    table = changes_table(read_capture(folder), results)
+    with suppress(TunerError, OSError):  # the capture may be read-only
+        if table:
+            write_atomically(folder / CHANGES, table.encode())
+            return table, folder / CHANGES
+    return table, None
 
 
 def reasons_of(kernels: Iterable[CapturedKernel]) -> Iterator[str]:

@@ -157,7 +157,7 @@ class _Scheduler:
 
 def disagreements(workload: Workload, results: Sequence[Result]) -> Iterator[str]:
     """Warnings about a captured kernel. Its reference is only what the author's autotuner chose, and may be wrong."""
-    authors = {problem.task: problem.first for problem in workload.problems if workload.description.captured}
+    authors = {problem.task: problem.first for problem in workload.problems if workload.description.first_are_authors}
     for result in results:
         rejected = [each for each in result.rejected if each.status == "wrong"]
         if count := sum(each.config in authors.get(result.task, ()) for each in rejected):

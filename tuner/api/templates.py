@@ -13,6 +13,7 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
+from tuner.capture.kernel_text import is_shared
 from tuner.capture.pickling import CodePickler
 from tuner.core.errors import TunerError, summary
 from tuner.runtime.kernel import Kernel
@@ -31,7 +32,8 @@ def target_of(kernel: object) -> Iterator[str]:
     """
     if not isinstance(kernel, Kernel):
         name = getattr(kernel, "__name__", None) or f"{kernel!r:.60}"
-        raise TunerError(f"{name} is not a template; decorate its host function with @tuner.template")
+        advice = "decorate its host function with @tuner.template, or give tuner.tune `examples=` of its arguments"
+        raise TunerError(f"{name} is not a template; {advice}")
     template, variable = kernel.template, _variable_of(kernel)
     if variable and _is_installed(template.function):
         yield f"{template.function.__module__}:{variable}"
@@ -40,7 +42,7 @@ def target_of(kernel: object) -> Iterator[str]:
         path = Path(folder, "template.pickle")
         importable = variable is not None and template.file.is_file()
         try:
-            _dump(kernel, path, importable)
+            dump(kernel, template.function, path, importable)
         except Exception as error:  # a user's object may raise anything while it is pickled
             if not importable:
                 advice = "define the template at the top level of a file, and import it"
@@ -62,13 +64,15 @@ def _is_installed(function: Any) -> bool:
     )
 
 
-def _dump(kernel: Kernel, path: Path, importable: bool) -> None:
-    module = sys.modules.get(kernel.template.function.__module__)
+def dump(value: object, function: object, path: Path, importable: bool = False) -> None:
+    """Pickles a value with the user's code in it, and with the classes of the module that defines `function`."""
+    module = sys.modules.get(function.__module__) if isinstance(function, FunctionType) else None
+    module = None if module and is_shared(module.__name__) else module
     with _PICKLING, ExitStack() as stack:
         if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)  # for its classes
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        _TemplatePickler(stack.enter_context(path.open("wb")), importable).dump(kernel)
+        _TemplatePickler(stack.enter_context(path.open("wb")), importable).dump(value)
 
 
 class _TemplatePickler(CodePickler):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from optuna.samplers import BaseSampler
 
     from tuner.api.scheduling import SearchOutcome
+    from tuner.bench.device_group import DeviceGroup
     from tuner.cluster.manager import ClusterManager
-    from tuner.workload.plan import Plan
+    from tuner.workload.plan import Job, Plan
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class SearchOptions:
     jobs: int | None = None
     max_configs: int | None = None
     bitwise: bool | None = None
+    launches_only: bool = False
 
     def __post_init__(self) -> None:
         if (self.trials is not None) + (self.time is not None) + bool(self.exhaustive) > 1:
@@ -101,18 +103,24 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
             pool = stack.enter_context(WorkerPool(cards[0], timeouts[cards[0]], given.seed, given.jobs))
             groups = [LocalDeviceGroup(pool)]
 
+        from tuner.api.fallback import with_launches_instead
         from tuner.api.scheduling import run_jobs  # Optuna and SciPy load while the card is set up
         from tuner.search.loop import Budget
 
         budget = Budget(trials, None if seconds is None else started + seconds, bool(given.exhaustive))
         jobs = {group: plans[group.gpu.arch].jobs for group in groups}
         sampler = "exhaustive" if given.exhaustive else given.sampler
-        return run_jobs(jobs, budget, sampler, given.seed, observer, given.max_configs, goal)
+
+        def search(jobs: "Mapping[DeviceGroup, Sequence[Job]]", budget: Budget) -> "SearchOutcome":
+            return run_jobs(jobs, budget, sampler, given.seed, observer, given.max_configs, goal)
+
+        return with_launches_instead(search(jobs, budget), groups, search, budget, seconds, observer)
 
 
 def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], observer: Observer) -> Mapping[str, "Plan"]:
     """What to tune, for each architecture among the cards."""
     from tuner.api.capture import left_alone
+    from tuner.formats.capture import split_target
     from tuner.workload.model import read_model_plan
     from tuner.workload.targets import read_plan
 
@@ -122,10 +130,12 @@ def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], obse
         read = partial(read_model_plan, Path(given.model), given.tp, tokens)
         return {arch: read(arch, target, dtypes, given.projections) for arch in archs}
     assert target is not None
-    for line in left_alone(target):
+    if given.launches_only and not split_target(target):
+        raise TunerError(f"--launches-only is for a capture, and {target} is none")
+    for line in left_alone(target, given.launches_only):
         observer.note(line)
     shapes = options.listed_shapes(given.shapes)
-    return {arch: read_plan(target, arch, shapes, None, dtypes) for arch in archs}
+    return {arch: read_plan(target, arch, shapes, None, dtypes, given.launches_only) for arch in archs}
 
 
 def _cluster_manager(given: SearchOptions, observer: Observer) -> "ClusterManager":

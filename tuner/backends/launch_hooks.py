@@ -18,15 +18,22 @@ Route = Callable[[Args, Kwargs], Any]  # handles the launches of one kernel obje
 RouteMaker = Callable[[Any, Run], Route]  # takes the kernel, and a function that launches it as its author would
 
 _MAX_ROUTES = 8192  # some programs make a new autotuner for each call
+_TRITON_KERNELS = (
+    ("triton.runtime.autotuner", "Autotuner"),
+    ("triton.runtime.jit", "JITFunction"),
+    ("triton.runtime.interpreter", "InterpretedFunction"),
+)
 
 
 class _ThreadState(threading.local):
     inside = False  # a launch is under way, so any other is part of it
     benchmarking = False  # the author's autotuner is trying a config
+    call: Callable[[Any, Run, Args, Kwargs], Any] | None = None  # takes the launches of the host function under way
 
 
 thread = _ThreadState()
 routes: dict[int, tuple[Any, Route]] = {}  # by the kernel's id, which holding the kernel keeps valid
+_offering: set[Run] = set()
 
 
 def intercept_triton(plain: RouteMaker, autotuned: RouteMaker) -> None:
@@ -49,7 +56,7 @@ def intercept(kernel_class: Any, make_route: RouteMaker) -> None:
         if known is None:
             if len(routes) >= _MAX_ROUTES:
                 routes.clear()
-            _hide_from_dynamo(run)
+            hide_from_dynamo(run)
             known = routes[id(kernel)] = kernel, _route_or_original(kernel, original, make_route)
         thread.inside = True
         try:
@@ -57,8 +64,33 @@ def intercept(kernel_class: Any, make_route: RouteMaker) -> None:
         finally:
             thread.inside = False
 
-    _hide_from_dynamo(run)
+    hide_from_dynamo(run)
     kernel_class.run = run
+
+
+def offer_launches() -> None:
+    """From now on, sends each outermost launch of a Triton kernel to `thread.call`, while that is set."""
+    for module, name in _TRITON_KERNELS:
+        kernel_class = getattr(import_module(module), name)
+        if kernel_class.run not in _offering:
+            _offering.add(run := _offered(kernel_class.run))
+            kernel_class.run = run
+
+
+def _offered(original: Run) -> Run:
+    @functools.wraps(original)
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = thread.call
+        if call is None or thread.inside or kwargs.get("warmup"):
+            return original(kernel, *args, **kwargs)
+        thread.call = None
+        try:
+            return call(kernel, functools.partial(original, kernel), args, kwargs)
+        finally:
+            thread.call = call
+
+    hide_from_dynamo(run)
+    return run
 
 
 @contextmanager
@@ -68,7 +100,7 @@ def no_dispatch_modes() -> Iterator[None]:
         yield
 
 
-def _hide_from_dynamo(function: Run) -> None:
+def hide_from_dynamo(function: Run) -> None:
     """After a graph break, `torch.compile` would trace the hook as if it were the model's code."""
     if frames := sys.modules.get("torch._C._dynamo.eval_frame"):
         skip = frames._FrameAction.SKIP

@@ -22,6 +22,7 @@ class Description:
     dtypes: tuple[str, ...]
     exact: tuple[str, ...]
     settable: frozenset[str] | None  # as in `Template`
+    first_are_authors: bool = False  # as in `Template`
     has_backward: bool = False
 
     @property

@@ -12,6 +12,7 @@ from typing import Any
 
 from tuner.backends import launch_hooks
 from tuner.backends.launch_hooks import Route, RouteMaker, Run
+from tuner.capture.host import entry
 
 _handlers: list[Any] = []  # this process's recorder or pinner, once it has launched a kernel
 
@@ -25,17 +26,39 @@ def install(module: ModuleType, folder: str, settings: dict[str, Any]) -> None:
     if module.__name__ == "triton":
         launch_hooks.intercept_triton(through("triton_sites", "PlainSite"), through("triton_sites", "AutotunedSite"))
         # A child writes an event log of its own.
-        os.register_at_fork(after_in_child=_handlers.clear)
-        os.register_at_fork(after_in_child=launch_hooks.routes.clear)
+        os.register_at_fork(after_in_child=_forget)
+        watch_functions(folder, settings)
     else:
         launch_hooks.intercept(module.CachingAutotuner, through("inductor_site", "site_of"))
 
 
+def watch_functions(folder: str, settings: dict[str, Any]) -> None:
+    """Intercepts the calls of host functions: in a capture all, and else those that may have pins."""
+    _forget()
+    if "capture" in settings:
+        names, wanted = None, not settings.get("launches_only")
+    else:
+        places = (place for each in settings["pins"]["folders"] for place in Path(each).glob("*/"))
+        wanted = bool(names := {place.name.partition("-")[0] for place in places})
+    if wanted:
+        entry.watch(lambda *function: _handler(Path(folder), settings).route_calls(*function), names)
+
+
+def _forget() -> None:
+    _handlers.clear()
+    launch_hooks.routes.clear()
+    entry.forget_routes()
+
+
 def _route(site_module: str, site_class: str, folder: Path, settings: dict[str, Any], kernel: Any, run: Run) -> Route:
+    site = getattr(import_module(f"tuner.capture.{site_module}"), site_class)(kernel, run)
+    route: Route = _handler(folder, settings).route(site)
+    return route
+
+
+def _handler(folder: Path, settings: dict[str, Any]) -> Any:
     if not _handlers and "capture" in settings:
         _handlers.append(import_module("tuner.capture.record.recorder").Recorder(folder, **settings["capture"]))
     elif not _handlers:
         _handlers.append(import_module("tuner.capture.pin.pinner").Pinner(folder, **settings["pins"]))
-    site = getattr(import_module(f"tuner.capture.{site_module}"), site_class)(kernel, run)
-    route: Route = _handlers[0].route(site)
-    return route
+    return _handlers[0]

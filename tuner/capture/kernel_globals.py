@@ -10,7 +10,7 @@ import dis
 import inspect
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
@@ -39,7 +39,7 @@ class KernelGlobals:
         self._visited: set[FunctionType] = set()
         self._opaque = False  # whether a value comes from where no source hash looks
         for root in roots:
-            if _function_of(root):
+            if function_of(root):
                 self._visit(root)
             else:
                 self.values.append(self._text(root))
@@ -50,7 +50,7 @@ class KernelGlobals:
         return not self._opaque and all(_follows_from_source(function, path) for function, path in self._reads)
 
     def _visit(self, code: Any) -> None:
-        function = _function_of(code)
+        function = function_of(code)
         if function is None or function in self._visited or is_shared(function.__module__):
             return
         self._visited.add(function)
@@ -74,7 +74,7 @@ class KernelGlobals:
             self.readers[function, path], self._opaque = lambda: tuple(map(os.environ.get, names)), True
         elif isinstance(root, ModuleType) and is_shared(root.__name__):
             return
-        elif callee := _function_of(value):
+        elif callee := function_of(value):
             self._visit(value)
             if compiled:
                 if is_shared(callee.__module__):  # as in `exp = fast_expf if FAST else tl.exp`; no source hash has it
@@ -87,7 +87,7 @@ class KernelGlobals:
             # A heuristic's list or dict may be a cache that fills as the program runs. Its result counts instead.
             if compiled or _is_plain(value):
                 self.values.append(self._text(value))
-                self.readers[function, path] = lambda: repr(_resolve(function, path))
+                self.readers[function, path] = _reader(function, path)
 
     def _text(self, value: Any, depth: int = _MAX_DEPTH) -> str:
         """Like `repr`, but the same in every process. It also visits the functions that the value holds."""
@@ -96,7 +96,7 @@ class KernelGlobals:
             return "..."
         if isinstance(value, tl.constexpr):
             return inner(value.value)
-        if _function_of(value):
+        if function_of(value):
             self._visit(value)
             return code_hash(value)
         if isinstance(value, Mapping | set | frozenset):
@@ -111,7 +111,21 @@ class KernelGlobals:
         return inner((type(value), vars(value))) if is_users else re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
-def _function_of(value: Any) -> FunctionType | None:
+def _reader(function: FunctionType, path: Path) -> Callable[[], str]:
+    scope, name = function.__globals__, str(path[0])
+    if len(path) == 1 and name not in function.__code__.co_freevars:  # most are, and this is five times as quick
+        return lambda: repr(scope[name])
+    return lambda: repr(_resolve(function, path))
+
+
+def values_read(function: FunctionType) -> Iterator[Any]:
+    """What the function's code reads from outside itself."""
+    for path in _paths(function.__code__):
+        with suppress(KeyError, ValueError):  # a builtin, or a variable that is not assigned yet
+            yield from (_resolve(function, path[:1]), _resolve(function, path))
+
+
+def function_of(value: Any) -> FunctionType | None:
     """The Python function inside a Triton kernel, a constexpr function or a cached function."""
     if callable(value) and not isinstance(value, type):
         held = getattr(value, "__dict__", {})
@@ -204,7 +218,7 @@ def _follows_from_source(function: FunctionType, path: Path, depth: int = _MAX_D
                 break
         if isinstance(owner, type):  # of a class, it has only numbers, text and tuples
             return _is_plain(value) and isinstance(value, int | float | str | tuple | Enum)
-        library = getattr(_function_of(value) or value, "__module__", None) or ""
+        library = getattr(function_of(value) or value, "__module__", None) or ""
         return _is_plain(value) or (callable(value) and library.partition(".")[0] in ("triton", "math"))
     expression = getattr(setters[0], "value", None)
     if len(setters) > 1 or expression is None or not depth:

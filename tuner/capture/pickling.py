@@ -41,6 +41,13 @@ def pickle_recipe(recipe: Recipe) -> tuple[bytes, list[str]]:
             return result
 
 
+def kernel_texts(kernel: Any) -> list[str]:
+    """The text of a Triton function, and then of those that it calls."""
+    pickler = _TrimmingPickler(io.BytesIO(), set())
+    pickler.dump(kernel)
+    return pickler.texts
+
+
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a user's functions by value, and their Triton kernels as text."""
 
@@ -59,6 +66,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return value.__reduce__()
         if id(value) in _DTYPES:  # kernels compare them with `is`
             return _attribute, (tl.__name__, _DTYPES[id(value)])
+        if isinstance(value, torch.finfo | torch.iinfo):
+            return type(value), (getattr(torch, value.dtype),)
         if type(value) is _CACHED and not is_shared(value.__module__):
             return functools.cache, (value.__wrapped__,)
         if isinstance(value, FunctionType) and not is_shared(value.__module__):

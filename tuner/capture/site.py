@@ -6,9 +6,13 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run
+from tuner.capture.arguments import first_tensor
 from tuner.capture.launcher import Recipe
 from tuner.capture.spaces import Proposal, Traits
+from tuner.core.errors import summary
 from tuner.core.task import Config, Shape
 
 ID = "id"  # the dimension that hashes everything by which launches are told apart
@@ -17,6 +21,10 @@ MAX_SHOWN = 4  # other dimensions, which are there only for people to read
 
 class Untunable(Exception):
     """Says why a kernel or a launch is left alone."""
+
+
+def reason_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Untunable) else f"it cannot be recorded: {summary(error)}"
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,9 @@ class Site(ABC):
     @abstractmethod
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
         """Launches this shape with that config. Raises if the kernel does not compile or load with it."""
+
+    def leading_tensor(self, args: Args, kwargs: Kwargs) -> Tensor:
+        return first_tensor(self.named(args, kwargs))
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         names = [*self.arg_names, *(f"arg{index}" for index in range(len(self.arg_names), len(args)))]

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations, product
 from typing import Any
 
 from tuner.core.task import Config, Value
@@ -13,6 +14,9 @@ _WARPS = (1, 2, 4, 8, 16, 32)
 _FEWER_WARPS = 4
 # Elements of an Inductor tile for each thread. Fewer leave threads idle, and more spill and take long to compile.
 _FEWEST, _MOST = 1, 128
+_DOT_SIDES, _LONGEST_SIDE = (16, 256), 2**16
+# Elements for each warp. With a dot they are by the number of sides, and allow 128 x 128 x 128 on four warps.
+_PER_WARP, _DOT_PER_WARP = 512, {1: 32, 2: 2**12, 3: 2**19}
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,50 @@ def triton_space(authors: Sequence[Config], traits: Traits) -> Proposal:
     # A tile far beyond the author's for each warp spills, and takes a minute to compile.
     limit = 2 * max(_per_warp(config, widened) for config in authors)
     return Proposal(values, [f"{' * '.join(widened)} <= {limit} * num_warps"])
+
+
+def tile_values(written: int, is_side: bool, dots: bool) -> list[Value]:
+    """The author's value, halved and doubled: the side of a block, or a count such as that of programs in a group."""
+    if not is_side:
+        least, most = written / 32 if written.bit_count() == 1 else written / 4, written * 8
+    elif dots and written >= _DOT_SIDES[0]:
+        least, most = max(written // 8, _DOT_SIDES[0]), max(min(written * 16, _DOT_SIDES[1]), written)
+    else:
+        least, most = written / 16, max(min(written * 16, _LONGEST_SIDE), written)
+    scaled = (written * 2.0**power for power in range(-5, 5))
+    return [int(value) for value in scaled if value.is_integer() and least <= value <= most]
+
+
+def tile_rules(sides: Mapping[str, int], warps: str, own_warps: int, dots: bool) -> list[str]:
+    """Keep a block with these sides from growing so far that it spills, and takes a minute to compile."""
+
+    def rule(names: Collection[str], usual: int, growth: int = 1) -> str:
+        own = math.ceil(math.prod(sides[name] for name in names) / own_warps)
+        return f"{' * '.join(names)} <= {max(growth * own, usual)} * {warps}"
+
+    if not dots:
+        return [rule(sides, _PER_WARP, growth=4)]
+    limits = [rule(names, usual) for count, usual in _DOT_PER_WARP.items() for names in combinations(sides, count)]
+    return [*limits, f"{warps} <= {max(own_warps, 8)}"]
+
+
+def first_tiles(sides: Mapping[str, int], warps: str, dots: bool) -> list[Config]:
+    """Larger blocks, and for a dot those that tensor cores like best. Few configs of a short search can be compiled."""
+    larger: list[Config] = [{name: factor * side for name, side in sides.items()} for factor in (4, 2)]
+    usual = product((128, 64), repeat=len(sides)) if dots and len(sides) <= 3 else ()
+    tiles: list[Config] = [
+        {**dict(zip(sides, each, strict=True)), warps: count}
+        for each in usual
+        for count in ((4, 8) if len(sides) < 3 else (8 if sum(each) > 256 else 4,))
+    ]
+    return tiles + larger
+
+
+def single_steps(default: Config, values: Mapping[str, Sequence[Value]]) -> list[Config]:
+    """Each parameter's next value up, and then each one's next value down."""
+    places = {name: values[name].index(value) for name, value in default.items()}
+    moved = ((name, place + step) for step in (1, -1) for name, place in places.items())
+    return [{name: values[name][place]} for name, place in moved if 0 <= place < len(values[name])]
 
 
 def inductor_space(authors: Sequence[Config], limits: Mapping[str, tuple[int, int]], whole_rows: int) -> Proposal:

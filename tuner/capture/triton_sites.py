@@ -31,6 +31,9 @@ from tuner.core.source_hash import code_hash
 from tuner.core.task import Config, Shape
 from tuner.core.template import RESERVED, module_name
 
+_MAX_SITES = 8192
+_sites: dict[int, "PlainSite"] = {}  # by the kernel's id, which the site's hold on the kernel keeps valid
+
 
 class PlainSite(Site):
     """A kernel with no autotuner. The host code may derive the grid from any constant, so only launch options vary.
@@ -43,22 +46,22 @@ class PlainSite(Site):
         self._layers = [kernel]  # from the outside in
         while not inspect.isfunction(self._layers[-1].fn):
             self._layers.append(self._layers[-1].fn)
-        function = self._layers[-1].fn
-        self.name, self.module, self.arg_names = function.__name__, _module_of(function), kernel.arg_names
-        self.interpreted = isinstance(self._layers[-1], InterpretedFunction)
+        self.innermost, function = self._layers[-1], self._layers[-1].fn
+        self.name, self.module, self.arg_names = function.__name__, module_of(function), kernel.arg_names
+        self.interpreted = isinstance(self.innermost, InterpretedFunction)
         self._parameters = inspect.signature(function).parameters
-        self._constants = {name for name, p in self._parameters.items() if "constexpr" in str(p.annotation)}
+        self.constants = {name for name, p in self._parameters.items() if "constexpr" in str(p.annotation)}
         self._integers = Role.DATUM  # launch options that suit one count or seed suit the next
         self._keys: dict[Hashable, Callable[..., Hashable]] = {}
         self._heuristics = heuristics_of(kernel.fn)  # those around the autotuner have made arguments already
-        self._code = [self._layers[-1], *(heuristic for _, heuristic in self._heuristics)]
+        self._code = [self.innermost, *(heuristic for _, heuristic in self._heuristics)]
         self._first_globals = KernelGlobals(self._code)  # as they were when `source` was hashed
         self._readers = dict(self._first_globals.readers)
         self._first_reading = self._read_globals()
 
     @cached_property
     def source(self) -> str:
-        return code_hash(self._layers[-1])
+        return code_hash(self.innermost)
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
         values = (*args, *kwargs.values())
@@ -73,7 +76,7 @@ class PlainSite(Site):
     def _role(self, name: str) -> Role:
         if name == "grid":
             return Role.GRID
-        return Role.CONSTANT if name in self._constants or name not in self._parameters else self._integers
+        return Role.CONSTANT if name in self.constants or name not in self._parameters else self._integers
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
         named = self.named(args, kwargs)
@@ -91,7 +94,7 @@ class PlainSite(Site):
 
     def _globals(self, named: Kwargs) -> KernelGlobals:
         """With those of the functions and objects that are passed as constants."""
-        passed = [named[name] for name in sorted(self._constants & named.keys()) if _may_hold_values(named[name])]
+        passed = [named[name] for name in sorted(self.constants & named.keys()) if _may_hold_values(named[name])]
         if not passed and not self._globals_changed():
             return self._first_globals
         now = KernelGlobals([*self._code, *passed])
@@ -126,15 +129,15 @@ class PlainSite(Site):
 
     def _is_authors(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
         own = [config.all_kwargs() for config in self._launcher(args, kwargs).configs] or [{}]
-        given = self._defaults() | self.named(args, kwargs)
+        given = self.defaults() | self.named(args, kwargs)
         constants = [name for name in config if name in self._parameters]
         return any(all(as_value((given | each).get(name)) == config[name] for name in constants) for each in own)
 
-    def _defaults(self) -> Kwargs:
+    def defaults(self) -> Kwargs:
         return {name: p.default for name, p in self._parameters.items() if p.default is not p.empty}
 
     def prepare(self, args: Args) -> None:
-        if getattr(self._layers[-1], "is_gluon", bool)():
+        if getattr(self.innermost, "is_gluon", bool)():
             raise Untunable("it is a Gluon kernel, whose layouts fix its launch options")
         if any(isinstance(layer, Autotuner) for layer in self._layers[1:]):
             raise Untunable("it has one autotuner inside another")
@@ -155,7 +158,7 @@ class PlainSite(Site):
 
     def _given(self, args: Args, kwargs: Kwargs) -> Config:
         named = self.named(args, kwargs)
-        return {name: named[name] for name in named if name in self._constants and isinstance(named[name], int | str)}
+        return {name: named[name] for name in named if name in self.constants and isinstance(named[name], int | str)}
 
 
 class AutotunedSite(PlainSite):
@@ -199,7 +202,7 @@ class AutotunedSite(PlainSite):
         """If tuning may zero a tensor, the inputs are saved after it, just before the launch that counts."""
         if not self._has_hooks:
             return super().run_recorded(args, kwargs, save)
-        hooks, pending = self._layers[-1].pre_run_hooks, [save]
+        hooks, pending = self.innermost.pre_run_hooks, [save]
 
         def save_once(*args: Any, **kwargs: Any) -> None:
             if pending and thread.inside and not thread.benchmarking:
@@ -222,7 +225,7 @@ class AutotunedSite(PlainSite):
         names = dict.fromkeys([*(name for config in every for name in config.kwargs), *LAUNCH_OPTIONS])
         if all(config.num_ctas == 1 for config in every):
             del names["num_ctas"]
-        fallbacks = LAUNCH_OPTIONS | self._defaults() | kwargs
+        fallbacks = LAUNCH_OPTIONS | self.defaults() | kwargs
         default, *others = ({n: as_value((fallbacks | c.all_kwargs()).get(n)) for n in names} for c in every)
         recipe = Recipe(launcher, args, kwargs, self.kernel.early_config_prune, self.kernel.reset_to_zero)
         authors, space = others[: len(launcher.configs)], partial(triton_space, [default, *others])
@@ -246,6 +249,15 @@ class AutotunedSite(PlainSite):
         return Launcher(autotuner.fn, pruned(pruner, autotuner.configs, self.arg_names, args, kwargs))
 
 
+def site_of(kernel: Any, run: Run) -> PlainSite:
+    """For a launch inside a host function that is being recorded or varied."""
+    if id(kernel) not in _sites:
+        if len(_sites) >= _MAX_SITES:
+            _sites.clear()
+        _sites[id(kernel)] = (AutotunedSite if isinstance(kernel, Autotuner) else PlainSite)(kernel, run)
+    return _sites[id(kernel)]
+
+
 def _may_hold_values(constant: Any) -> bool:
     """Whether it is, or holds, a function or an object of the program's, whose text does not show what is in it."""
     if isinstance(constant, tuple | list):
@@ -256,7 +268,7 @@ def _may_hold_values(constant: Any) -> bool:
     return callable(constant) or to_text is object.__repr__
 
 
-def _module_of(function: Any) -> str:
+def module_of(function: Any) -> str:
     """A script goes by its file's name, in a spawned child too."""
     name = function.__module__
     is_script = name in ("__main__", "__mp_main__") or name not in sys.modules

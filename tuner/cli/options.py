@@ -61,3 +61,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Jobs = Annotated[
     int | None, typer.Option("--jobs", metavar="N", help="Compiling processes.  [default: the usable cores, less two]")
 ]
+LaunchesOnly = Annotated[
+    bool, typer.Option("--launches-only", help="Of a capture: keep to launches, and leave host functions as written.")
+]

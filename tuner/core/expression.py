@@ -7,7 +7,7 @@ make one grow without bound. `bind` gives the same answers for one config, some 
 import ast
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import pairwise
@@ -80,7 +80,9 @@ Bound = Callable[[Mapping[str, Any]], Any]
 
 
 class Expression:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, dotted: Collection[str] = ()) -> None:
+        """`dotted` are the names with dots that it may use, such as `kernel.num_warps`."""
+        self._dotted = dotted
         if not isinstance(text, str):
             raise TunerError(f"a rule or feature must be text, such as 'BLOCK >= N', not {text!r}")
         if len(text) > MAX_CHARACTERS:
@@ -100,6 +102,8 @@ class Expression:
         match node:
             case ast.Name(id=name):
                 return {name}
+            case ast.Attribute() if ast.unparse(node) in self._dotted:
+                return {ast.unparse(node)}
             case ast.Constant(value=bool() | int() | float() | str() | None):
                 return set()
             case ast.Call(func=ast.Name(id=name), keywords=[]):
@@ -182,6 +186,8 @@ def _walk(node: ast.expr, values: Mapping[str, Any]) -> Any:
             return node.value
         case ast.Name():
             return values[node.id]
+        case ast.Attribute():
+            return values[ast.unparse(node)]
         case ast.Tuple() | ast.List():
             return tuple(_walk(item, values) for item in node.elts)
         case ast.UnaryOp(op=ast.Not()):

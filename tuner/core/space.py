@@ -35,8 +35,8 @@ class Space:
     overrides: Mapping[str, "Space"] = field(default_factory=dict)  # by architecture
 
     @classmethod
-    def parse(cls, values: Any, rules: Any = (), features: Any = None) -> "Space":
-        """A space from a user's own data, checked."""
+    def parse(cls, values: Any, rules: Any = (), features: Any = None, known: Iterable[str] = ()) -> "Space":
+        """A space from a user's own data, checked. Its rules may also name the `known` parameters."""
         if not isinstance(values, Mapping):
             raise TunerError(f"a space maps each parameter to a list of values, not {values!r}")
         if len(values) > MAX_PARAMETERS:
@@ -45,10 +45,11 @@ class Space:
             raise TunerError(f"rules must be a list of texts, not {rules!r}")
         if not isinstance(features or {}, Mapping):
             raise TunerError(f"features must map names to texts, not {features!r}")
+        dotted = [name for name in (*values, *known) if "." in str(name)]
         return cls(
             {name: _parse_values(name, listed) for name, listed in values.items()},
-            tuple(map(Expression, rules)),
-            {name: Expression(text) for name, text in (features or {}).items()},
+            tuple(Expression(text, dotted) for text in rules),
+            {name: Expression(text, dotted) for name, text in (features or {}).items()},
         )
 
     def merged(self, other: "Space") -> "Space":

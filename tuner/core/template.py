@@ -52,6 +52,7 @@ class Template:
     baseline_name: str | None = None
     # Only a captured kernel has these. Each takes the dimensions that it names.
     first: Function | None = None  # the configs to try before any proposal
+    first_are_authors: bool = False  # and not guesses
     prune: Function | None = None  # those of `configs` that may run, or None for all
 
     def __post_init__(self) -> None:

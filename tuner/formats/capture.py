@@ -16,6 +16,7 @@ FORMAT = 1
 SUFFIX = ".capture"
 INDEX = "capture.json"
 DATA = "data"
+CHANGES = "changes.md"  # what the last search changed in host functions
 # Starts the identity of a captured template. No module can have such a name.
 CAPTURED = "captured-from."
 INDUCTOR = "inductor"  # the module of a kernel that it generated
@@ -54,15 +55,30 @@ class View:
 
 
 @dataclass(frozen=True)
+class Call:
+    """What may vary in one call of a host function. docs/host-functions.md says what the names mean."""
+
+    launches: dict[str, _Count]  # how often it makes each, by the kernel's `source`, a hyphen and the launch's `id`
+    values: dict[str, list[Value]]
+    rules: list[str]
+    places: dict[str, str]  # `file:line` of every name that a space may hold
+    tiles: list[str]  # the names that a search of the launches alone could not vary
+    kept: dict[str, str]  # why each of the other tiles stays
+    required: list[str]  # without a value for these, an autotuner would run
+    ambiguous: dict[str, list[str]]  # keywords of several kernels, with the names to use for them
+
+
+@dataclass(frozen=True)
 class Recording:
-    """What it takes to launch again."""
+    """What it takes to launch again, or to call a host function again."""
 
     recipe: str  # the file with the kernel's code, its grid and its other arguments
     storages: list[tuple[str, _Count]]  # each one's file and size
     views: dict[str, View]
     default: Config  # what the program ran
-    authors: list[Config]
-    constants: Config  # the `constexpr` arguments that the host code gave
+    authors: list[Config]  # of a call, the changes to try first
+    constants: Config  # the `constexpr` arguments that the host code gave; of a call, the value of every name
+    call: Call | None = None
 
     @property
     def files(self) -> list[str]:
@@ -91,12 +107,18 @@ class Launch:
             _require(self.dtype in known, f"dtype is {self.dtype!r:.60}, which none of its tensors has")
 
     @property
+    def call(self) -> Call | None:
+        return self.recording.call if self.recording else None
+
+    @property
     def total_us(self) -> float:
         return self.count * (self.time_us or 0.0)
 
 
 @dataclass(frozen=True)
 class CapturedKernel:
+    """A kernel with its launches, or a host function with its calls."""
+
     name: str  # the function's, with a piece of `source` if another kernel has the same
     module: str
     source: str
@@ -124,15 +146,22 @@ class Capture:
     python: str  # its version: a recipe holds bytecode
     path: list[str]  # the program's `sys.path`, for what a recipe holds by name
     kernels: list[CapturedKernel]  # hottest first
+    functions: list[CapturedKernel] = field(default_factory=list)  # the host functions that launch them
 
     def __post_init__(self) -> None:
-        _require(len({kernel.name for kernel in self.kernels}) == len(self.kernels), "two kernels have one name")
+        _require(len({each.name for each in self.units}) == len(self.units), "two kernels have one name")
+        calls = [launch.recording for function in self.functions for launch in function.recorded]
+        _require(all(each and each.call for each in calls), "a function's recording has no call")
+
+    @property
+    def units(self) -> list[CapturedKernel]:
+        return [*self.kernels, *self.functions]
 
     def kernel(self, name: str) -> CapturedKernel:
-        for kernel in self.kernels:
+        for kernel in self.units:
             if kernel.name == name:
                 return kernel
-        known = choices(name[:80], (kernel.name for kernel in self.kernels))
+        known = choices(name[:80], (kernel.name for kernel in self.units))
         raise TunerError(f"the capture has no kernel {name!r:.80}; {known}")
 
 

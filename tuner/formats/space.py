@@ -1,6 +1,7 @@
 """A space as a TOML file."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,34 @@ _KEYS = ("values", "rules", "features")
 
 
 def read_space(path: Path) -> Space:
+    return _space_in(path, read_toml(path, FORMAT))
+
+
+def read_changes(path: Path, known: Collection[str]) -> tuple[Space, list[str]]:
+    """A file that changes a space with the `known` names, and the parameters that it removes by listing no value."""
     data = read_toml(path, FORMAT)
+    values = data.get("values")
+    removed = [name for name, listed in _flat(values).items() if listed == []] if isinstance(values, dict) else []
+    kept = {"values": {k: v for k, v in _flat(data["values"]).items() if k not in removed}} if removed else {}
+    return _space_in(path, data | kept, known), removed
+
+
+def _flat(values: dict[str, Any]) -> dict[str, Any]:
+    """TOML reads `kernel.num_warps = [4]` as a table in a table."""
+    found: dict[str, Any] = {}
+    for name, listed in values.items():
+        found |= {f"{name}.{k}": v for k, v in _flat(listed).items()} if isinstance(listed, dict) else {name: listed}
+    return found
+
+
+def _space_in(path: Path, data: dict[str, Any], known: Collection[str] = ()) -> Space:
     with located(path):
         check_keys(data, (*_KEYS, "arch"), "the space")
         overrides = {}
         for arch, table in arch_tables(data).items():
             check_keys(table, _KEYS, f"[arch.{arch}]")
-            overrides[arch] = _parse(table)
-        return replace(_parse(data), overrides=overrides)
+            overrides[arch] = _parse(table, known)
+        return replace(_parse(data, known), overrides=overrides)
 
 
 def arch_tables(data: dict[str, Any]) -> dict[str, Any]:
@@ -35,9 +56,10 @@ def arch_tables(data: dict[str, Any]) -> dict[str, Any]:
     return tables
 
 
-def _parse(table: dict[str, Any]) -> Space:
+def _parse(table: dict[str, Any], known: Collection[str]) -> Space:
     values = table.get("values", {})
     for inner in (values, table.get("features")):
         if isinstance(inner, dict) and "rules" in inner:
             raise TunerError("TOML reads `rules` as part of the table above it; move it above [values] and [features]")
-    return Space.parse(values, table.get("rules", ()), table.get("features"))
+    values = _flat(values) if known and isinstance(values, dict) else values
+    return Space.parse(values, table.get("rules", ()), table.get("features"), known)

@@ -64,7 +64,7 @@ class Selection:
         """`runs` are oldest first."""
         if isinstance(kernel, str) and (captured := split_target(kernel)):
             capture = read_capture(user_path(captured[0], Path()))
-            kernels = capture.kernels if captured[1] is None else [capture.kernel(captured[1])]
+            kernels = capture.units if captured[1] is None else [capture.kernel(captured[1])]
             own = {(each.identity, each.source) for each in kernels}
             runs, kernel = [run for run in runs if (run.origin.template, run.origin.source) in own], None
         self._index = TemplateIndex((run.result.kernel, run.origin) for run in runs)

@@ -20,7 +20,12 @@ __all__ = ["builtin_kernels", "read_plan", "retune_job"]
 
 
 def read_plan(
-    target: str, arch: str, shapes: Sequence[object], shapes_file: Path | None, dtypes: Sequence[object]
+    target: str,
+    arch: str,
+    shapes: Sequence[object],
+    shapes_file: Path | None,
+    dtypes: Sequence[object],
+    launches_only: bool = False,
 ) -> Plan:
     """What to tune. Shapes and dtypes that are given replace those of a study or a config file.
 
@@ -30,7 +35,8 @@ def read_plan(
     plan = Plan([]) if captured else _read_target(target, arch)
     requests = distinct(each for shape in [*shapes, *filter(None, [shapes_file])] for each in _requests(shape))
     if captured:
-        return Plan(capture_jobs(user_path(captured[0], Path()), captured[1], arch, requests, parse_dtypes(dtypes)))
+        folder = user_path(captured[0], Path())
+        return Plan(capture_jobs(folder, captured[1], arch, requests, parse_dtypes(dtypes), launches_only))
     jobs = [_override(job, requests, parse_dtypes(dtypes)) for job in plan.jobs]
     return replace(plan, jobs=[job for i, job in enumerate(jobs) if job not in jobs[:i]])
 

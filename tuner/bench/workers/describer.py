@@ -60,7 +60,15 @@ class Describer:
         )
         space = template.space.for_arch(self._gpu.arch)
         declared = template.shapes, template.dtypes, template.exact, template.settable
-        return Description(target, template.name, origin, space, *declared, has_backward=template.backward is not None)
+        return Description(
+            target,
+            template.name,
+            origin,
+            space,
+            *declared,
+            first_are_authors=template.first_are_authors,
+            has_backward=template.backward is not None,
+        )
 
     def resolve(self, target: str, asked: Shape, dtype: str) -> Resolved:
         """Fills in the dimensions left out, and checks that the template's inputs have the shape asked for."""

@@ -1,15 +1,20 @@
 """Runs in the pinned program: launches each known shape with its winner, and all else as the author would."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from tuner.backends.launch_hooks import Args, Kwargs, Route
-from tuner.capture.arguments import first_tensor
+from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, hide_from_dynamo
+from tuner.backends.torch_objects import versions
 from tuner.capture.event_log import EventLog
+from tuner.capture.host.call_site import CallSite
+from tuner.capture.host.definition import Definition
+from tuner.capture.host.entry import notice_launch
+from tuner.capture.host.overrides import Overridden
 from tuner.capture.pin.files import pin_files, pins_of
-from tuner.capture.site import Site, Untunable
+from tuner.capture.site import ID, Site, Untunable
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
 from tuner.core.task import Config, text_of
@@ -44,7 +49,8 @@ class Pinner:
                 if found is None:
                     if len(decided) >= _MAX_REMEMBERED:
                         decided.clear()
-                    gpu = (INTERPRETER if site.interpreted else gpu_of(first_tensor(site.named(args, kwargs)))).name
+                    notice_launch()
+                    gpu = (INTERPRETER if site.interpreted else gpu_of(site.leading_tensor(args, kwargs))).name
                     counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
                     if pins := self._pins(site.name, site.source, gpu):
                         outcome, pinned = _decide(site, pins, args, kwargs)
@@ -58,7 +64,57 @@ class Pinner:
 
         return launch
 
-    def _why_none(self, site: Site, gpu: str) -> str:
+    def route_calls(self, function: FunctionType, definition: Definition, launches: bool) -> Run:
+        """A call with no pin runs as it is written, and its launches take their own pins."""
+        counts, site = self._log.counts, CallSite(function, definition)
+        decided: dict[Hashable, _Decision] = {}
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args = site.unpacked(args)
+            try:
+                if (found := decided.get(facts := site.key(args, kwargs))) is None:
+                    if len(decided) >= _MAX_REMEMBERED:
+                        decided.clear()
+                    found = decided[facts] = self._decide_call(site, args, kwargs, partial(decided.__setitem__, facts))
+            except Exception:  # these are no real tensors
+                return function(*args, **kwargs)
+            counts[found[0]] += 1
+            return found[1](args, kwargs) if found[1] else function(*args, **kwargs)
+
+        hide_from_dynamo(call)
+        return call
+
+    def _decide_call(
+        self, site: CallSite, args: Args, kwargs: Kwargs, settle: Callable[[_Decision], None]
+    ) -> _Decision:
+        gpu = gpu_of(site.leading_tensor(args, kwargs)).name
+        counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
+        pins, id = self._pins(site.name, site.source, gpu), str(site.shape(args, kwargs)[ID])
+        if id not in pins:
+            return _Decision(counter(miss="shapes that were not tuned" if pins else self._why_none(site, gpu)), None)
+        pinned, hit = Overridden(site.function, site.definition, pins[id]), counter(hit=id)
+
+        def first_call(args: Args, kwargs: Kwargs) -> Any:
+            """If the pin fails before the call has changed a tensor, the function as written can take over."""
+            before = versions(tensors := site.tensors(args, kwargs))
+            try:
+                result = pinned(args, kwargs)
+            except Exception as error:
+                failure = f"its pin {text_of(pins[id])} fails: {summary(error, 200)}"
+                settle(missed := _Decision(counter(miss=failure), None))
+                self._log.counts[hit] -= 1
+                self._log.counts[missed.counter] += 1
+                if pinned.launched or before != versions(tensors):
+                    error.add_note(f"tuner: {site.name}: {failure}")
+                    raise
+            else:
+                settle(_Decision(hit, pinned))
+                return result
+            return site.function(*args, **kwargs)
+
+        return _Decision(hit, first_call)
+
+    def _why_none(self, site: Site | CallSite, gpu: str) -> str:
         files = pin_files(self._folders, gpu, site.name) if site.module != INDUCTOR else ()
         edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
         return "edited since it was tuned" if edited else "not tuned on this card"

@@ -7,7 +7,9 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from tuner.capture import boot
 from tuner.capture.event_log import read_events
@@ -17,12 +19,14 @@ from tuner.core.errors import TunerError
 from tuner.core.goal import Goal
 
 _MAX_LISTED = 8
+_own_sessions: dict[str, dict[str, Any]] = {}  # the settings of the one that `pin` started, by its folder
 
 
 def pin(folder: str | os.PathLike[str] | None = None) -> None:
     """Launch other people's kernels with the winners of `tuner search NAME.capture`, here and in child processes.
 
-    Call it before the first launch. Under `tuner run` or `tuner capture`, or a second time, it does nothing.
+    It also applies those of `tuner.tune` on a plain function. A second call reads the same folders again. Under
+    `tuner run` or `tuner capture` it does nothing.
 
     Args:
         folder: what `tuner export -o` wrote, if not `$TUNER_CONFIG_DIR` and the store.
@@ -33,11 +37,15 @@ def pin(folder: str | os.PathLike[str] | None = None) -> None:
         >>> train()
     """
     folders = pin_folders() if folder is None else [Path(folder).expanduser().resolve()]
-    if boot.active_session() is not None:
+    if (active := boot.active_session()) is not None:
+        if active in _own_sessions and "triton" in sys.modules:
+            import_module("tuner.capture.hooks").watch_functions(active, _own_sessions[active])
         return
     if folder is not None and not folders[0].is_dir():
         raise TunerError(f"there is no folder {folders[0]}; to make it: tuner export NAME.capture -o {folder}")
-    session, owner = Session(pins={"folders": [*map(str, folders)]}), os.getpid()
+    settings = {"pins": {"folders": [*map(str, folders)]}}
+    session, owner = Session(**settings), os.getpid()
+    _own_sessions[str(session.folder)] = settings
     os.environ["PYTHONPATH"] = session.python_path
     boot.join(str(session.folder))
 
@@ -60,7 +68,7 @@ class PinReport:
     @classmethod
     def of(cls, session: Session, folders: Sequence[Path]) -> "PinReport":
         events = read_events(session.folder)
-        hit = {(event["source"], event["gpu"], event["hit"]) for event, _ in events if "hit" in event}
+        hit = {(event["source"], event["gpu"], event["hit"]) for event, count in events if "hit" in event and count}
         misses: Counter[tuple[str, str]] = Counter()
         for event, count in events:
             if "miss" in event:

@@ -16,7 +16,18 @@ from tuner.capture.event_log import Events
 from tuner.capture.spaces import in_order
 from tuner.core.files import locked
 from tuner.core.task import key_of
-from tuner.formats.capture import DATA, INDEX, INDUCTOR, Capture, CapturedKernel, Launch, Recording, View, write_capture
+from tuner.formats.capture import (
+    DATA,
+    INDEX,
+    INDUCTOR,
+    Call,
+    Capture,
+    CapturedKernel,
+    Launch,
+    Recording,
+    View,
+    write_capture,
+)
 
 _UNSEEN = "its launch failed, or it ran only inside CUDA graphs"
 _IN_USE = "in-use"
@@ -43,7 +54,7 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
 
 def put_in_place(capture: Capture, scratch: Path, folder: Path) -> None:
     """The old capture is whole until the new index replaces its own. Users' own files in the folder stay."""
-    recordings = [launch.recording for kernel in capture.kernels for launch in kernel.launches if launch.recording]
+    recordings = [launch.recording for kernel in capture.units for launch in kernel.launches if launch.recording]
     used = {name for recording in recordings for name in recording.files}
     write_capture(scratch, capture)  # first, since the moves below need no space on the disk
     with locked(folder):
@@ -70,9 +81,25 @@ def assembled(events: Events) -> Capture:
     kernels = [
         replace(k, name=f"{k.name}-{k.source[:6]}") if uses[k.name] > 1 or k.module == INDUCTOR else k for k in kernels
     ]
-    kernels.sort(key=lambda kernel: (-sum(launch.total_us for launch in kernel.launches), kernel.name))
+    hosts = {event["source"] for event, _ in events if event.get("function")}
+    times = {f"{k.source}-{launch.shape.get('id')}": launch.time_us or 0.0 for k in kernels for launch in k.launches}
+    functions = [_timed(function, times) for function in kernels if function.source in hosts]
+    kernels = [kernel for kernel in kernels if kernel.source not in hosts]
+    for each in (kernels, functions):
+        each.sort(key=lambda kernel: (-sum(launch.total_us for launch in kernel.launches), kernel.name))
     path = list(dict.fromkeys(entry for process in processes for entry in process["path"]))
-    return Capture(processes[0]["python"] if processes else "", path, kernels)
+    return Capture(processes[0]["python"] if processes else "", path, kernels, functions)
+
+
+def _timed(function: CapturedKernel, times: dict[str, float]) -> CapturedKernel:
+    """A call's time is that of its launches."""
+    calls = [
+        replace(each, time_us=round(sum(times.get(id, 0.0) * n for id, n in each.call.launches.items()), 3))
+        if each.call
+        else each
+        for each in function.launches
+    ]
+    return replace(function, launches=sorted(calls, key=lambda call: (-call.total_us, str(call.shape))))
 
 
 def _kernel(events: Events) -> CapturedKernel:
@@ -93,7 +120,8 @@ def _launch(events: Events) -> Launch:
     launch = Launch(_first(events, "shape"), _first(events, "dtype"), count, min(times, default=None))
     if recording := _first(events, "recording"):
         views = {label: View(**view) for label, view in recording["views"].items()}
-        return replace(launch, recording=Recording(**recording | {"views": views}))
+        call = recording.get("call") and Call(**recording["call"])
+        return replace(launch, recording=Recording(**recording | {"views": views, "call": call}))
     return replace(launch, reason=_first(events, "reason") or _UNSEEN)
 
 

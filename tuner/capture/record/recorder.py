@@ -7,21 +7,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.backends.launch_hooks import Args, Kwargs, Route, no_dispatch_modes
-from tuner.capture.arguments import first_tensor, with_slots
+from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, hide_from_dynamo, no_dispatch_modes
+from tuner.capture.arguments import with_slots
 from tuner.capture.event_log import EventLog
+from tuner.capture.host.call_site import CallSite
+from tuner.capture.host.definition import Definition
+from tuner.capture.host.entry import notice_launch
 from tuner.capture.pickling import pickle_recipe
 from tuner.capture.record import tunability
 from tuner.capture.record.blob_store import BlobStore, DiskFull, blob_names
+from tuner.capture.record.calls import CallRecorder
+from tuner.capture.record.effects import noting_effects
 from tuner.capture.record.timing import timed
-from tuner.capture.site import ID, LaunchInfo, Site, Untunable
+from tuner.capture.site import ID, LaunchInfo, Site, Untunable, reason_of
 from tuner.capture.spaces import Traits
-from tuner.core.errors import summary
 from tuner.formats.capture import INDUCTOR, Recording
 
 _SAMPLES = 3  # launches of each shape that are timed
@@ -66,6 +71,7 @@ class Recorder:
             if state.samples >= _SAMPLES or (on_card and torch.cuda.is_current_stream_capturing()):
                 return site.run(*args, **kwargs)
             state.samples += 1
+            notice_launch()
             recording = _LaunchRecorder(site, state, self._log, self._blobs, args, kwargs) if _claim(state) else None
             run = recording.start() if recording else partial(site.run, *args, **kwargs)
             result, time_us = timed(run, on_card, site.module != INDUCTOR)
@@ -76,10 +82,51 @@ class Recorder:
 
         return launch
 
-    def _state(self, site: Site, kernel: _KernelState, args: Args, kwargs: Kwargs) -> _ShapeState:
-        names = {"name": site.name, "module": site.module, "source": site.source}
+    def route_calls(self, function: FunctionType, definition: Definition, launches: bool) -> Run | None:
+        """Records the first call of each shape. Its launches are recorded as well, for when it cannot be tuned."""
+        site = CallSite(function, definition)
+        if not launches and not site.kernels:  # what looked like a launch is none
+            return None
+        kernel, counts = self._kernels.setdefault(site.source, _KernelState()), self._log.counts
+        by_key: dict[Hashable, _ShapeState] = {}
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args = site.unpacked(args)
+            try:
+                state = by_key.get(key := site.key(args, kwargs)) or self._state(site, kernel, args, kwargs)
+            except Exception:  # these are no real tensors
+                return function(*args, **kwargs)
+            if state is not kernel.overflow:
+                by_key[key] = state
+            counts[state.counter] += 1
+            if state.claim and not (
+                site.leading_tensor(args, kwargs).is_cuda and torch.cuda.is_current_stream_capturing()
+            ):
+                claimed, state.claim = _claim(state), None
+                if claimed:
+                    return self._record_call(site, state, args, kwargs)
+            return function(*args, **kwargs)
+
+        hide_from_dynamo(call)
+        return call
+
+    def _record_call(self, site: CallSite, state: _ShapeState, args: Args, kwargs: Kwargs) -> Any:
+        recorder = None
+        with _logging_errors(self._log, state):
+            recorder = CallRecorder(site, args, kwargs, self._blobs)
+        if recorder is None:
+            return site.function(*args, **kwargs)
+        with noting_effects(recorder.trace):
+            result = recorder.run(site.function, args, kwargs)
+        with _logging_errors(self._log, state):
+            self._log.add(**state.about, recording=asdict(recorder.finish(recorder.tensors)))
+        return result
+
+    def _state(self, site: Site | CallSite, kernel: _KernelState, args: Args, kwargs: Kwargs) -> _ShapeState:
+        is_function = isinstance(site, CallSite)
+        names = {"name": site.name, "module": site.module, "source": site.source, "function": is_function}
         shape = site.shape(args, kwargs)
-        dtype, id = str(first_tensor(site.named(args, kwargs)).dtype).removeprefix("torch."), str(shape[ID])
+        dtype, id = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch."), str(shape[ID])
         if id not in kernel.shapes:
             if len(kernel.shapes) >= self._max_shapes:
                 about = {**names, "shape": {}, "dtype": ""}
@@ -106,13 +153,13 @@ class _LaunchRecorder:
 
     def start(self) -> Callable[[], Any]:
         """A function that runs the launch."""
-        with self._logging_errors():
+        with _logging_errors(self.log, self.state):
             self.site.prepare(self.args)
             return self.site.run_recorded(self.args, self.kwargs, self._save_tensors)
         return partial(self.site.run, *self.args, **self.kwargs)
 
     def _save_tensors(self) -> None:
-        with self._logging_errors():
+        with _logging_errors(self.log, self.state):
             keywords = {} if self.site.module == INDUCTOR else self.kwargs  # its one keyword is a stream's address
             given = self.site.named(self.args, keywords)
             self._arguments = {name: with_slots(value, name, self.tensors) for name, value in given.items()}
@@ -124,7 +171,7 @@ class _LaunchRecorder:
     def finish(self) -> None:
         if not self.saved:
             return
-        with self._logging_errors():
+        with _logging_errors(self.log, self.state):
             info = self.site.info(self.args, self.kwargs)
             positional = tuple(self._arguments[name] for name in self.site.named(self.args, {}))
             keywords = {name: with_slots(value, name, {}) for name, value in info.recipe.kwargs.items()}
@@ -144,17 +191,17 @@ class _LaunchRecorder:
         empty_batch = tunability.looks_empty(self.tensors, self._arguments, texts)
         return empty_batch and blob_names(self.tensors) == [name for name, _ in self._storages]
 
-    @contextmanager
-    def _logging_errors(self) -> Iterator[None]:
-        """Whatever goes wrong with a recording becomes its reason, and the program goes on."""
-        try:
-            with no_dispatch_modes(), torch.no_grad():
-                yield
-        except Exception as error:
-            if isinstance(error, DiskFull):
-                self.log.mark_write_failed()
-            reason = str(error) if isinstance(error, Untunable) else f"it cannot be recorded: {summary(error)}"
-            self.log.add(**self.state.about, reason=reason)
+
+@contextmanager
+def _logging_errors(log: EventLog, state: _ShapeState) -> Iterator[None]:
+    """Whatever goes wrong with a recording becomes its reason, and the program goes on."""
+    try:
+        with no_dispatch_modes(), torch.no_grad():
+            yield
+    except Exception as error:
+        if isinstance(error, DiskFull):
+            log.mark_write_failed()
+        log.add(**state.about, reason=reason_of(error))
 
 
 def _claim(state: _ShapeState) -> bool:

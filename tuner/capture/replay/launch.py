@@ -1,10 +1,11 @@
-"""A recorded launch, run again in a worker."""
+"""A recording, run again in a worker."""
 
 import pickle
-from collections.abc import Callable, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,28 +21,57 @@ from tuner.core.task import Config, Key, key_of
 from tuner.formats.capture import DATA, INDEX, Recording, View
 
 Tensors = dict[str, Tensor]
+T = TypeVar("T")
 
 
-class Replay:
+class Outcome(NamedTuple):
+    tensors: Tensors  # those that it was given, and those that it made
+    facts: dict[str, str]  # its other results, which must be equal
+
+
+class Replay(ABC):
+    """A recorded launch, or a recorded call of a host function."""
+
     def __init__(self, folder: Path, recording: Recording, default: Config) -> None:
         self._data, self._recording, self.default = folder / DATA, recording, default
-        self._bound: dict[Key, Callable[[Sequence[Any], Any], Any]] = {}
 
-    @cached_property
-    def _unpickled(self) -> tuple[Recipe, list[str]]:
+    def _loaded(self, load: Callable[[bytes], T]) -> T:
         try:
-            return pickle.loads((self._data / self._recording.recipe).read_bytes())  # type: ignore[no-any-return]
+            return load((self._data / self._recording.recipe).read_bytes())
         except Exception as error:
             raise TunerError(f"its code does not load from the capture: {summary(error)}") from None
 
     @property
-    def recipe(self) -> Recipe:
-        return self._unpickled[0]
-
-    @property
+    @abstractmethod
     def texts(self) -> list[str]:
-        """The kernel's, then those of the functions that it calls."""
-        return self._unpickled[1]
+        """Those of its Triton functions."""
+
+    @abstractmethod
+    def accesses(self) -> tuple[Collection[str], Collection[str]]:
+        """The arguments that its kernels' text stores to, and those that it loads from."""
+
+    @abstractmethod
+    def run(self, tensors: Tensors, config: Config) -> Outcome: ...
+
+    def run_as_written(self, tensors: Tensors) -> Outcome:
+        return self.run(tensors, self.default)
+
+    def zeroed(self) -> Collection[str]:
+        """The arguments that the author says are added to."""
+        return ()
+
+    def verify(self, tensors: Tensors) -> None:  # noqa: B027 (a launch is all in its recipe)
+        """Raises unless it does here what it did in the program."""
+
+    def find_fixed(self, tensors: Tensors, is_right: Callable[[Outcome], bool]) -> None:  # noqa: B027
+        """Looks for parameters whose other values are right only on these tensors."""
+
+    def is_empty(self) -> bool:
+        return False
+
+    def unpruned(self, candidates: Iterable[Config]) -> list[Config] | None:
+        """Those that the author's pruner keeps, or None if there is no pruner."""
+        return None
 
     @cached_property
     def traits(self) -> Traits:
@@ -80,13 +110,42 @@ class Replay:
                 opened.readinto(np.asarray(content).data)
         return content.to(device)
 
-    def run(self, tensors: Tensors, config: Config) -> None:
+    @staticmethod
+    def _set_allocator(device: torch.device) -> None:
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
+
+
+class LaunchReplay(Replay):
+    def __init__(self, folder: Path, recording: Recording, default: Config) -> None:
+        super().__init__(folder, recording, default)
+        self._bound: dict[Key, Callable[[Sequence[Any], Any], Any]] = {}
+
+    @cached_property
+    def _unpickled(self) -> tuple[Recipe, list[str]]:
+        return self._loaded(pickle.loads)  # type: ignore[no-any-return]
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._unpickled[0]
+
+    @property
+    def texts(self) -> list[str]:
+        """The kernel's, then those of the functions that it calls."""
+        return self._unpickled[1]
+
+    def accesses(self) -> tuple[Collection[str], Collection[str]]:
+        return stored_and_loaded(*self.texts)
+
+    def zeroed(self) -> Collection[str]:
+        return self.recipe.zeroed
+
+    def run(self, tensors: Tensors, config: Config) -> Outcome:
         launcher, key = self.recipe.launcher, key_of(config)
         if key not in self._bound:
             self._bound[key] = launcher.bound(launcher.triton_config(config))
-        device = next(iter(tensors.values())).device
-        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
+        self._set_allocator(next(iter(tensors.values())).device)
         self._bound[key](*self._arguments(tensors))
+        return Outcome(tensors, {})
 
     def is_empty(self) -> bool:
         """Whether the launch plainly does nothing: its grid is empty, or every tensor that it stores to is."""
@@ -102,7 +161,6 @@ class Replay:
         return bool(outputs) and outputs <= empty
 
     def unpruned(self, candidates: Iterable[Config]) -> list[Config] | None:
-        """Those that the author's pruner keeps, or None if there is no pruner."""
         try:
             recipe, launcher = self.recipe, self.recipe.launcher
         except TunerError:

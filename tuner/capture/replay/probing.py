@@ -4,10 +4,12 @@ Its outputs often hold the right answer already, from an earlier step or from me
 be all zeros or all ones, on which a wrong config gives the right answer.
 """
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
-from tuner.capture.accesses import argument_of, stored_and_loaded
+from tuner.capture.accesses import argument_of
 from tuner.capture.replay.launch import Replay, Tensors
 from tuner.capture.replay.tolerance import Tolerance, changed, varied_floats
 from tuner.core.errors import TunerError
@@ -20,8 +22,9 @@ _FILLER = 0x3C  # as every byte, an ordinary number in each floating dtype
 
 def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
     """The tensors to gate on, and which of them the full gate may scale and shift."""
+    replay.verify(tensors)
     after = _results(replay, tensors)
-    stored, loaded = stored_and_loaded(*replay.texts)
+    stored, loaded = replay.accesses()
     written = changed(tensors, after)
     _refuse_writes_outside(
         replay, tensors, [label for label in tensors if label in written or argument_of(label) in stored]
@@ -33,7 +36,7 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
             possible = label in written or name in stored or name not in loaded
         else:  # poison in an index or a lock could end the worker
             possible = name in stored and name not in loaded
-        if possible and has_memory(tensor) and not tensor.is_complex() and name not in replay.recipe.zeroed:
+        if possible and has_memory(tensor) and not tensor.is_complex() and name not in replay.zeroed():
             candidates.append(label)
     modified = {tensors[label].untyped_storage() for label in (*written, *_stored(replay, tensors, candidates, stored))}
     noisy_copy = _with_noise(
@@ -41,7 +44,9 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
     )
     if noisy_copy is not None and _count_extremes(trial := _results(replay, noisy_copy)) <= _count_extremes(after):
         tensors, after, written = noisy_copy, trial, changed(noisy_copy, trial)
-    expected = {label: after[label] for label in dict.fromkeys([*written, *candidates])}
+    expected = {
+        label: after[label] for label in dict.fromkeys([*written, *candidates, *(after.keys() - tensors.keys())])
+    }
     tolerance = Tolerance(replay, tensors, expected)
     outputs = [label for label in candidates if _is_output(replay, tensors, label, expected, tolerance)]
     for label in outputs:
@@ -49,7 +54,7 @@ def prepared(replay: Replay, tensors: Tensors) -> tuple[Tensors, list[str]]:
     return tensors, _data(varied_floats(tensors, besides=outputs), written)
 
 
-def _stored(replay: Replay, tensors: Tensors, labels: list[str], names: set[str]) -> list[str]:
+def _stored(replay: Replay, tensors: Tensors, labels: list[str], names: Collection[str]) -> list[str]:
     """The text names only a whole tuple, so runs on noise tell the members that it stores to from its inputs."""
     found = [label for label in labels if argument_of(label) in names]
     members = [label for label in found if label != argument_of(label)]
@@ -86,9 +91,7 @@ def _restore(targets: Tensors, sources: Tensors) -> None:
 
 
 def _results(replay: Replay, tensors: Tensors) -> Tensors:
-    after: Tensors = Copies().of(tensors)
-    replay.run(after, replay.default)
-    return after
+    return replay.run_as_written(Copies().of(tensors)).tensors
 
 
 def _poison(tensor: Tensor) -> None:
@@ -102,8 +105,8 @@ def _is_output(replay: Replay, tensors: Tensors, label: str, expected: Tensors, 
     after = _results(replay, poisoned)
     if torch.equal(bits(after[label]), bits(poisoned[label])):
         return False
-    got = {}
-    for name, theirs in expected.items():
+    got = dict(after)
+    for name, theirs in ((name, expected[name]) for name in expected.keys() & tensors.keys()):
         untouched = (bits(after[name]) == bits(poisoned[name])) & (bits(theirs) == bits(tensors[name]))
         got[name] = torch.where(untouched, bits(theirs), bits(after[name])).view(theirs.dtype)
     return tolerance.objection(got, expected) is None

@@ -13,7 +13,7 @@ from torch import Tensor
 from tuner.capture.replay.launch import Replay, Tensors
 from tuner.gate import allowance
 from tuner.gate.expected import Close, Exact, Expected
-from tuner.gate.poison import poison
+from tuner.gate.poison import ROUNDS, poison
 from tuner.gate.precision import Precision
 from tuner.gate.storage import Copies, bits, has_memory, unexpanded
 from tuner.gate.wording import element, first_index
@@ -45,7 +45,7 @@ class Tolerance:
             nudged: Tensors = Copies().of(before)
             for label, step in steps.items():
                 _nudge(unexpanded(nudged[label]), unexpanded(before[label]), step, mixer)
-            replay.run(nudged, replay.default)
+            nudged = replay.run_as_written(nudged).tensors
             for label, error in errors.items():
                 distance = (nudged[label].to(error.dtype) - floats[label]).nan_to_num_(0.0, 0.0, 0.0)
                 torch.hypot(error, distance.div_(len(_MIXERS) ** 0.5), out=error)
@@ -59,9 +59,12 @@ class Tolerance:
 
     def objection(self, got: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
         for label, theirs in expected.items():
-            ours = got[label]
+            ours = got.get(label)
+            if ours is None or ours.shape != theirs.shape:
+                return f"{label} has another shape than the author's"
             if torch.equal(bits(ours), bits(theirs)):
                 continue
+            ours = _with_first_poison(ours, theirs)
             if theirs.itemsize > 1:
                 extra = (bits(theirs) == poison(theirs.dtype, "fresh", 0)) & (bits(ours) != bits(theirs))
                 if extra.any():
@@ -77,6 +80,15 @@ class Tolerance:
         truth, allowed = _wide(theirs), self._allowed[label]
         finite = truth.isfinite()
         return ours, Close(truth, allowed.typical, None if finite.all() else finite, allowed.whole, each=True)
+
+
+def _with_first_poison(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Where neither side wrote to a tensor that it allocated, each holds the poison of its own round of the gate."""
+    unwritten = bits(theirs) == poison(theirs.dtype, "fresh", 0)
+    if not unwritten.any():
+        return ours
+    poisons = bits(theirs).new_tensor([poison(theirs.dtype, "fresh", round_) for round_ in range(ROUNDS)])
+    return torch.where(unwritten & torch.isin(bits(ours), poisons), bits(theirs), bits(ours)).view(ours.dtype)
 
 
 def changed(before: Tensors, after: Tensors) -> list[str]:

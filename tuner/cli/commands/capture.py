@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tuner.cli import options
 from tuner.core.errors import TunerError
 
 Command = Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program as you would run it, after --.")]
@@ -19,8 +20,9 @@ def capture(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="NAME.capture", help="The folder to write.")],
     max_size: Annotated[str, typer.Option("--max-size", metavar="SIZE", help="The most data to record.")] = "8GB",
     max_shapes: Annotated[int, typer.Option("--max-shapes", metavar="N", help="Of each kernel, to record.")] = 16,
+    launches_only: options.LaunchesOnly = False,
 ) -> None:
-    """Run a program, and record the Triton kernels that it launches.
+    """Run a program, and record the Triton kernels that it launches and the host functions that launch them.
 
     Its output and exit code pass through. The capture is a TARGET for search and check.
     """
@@ -29,7 +31,7 @@ def capture(
     from tuner.workload.kernel_target import user_path
 
     folder = user_path(str(output), Path()).resolve()
-    result = capture_program(command, folder, _parse_size(max_size), max_shapes)
+    result = capture_program(command, folder, _parse_size(max_size), max_shapes, launches_only)
     note_capture(result, folder, output)
     raise typer.Exit(result.exit_code)
 

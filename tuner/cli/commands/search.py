@@ -38,6 +38,7 @@ def search(
     sampler: options.Sampler = "surrogate",
     timeout: options.Timeout = None,
     jobs: options.Jobs = None,
+    launches_only: options.LaunchesOnly = False,
     as_json: options.Json = False,
 ) -> None:
     """Find the fastest correct config for each shape.
@@ -67,6 +68,7 @@ def search(
         jobs=jobs,
         max_configs=max_configs,
         bitwise=bitwise,
+        launches_only=launches_only,
     )
     try:
         with Progress() as progress:
@@ -80,9 +82,19 @@ def search(
         print_results(outcome.results, as_json, outcome.ranges)
     if outcome.error:
         raise outcome.error
+    _note_changes(target or "", outcome)
     _note_time(outcome, started, given.many_cards)
     _note_next_step(outcome)
     raise typer.Exit(0 if all(result.status == "ok" for result in [*outcome.results, *outcome.ranges]) else 1)
+
+
+def _note_changes(target: str, outcome: "SearchOutcome") -> None:
+    from tuner.api.capture import write_changes
+
+    table, file = write_changes(target, outcome.results)
+    if table:
+        note(f"What to change in the source{f' (also in {file})' if file else ''}:", "bold")
+        note(table)
 
 
 def _note_time(outcome: "SearchOutcome", started: float, many_cards: bool) -> None:

@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from tuner.api.capture import CaptureResult, reasons_of
+from tuner.api.capture import CaptureResult, notes_on, reasons_of
 from tuner.capture.session import ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note
@@ -27,7 +27,10 @@ def note_capture(result: CaptureResult, folder: Path, as_typed: Path) -> None:
             note(f"tuner: no launch could be recorded, so the older capture {folder} was kept.", "yellow")
         else:
             _note_launches(result.capture, folder)
-        for line in reasons_of(kernels):
+        for function in result.capture.functions if result.written else ():
+            if tiles := dict.fromkeys(name for each in function.launches if each.call for name in each.call.tiles):
+                note(f"host function {function.name}: a search varies {', '.join(tiles)}")
+        for line in (*reasons_of(kernels), *notes_on(result.capture.functions)):
             note(line, "yellow")
         if any(kernel.recorded for kernel in kernels):
             note(f"Next: tuner search {shlex.quote(str(as_typed))}", "bold")

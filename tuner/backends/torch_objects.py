@@ -1,0 +1,78 @@
+"""What a host function's arguments hold, where torch keeps that under private names."""
+
+import copy
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch.autograd.function import FunctionCtx
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+class UnpackedContext:
+    """Autograd's `ctx`, with `saved_tensors` read once. Under activation checkpointing a second read raises."""
+
+    def __init__(self, context: Any) -> None:
+        vars(self).update(_context=context, saved_tensors=context.saved_tensors)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._context, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._context, name)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """What an object stores: with a module's parameters, buffers and children, and what autograd keeps in a `ctx`."""
+    own: dict[str, Any] = getattr(value, "__dict__", {})
+    if isinstance(value, UnpackedContext):
+        return attributes_of(value._context) | {"saved_tensors": value.saved_tensors}
+    if isinstance(value, FunctionCtx):
+        return own | {"needs_input_grad": getattr(value, "needs_input_grad", ())}
+    if isinstance(value, torch.nn.Module):
+        return own | {name: item for registry in _REGISTRIES for name, item in own[registry].items()}
+    return own
+
+
+def with_attributes(value: Any, names: Collection[str]) -> Any:
+    """A copy of an object that keeps only these attributes. A `ctx` becomes a plain object with the same methods."""
+    kept = {name: item for name, item in attributes_of(value).items() if name in names}
+    if isinstance(value, FunctionCtx | UnpackedContext):
+        result: Any = FunctionCtx()
+    elif isinstance(value, torch.nn.Module):
+        result = object.__new__(type(value))
+        torch.nn.Module.__init__(result)
+        kept |= {each: {k: kept.pop(k) for k in vars(value)[each] if k in kept} for each in _REGISTRIES}
+    else:
+        result = copy.copy(value)
+        vars(result).clear()
+    vars(result).update(kept)
+    return result
+
+
+def implementation_of(value: Any) -> Any:
+    """The Python function of a `torch.library.custom_op` or `triton_op`. Any other value is returned as it is."""
+    if not isinstance(value, CustomOpDef):
+        return value
+    function: Any = value._init_fn
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells["fn"].cell_contents if function.__module__ == "torch._library.triton" else function
+
+
+def versions(tensors: Collection[torch.Tensor]) -> list[int]:
+    """Numbers that change when a torch operator writes to a tensor."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+@contextmanager
+def plain_triton_ops() -> Iterator[None]:
+    """Makes `wrap_triton` give the kernel itself, as it does while a `triton_op` runs eagerly."""
+    with import_module("torch._library.triton").set_wrap_triton_enabled(False):
+        yield

@@ -1,0 +1,196 @@
+"""A host function as the recorder and the pinner see it: its hash, and what tells one call from another."""
+
+import dis
+import inspect
+from collections.abc import Hashable, Iterable, Iterator
+from enum import Enum
+from functools import cache, cached_property, lru_cache
+from itertools import pairwise
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from triton.runtime.jit import KernelInterface
+
+from tuner.backends.launch_hooks import Args, Kwargs
+from tuner.backends.torch_objects import UnpackedContext, attributes_of
+from tuner.capture.host.definition import Definition, codes_in, label_of
+from tuner.capture.host.entry import as_written, function_name
+from tuner.capture.host.state import reachable
+from tuner.capture.kernel_globals import KernelGlobals, function_of, values_read
+from tuner.capture.kernel_text import is_shared
+from tuner.capture.launch_key import stable_text
+from tuner.capture.site import ID, MAX_SHOWN, digest
+from tuner.capture.triton_sites import module_of
+from tuner.core import syntax
+from tuner.core.source_hash import code_hash
+from tuner.core.task import Shape
+from tuner.core.template import RESERVED
+from tuner.runtime.calls import leading_tensor
+
+_MAX_DEPTH = 4  # of the containers and objects among a call's arguments that count
+_AS_THEY_ARE = frozenset([int, bool, str, float, type(None), torch.dtype])
+
+
+class CallSite:
+    """Host code may derive anything from any argument, so every integer counts by its value."""
+
+    def __init__(self, function: FunctionType, definition: Definition) -> None:
+        self.function, self.definition = function, definition
+        self.name, self.module = function_name(function.__code__), module_of(function)
+        self._reached = list(_reached([function]))
+        self._names, self._read = _attribute_names(self._reached)
+        self._passed_on = [name in _only_launched(definition) for name in definition.parameters]
+        self._members: dict[type, tuple[list[str], list[str]]] = {}
+
+    @cached_property
+    def source(self) -> str:
+        return code_hash(self.function)
+
+    @cached_property
+    def kernels(self) -> list[Any]:
+        """Those that it names itself."""
+        return [value for value in values_read(self.function) if isinstance(value, KernelInterface)]
+
+    @cached_property
+    def _readers(self) -> list[Any]:
+        return list(self._globals().readers.values())
+
+    def _globals(self) -> KernelGlobals:
+        kernels = (v for each in self._reached for v in values_read(each) if isinstance(v, KernelInterface))
+        return KernelGlobals([self.function, *map(_innermost, kernels)])
+
+    def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
+        names = self.definition.parameters[: self.definition.code.co_argcount]
+        rest = getattr(self.definition.tree.args.vararg, "arg", "")
+        return (
+            dict(zip(names, args, strict=False))
+            | {f"{rest}[{i}]": v for i, v in enumerate(args[len(names) :])}
+            | kwargs
+        )
+
+    def tensors(self, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        objects = reachable(self.named(args, kwargs), self.attributes_named, into_code=False)
+        return [value for _, value in objects if isinstance(value, Tensor)]
+
+    def leading_tensor(self, args: Args, kwargs: Kwargs) -> Tensor:
+        """The one that gives a call its dtype and its card."""
+        return leading_tensor(self.tensors(args, kwargs))
+
+    def unpacked(self, args: Args) -> Args:
+        """With autograd's `ctx` replaced by one whose saved tensors may be read more than once."""
+        if "saved_tensors" in self._read and args and isinstance(args[0], FunctionCtx):
+            return UnpackedContext(args[0]), *args[1:]
+        return args
+
+    def key(self, args: Args, kwargs: Kwargs) -> Hashable:
+        """Differs between calls of different shapes. It is computed at every call, so it must be quick."""
+        card = next((value.device for value in args if isinstance(value, Tensor)), None)
+        return card, *self._facts(args, kwargs), *[read() for read in self._readers]
+
+    def shape(self, args: Args, kwargs: Kwargs) -> Shape:
+        """The call's dimensions and its `id`, which is the same in every process."""
+        named = self.named(args, kwargs)
+        defaults = {name: each.default for name, each in inspect.signature(self.function).parameters.items()}
+        shape: Shape = {"size": "x".join(map(str, self.leading_tensor(args, kwargs).shape)) or "1"}
+        shown = [name for name, value in named.items() if type(value) is int and value is not defaults.get(name)]
+        shape |= {name: named[name] for name in shown[:MAX_SHOWN] if name.lower() not in ("size", ID, *RESERVED)}
+        return shape | {ID: digest(stable_text([self._facts(args, kwargs), self._globals().values]), 10)}
+
+    def attributes_named(self, kind: type) -> frozenset[str]:
+        """Those that the function, its helpers and the methods that they name may use of such an object."""
+        return self._names | _names_in_methods(kind, self._names)[0]
+
+    def _facts(self, args: Args, kwargs: Kwargs) -> list[Hashable]:
+        facts = [value if type(value) in _AS_THEY_ARE else self._of(value, _MAX_DEPTH) for value in args]
+        for position, passed_on in enumerate(self._passed_on[: len(facts)]):
+            if passed_on and type(facts[position]) is float:  # such as a learning rate
+                facts[position] = "any"
+        modes = "is_grad_enabled" in self._read and torch.is_grad_enabled(), torch.is_autocast_enabled()
+        return [*facts, self._of(kwargs, _MAX_DEPTH + 1) if kwargs else (), modes]
+
+    def _of(self, value: Any, depth: int) -> Hashable:
+        if isinstance(value, Tensor):
+            needs_gradient = "requires_grad" in self._read and value.requires_grad
+            return value.dtype, value.shape, value.stride(), value.data_ptr() & 15 == 0, needs_gradient
+        if type(value) in _AS_THEY_ARE or isinstance(value, Enum):
+            return value  # type: ignore[no-any-return]
+        if not depth or isinstance(value, ModuleType):
+            return type(value).__name__
+        if isinstance(value, tuple | list):
+            return tuple([self._of(item, depth - 1) for item in value])
+        if isinstance(value, dict):
+            return tuple([(str(key), self._of(value[key], depth - 1)) for key in sorted(value, key=str)])
+        if isinstance(value, FunctionType | KernelInterface | type):
+            return _hash_of(value)
+        if isinstance(value, torch.device):
+            return value.type
+        if not hasattr(value, "__dict__") and not hasattr(value, "__slots__"):
+            return stable_text(value)
+        return self._of_object(value, depth)
+
+    def _of_object(self, value: Any, depth: int) -> Hashable:
+        """Its class's code, and the attributes that are read."""
+        kind: Any = type(value)
+        if kind not in self._members:
+            names = sorted(self._read | _names_in_methods(kind, self._names)[1])
+            stored = _AS_THEY_ARE | {MemberDescriptorType, tuple, dict, Tensor}
+            self._members[kind] = names, [n for n in names if type(getattr(kind, n, ...)) in stored]
+        (names, of_class), own = self._members[kind], attributes_of(value)
+        found = {name: getattr(value, name, None) for name in of_class} | {n: own[n] for n in names if n in own}
+        code = "ctx" if isinstance(value, FunctionCtx | UnpackedContext) else _hash_of(kind)
+        return code, *[(name, self._of(item, depth - 1)) for name, item in found.items()]
+
+
+@lru_cache(maxsize=1024)
+def _hash_of(code: Any) -> str:
+    return f"{getattr(code, '__name__', '')}-{code_hash(code)}"
+
+
+def _innermost(kernel: Any) -> Any:
+    return kernel if inspect.isfunction(kernel.fn) else _innermost(kernel.fn)
+
+
+def _reached(functions: Iterable[FunctionType]) -> Iterator[FunctionType]:
+    """These, and the user's plain functions that they name."""
+    waiting, seen = list(functions), set[CodeType]()
+    while waiting:
+        function = as_written(waiting.pop())
+        if function.__code__ not in seen and not is_shared(function.__module__):
+            seen.add(function.__code__)
+            yield function
+            waiting += filter(None, (function_of(v) for v in values_read(function) if not hasattr(v, "arg_names")))
+
+
+@lru_cache(maxsize=1024)
+def _names_in_methods(kind: type, names: frozenset[str]) -> tuple[frozenset[str], frozenset[str]]:
+    """`_attribute_names` of the methods and properties with these names, and of those that they name in turn."""
+    called = {*names, "__call__", "forward"}
+    members = [member for base in kind.__mro__ for name, member in vars(base).items() if name in called]
+    inner = [getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members]
+    found = _attribute_names(_reached(filter(None, map(function_of, inner))))
+    return found if found[0] <= names else _names_in_methods(kind, names | found[0])
+
+
+def _attribute_names(functions: Iterable[FunctionType]) -> tuple[frozenset[str], frozenset[str]]:
+    """Every name in their code, and the attributes that they read. A counter that is only added to is not read."""
+    found = [_names_in(code) for function in functions for code in codes_in(function.__code__)]
+    return frozenset().union(*(names for names, _ in found)), frozenset().union(*(read for _, read in found))
+
+
+@cache
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    texts = {value for value in code.co_consts if type(value) is str and value.isidentifier()}  # for `getattr`
+    steps = pairwise(step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    loads = ("LOAD_ATTR", "LOAD_METHOD")
+    read = {step.argval for before, step in steps if step.opname in loads and before.opname != "COPY"}
+    return {*code.co_names, *texts}, {name for name in read | texts if not name.startswith("__")}
+
+
+def _only_launched(definition: Definition) -> set[str]:
+    """The variables that the function passes to kernels, and does nothing else with."""
+    passed = {part for call in definition.launches for part in (*call.args, *(k.value for k in call.keywords))}
+    others = {label_of(node) for node in syntax.nodes(definition.tree.body) if node not in passed}
+    return {label for node in passed if (label := label_of(node)) and label not in others}

@@ -1,0 +1,311 @@
+"""Follows a call of a host function and of its helpers, to learn where each launch's arguments come from.
+
+The function runs once, for real. It reports the values that it assigns and reads, and the branches that it takes. The
+source of each executed statement says what its value was made of.
+"""
+
+import ast
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, wraps
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from tuner.capture.host.definition import (
+    Definition,
+    Place,
+    hook_call,
+    item_label,
+    label_of,
+    own_nodes,
+    place_of,
+    targets_of,
+    with_hook,
+)
+from tuner.capture.host.entry import definition_of
+from tuner.capture.kernel_text import is_shared
+from tuner.core import syntax
+from tuner.core.errors import summary
+from tuner.core.task import Value
+
+_MAX_ITEMS = 32  # of a dict or a tuple whose items are followed one by one
+_MAX_FOLLOWED = 500  # calls of helpers
+_MEASURES = ("shape", "ndim", "size", "stride", "numel", "dim", "len", "element_size")
+_UNSET: Any = object()
+
+
+@dataclass(eq=False)
+class Flow:
+    """Where one value comes from. One with a `label` is a variable, which can be given another value."""
+
+    sources: frozenset[tuple["Flow", int]] = frozenset()  # variables, with -1 for those that it is divided by
+    items: dict[Any, "Flow"] = field(default_factory=dict)
+    measured: bool = False  # it follows from the sizes of tensors alone
+    value: Any = _UNSET
+    label: str | None = None
+    frame: "Frame | None" = None
+    node: int = 0  # the number of the statement or expression that gives the variable its value
+    copy_of: "Flow | None" = None
+
+    def chain(self) -> list["Flow"]:
+        """The variables that held this very value, the first one first."""
+        return [*(self.copy_of.chain() if self.copy_of else []), *([self] if self.label else [])]
+
+    def reaching(self) -> frozenset[tuple["Flow", int]]:
+        """Its sources, itself, and those of its items."""
+        own = [(self, 1)] if self.label and type(self.value) is int else []
+        return self.sources.union(own, *(item.reaching() for item in self.items.values()))
+
+
+def _made_of(parts: Iterable[Flow], measured: bool = False) -> Flow:
+    return Flow(frozenset().union(*(part.reaching() for part in parts)), measured=measured)
+
+
+def _quotient(dividend: Flow, divisor: Flow) -> frozenset[tuple[Flow, int]]:
+    return dividend.reaching() - divisor.reaching() | {(flow, -sign) for flow, sign in divisor.reaching()}
+
+
+class Trace:
+    """What one call did. A fault in following it sets `failure`, and never reaches the program."""
+
+    def __init__(self) -> None:
+        self.variables: list[Flow] = []  # in the order in which they got their values
+        self.definitions: dict[Place, Definition] = {}
+        self.failure: str | None = None
+        self.launching: tuple[Frame, ast.Call] | None = None  # the call in the source that is under way
+        self.root: Frame
+        self._followed = 0
+
+    def run(self, function: FunctionType, definition: Definition, args: Any, kwargs: Any) -> Any:
+        self.root = Frame(self, function, definition, {})
+        return self.root.function(*args, **kwargs)
+
+    def may_follow(self, function: Any) -> Definition | None:
+        if not isinstance(function, FunctionType) or is_shared(function.__module__) or self.failure:
+            return None
+        self._followed += 1
+        return definition_of(function) if self._followed <= _MAX_FOLLOWED else None
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failure = self.failure or f"its data flow cannot be followed: {summary(error)}"
+
+
+class Frame:
+    """One call of one function. The edited code calls the public methods."""
+
+    def __init__(self, trace: Trace, function: FunctionType, definition: Definition, given: dict[str, Flow]) -> None:
+        self.definition, self.module, self.result = definition, function.__module__, Flow()
+        self.outcomes: dict[int, Any] = {}  # what each statement assigned and each test gave, if always the same
+        self.function = with_hook(_reporting(definition), self, function)
+        self._trace, self._given = trace, given
+        self._values: dict[str, Flow] = {}  # by label
+        self._calls: dict[ast.AST, Flow] = {}
+        self._taken: dict[ast.AST, bool] = {}
+        trace.definitions[place_of(definition.code)] = definition
+
+    def assigned(self, number: int, *values: Any) -> None:
+        with self._trace.guarded():
+            statement: Any = self.definition.nodes[number]
+            flows = self._given if not number else self._assignments(statement)
+            for name, value in zip(self.definition.bindings[number], values, strict=True):
+                self._values[name] = self._variable(name, value, flows.get(name) or Flow(), number)
+            self._note(number, values if all(map(_is_constant, values)) else _UNSET)
+
+    def read(self, number: int, value: Any) -> Any:
+        with self._trace.guarded():
+            label, node = self.definition.reads[number], self.definition.nodes[number]
+            known = self._values.get(label)
+            if not _is_measure(node) and (known is None or (type(value) is int and known.value != value)):
+                owner = self._values.get(label.partition(".")[0]) or Flow()
+                self._values[label] = self._variable(label, value, _made_of([owner]), number)
+        return value
+
+    def tested(self, number: int, value: Any) -> bool:
+        self._taken[self.definition.nodes[number]] = taken = bool(value)
+        self._note(number, taken)
+        return taken
+
+    def returned(self, number: int, value: Any) -> Any:
+        with self._trace.guarded():
+            statement: Any = self.definition.nodes[number]
+            self.result = self.flow(statement.value)
+        return value
+
+    def callee(self, number: int, callee: Any) -> Any:
+        """What to call in its place: a helper reports as this function does, and a launch is noted."""
+        call: Any = self.definition.nodes[number]
+        function = callee.__func__ if isinstance(callee, MethodType) else callee
+        module = getattr(function, "__module__", None) if inspect.isroutine(function) else None
+        with self._trace.guarded():
+            if module and module.startswith("torch.distributed") and not function.__name__.startswith(("get_", "is_")):
+                self._trace.failure = f"it calls {module}.{function.__name__}, which needs other processes"
+            elif module == "triton.runtime.jit":
+                return self._noting(call, callee)
+            elif definition := self._trace.may_follow(function):
+                return self._following(call, callee, definition)
+        return callee
+
+    def _noting(self, call: ast.Call, launch: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(launch)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self._trace.launching = self, call
+            try:
+                return launch(*args, **kwargs)
+            finally:
+                self._trace.launching = None
+
+        return noted
+
+    def _following(self, call: ast.Call, callee: Any, definition: Definition) -> Callable[..., Any]:
+        owner = [callee.__self__] if isinstance(callee, MethodType) else []
+
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            given: dict[str, Flow] = {}
+            with self._trace.guarded():
+                positional, given = self.arguments(call, len(args))
+                names = definition.parameters[len(owner) : definition.code.co_argcount]
+                given |= dict(zip(names, positional, strict=False))
+            frame = Frame(self._trace, callee.__func__ if owner else callee, definition, given)
+            result = frame.function(*owner, *args, **kwargs)
+            self._calls[call] = frame.result
+            return result
+
+        return followed
+
+    def arguments(self, call: ast.Call, count: int) -> tuple[list[Flow], dict[str, Flow]]:
+        """The flows of a call's `count` positional arguments, and of its keywords."""
+        flows = [self.flow(argument) for argument in call.args]
+        if stars := [position for position, each in enumerate(call.args) if isinstance(each, ast.Starred)]:
+            head, middle, tail = flows[: stars[0]], flows[stars[0] : stars[-1] + 1], flows[stars[-1] + 1 :]
+            missing, items = count - len(head) - len(tail), list(middle[0].items.values())
+            flows = [*head, *(items if len(items) == missing else [_made_of(middle)] * missing), *tail]
+        return flows, self._keywords([(keyword.arg, keyword.value) for keyword in call.keywords])
+
+    def _keywords(self, pairs: Iterable[tuple[Any, ast.expr]]) -> dict[Any, Flow]:
+        found: dict[Any, Flow] = {}
+        for key, value in pairs:
+            found |= self.flow(value).items if key is None else {key: self.flow(value)}
+        return found
+
+    def _note(self, number: int, outcome: Any) -> None:
+        self.outcomes[number] = outcome if self.outcomes.get(number, outcome) == outcome else _UNSET
+
+    def steady_outcomes(self) -> dict[int, Any]:
+        return {number: outcome for number, outcome in self.outcomes.items() if outcome is not _UNSET}
+
+    def _assignments(self, statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> dict[str, Flow]:
+        found: dict[str, Flow] = {}
+
+        def assign(target: ast.expr, flow: Flow) -> None:
+            if isinstance(target, ast.Name):
+                found[target.id] = flow
+            elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
+                old = self.flow(target.value)
+                found[target.value.id] = Flow(old.sources, old.items | {getattr(target.slice, "value", None): flow})
+            for position, part in enumerate(parts := getattr(target, "elts", [])):
+                assign(part, flow.items[position] if [*flow.items] == [*range(len(parts))] else _part_of(flow))
+
+        value: Any = statement.value
+        value = ast.BinOp(statement.target, statement.op, value) if isinstance(statement, ast.AugAssign) else value
+        for target in targets_of(statement):
+            assign(target, self.flow(value))
+        return found
+
+    def _variable(self, label: str, value: Any, flow: Flow, number: int, depth: int = 2) -> Flow:
+        if depth and type(value) in (dict, tuple, list) and len(value) <= _MAX_ITEMS:
+            items = {
+                key: self._variable(f"{label}.{item_label(key)}", item, part, number, depth - 1)
+                for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+                for part in [flow.items.get(key) or Flow(flow.sources, measured=flow.measured)]
+                if item_label(key).isidentifier()
+            }
+            return Flow(flow.sources, items, flow.measured)
+        if not isinstance(value, Value):
+            return _part_of(flow)
+        same = flow if flow.label and type(flow.value) is type(value) and flow.value == value else None
+        self._trace.variables.append(Flow(flow.reaching(), {}, flow.measured, value, label, self, number, same))
+        return self._trace.variables[-1]
+
+    def flow(self, node: ast.AST) -> Flow:
+        if nested := self.definition.nested.get(getattr(node, "id", "")):  # such as a grid, which reads variables late
+            return _made_of(self.flow(part) for part in nested if syntax.names(part).isdisjoint(self.definition.nested))
+        if known := self._calls.get(node) or self._values.get(getattr(node, "id", None) or label_of(node) or ""):
+            return known
+        match node:
+            case ast.IfExp(_, body, orelse) if node in self._taken:
+                return self.flow(body if self._taken[node] else orelse)
+            case ast.Tuple(elements) | ast.List(elements) if not any(isinstance(e, ast.Starred) for e in elements):
+                return Flow(items=dict(enumerate(map(self.flow, elements))))
+            case ast.Dict(keys, values):
+                return Flow(
+                    items=self._keywords(zip([k and getattr(k, "value", k) for k in keys], values, strict=True))
+                )
+            case ast.Call(ast.Name("dict"), args, keywords):
+                return Flow(items=self._keywords([*((None, a) for a in args), *((k.arg, k.value) for k in keywords)]))
+            case ast.Starred(inner) | ast.Call(ast.Attribute(inner, "copy"), []) | ast.Call(ast.Name("int"), [inner]):
+                return self.flow(inner)
+            case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "pop" | "get"), [key, *_]):
+                whole = self.flow(owner)
+                return (isinstance(key, ast.Constant) and whole.items.get(key.value)) or _part_of(whole)
+            case ast.BinOp(left, op, right):
+                return self._operation(left, op, right)
+            case ast.Call(callee, [left, right]) if "div" in ast.unparse(callee).rpartition(".")[2]:
+                return Flow(_quotient(self.flow(left), self.flow(right)))
+            case ast.Tuple(elements):
+                return _part_of(Flow(items=dict(enumerate(map(self.flow, elements)))))
+        return _made_of(map(self.flow, ast.iter_child_nodes(node)), measured=_is_measure(node))
+
+    def _operation(self, left: ast.expr, op: ast.operator, right: ast.expr) -> Flow:
+        a, b = self.flow(left), self.flow(right)
+        if isinstance(op, ast.BitOr) and (a.items or b.items):
+            return Flow(items=a.items | b.items)
+        variable = [flow for node, flow in ((left, a), (right, b)) if not isinstance(node, ast.Constant)]
+        sources = _quotient(a, b) if isinstance(op, ast.FloorDiv | ast.Div) else a.reaching() | b.reaching()
+        return Flow(sources, measured=bool(variable) and all(flow.measured for flow in variable))
+
+
+def _part_of(flow: Flow) -> Flow:
+    return _made_of([flow], flow.measured or (bool(flow.items) and any(item.measured for item in flow.items.values())))
+
+
+def _is_measure(node: ast.AST) -> bool:
+    named = node.func if isinstance(node, ast.Call) else node
+    return getattr(named, "attr", None) in _MEASURES or (named is not node and getattr(named, "id", None) == "len")
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in (int, float, bool, str, type(None)) or (
+        type(value) is tuple and all(map(_is_constant, value))
+    )
+
+
+@cache
+def _reporting(definition: Definition) -> CodeType:
+    """The function's code, with calls to a `Frame`."""
+    own = set(own_nodes(definition.tree.body))
+
+    def edit(number: int, node: Any) -> Any:
+        if number in definition.bindings:
+            names = [ast.Name(name, ast.Load()) for name in definition.bindings[number]]
+            report = ast.Expr(hook_call("assigned", number, *names))
+            if number:
+                return [node, report]
+            node.body.insert(0, report)
+        elif definition.nodes[number] in own:  # a grid or a closure that outlives the call must not hold the frame
+            if number in definition.reads:
+                return hook_call("read", number, node)
+            if isinstance(node, ast.If | ast.IfExp):
+                node.test = hook_call("tested", number, node.test)
+            elif isinstance(node, ast.Return) and node.value:
+                node.value = hook_call("returned", number, node.value)
+            elif isinstance(node, ast.Call):
+                node.func = hook_call("callee", number, node.func)
+        return node
+
+    return definition.compiled(edit)

@@ -1,0 +1,277 @@
+"""Intercepts the calls of host functions in a user's program.
+
+A function is given new code, which first asks `enter` what to run in its place. The function object stays the same, so
+this reaches every name that it was imported by, and every class, decorator and custom op that holds it.
+
+This is imported while Triton is, perhaps from inside `import torch`, so it does not import torch at the top.
+"""
+
+import ast
+import gc
+import linecache
+import sys
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from triton.runtime.jit import KernelInterface
+
+from tuner.backends.launch_hooks import thread
+from tuner.capture.host.definition import Definition, Place, place_of, with_code
+from tuner.capture.kernel_text import is_shared
+from tuner.core import syntax
+
+_GLOBAL = "__tuner_entry__"  # this module's name among the globals of an intercepted function
+_MAX_DEPTH = 5  # of the classes, decorators and closures in which functions are looked for
+
+# Takes a function as written, and whether it is known to launch. Returns what to call, or None to leave it alone.
+CallRouter = Callable[[FunctionType, Definition, bool], Callable[..., Any] | None]
+
+
+@dataclass
+class _Intercepted:
+    function: FunctionType
+    code: CodeType  # as written
+    definition: Definition
+    launches: bool = False
+    route: Callable[..., Any] | None = None
+
+
+_intercepted: dict[str, _Intercepted] = {}  # by a key that means nothing in another process
+_by_function: dict[FunctionType, _Intercepted] = {}
+_watcher: "_Watcher | None" = None
+
+
+def enter(key: str) -> Callable[..., Any] | None:
+    """What to call in place of an intercepted function, if anything."""
+    import torch
+
+    if torch.compiler.is_compiling() or thread.call is not None or thread.inside:
+        return None
+    entry = _intercepted.get(key)
+    if entry is None or _watcher is None:
+        return None
+    if entry.route is None:
+        entry.route = _watcher.router(as_written(entry.function), entry.definition, entry.launches)
+        if entry.route is None:
+            entry.function.__code__ = entry.code
+            del _by_function[entry.function]
+            _watcher.noticed.discard(place_of(entry.code))  # it may launch after all
+    return entry.route
+
+
+def as_written(function: FunctionType) -> FunctionType:
+    """The function, or a copy of it that is not intercepted."""
+    entry = _by_function.get(function)
+    return function if entry is None else with_code(entry.code, function)
+
+
+def definition_of(function: FunctionType) -> Definition | None:
+    code = as_written(function).__code__
+    linecache.lazycache(code.co_filename, function.__globals__)
+    return _definition(code.co_filename, code)
+
+
+@lru_cache(maxsize=1024)
+def _definition(file: str, code: CodeType) -> Definition | None:
+    return Definition.of(code)  # code from two files may be equal, so the file is part of the key
+
+
+def watch(router: CallRouter, names: Collection[str] | None) -> None:
+    """Intercepts the functions with these names, or with None all that launch a kernel, now and when defined."""
+    global _watcher
+    unwatch()
+    _watcher = _Watcher(router, names)
+    sys.meta_path.insert(0, _watcher)
+    for name, module in list(sys.modules.items()):
+        if not is_shared(name) and issubclass(type(module), ModuleType):
+            _watcher.scan(vars(module))
+    _watcher.follow_running_modules()
+
+
+def unwatch() -> None:
+    global _watcher
+    if _watcher in sys.meta_path:
+        sys.meta_path.remove(_watcher)
+    for entry in _by_function.values():
+        entry.function.__code__ = entry.code
+    _watcher = None
+    _by_function.clear()
+    _intercepted.clear()
+
+
+def forget_routes() -> None:
+    for entry in _intercepted.values():
+        entry.route = None
+
+
+def notice_launch() -> None:
+    """Intercepts the later calls of the function that is launching now, if it was missed: a closure, for one."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (is_shared(frame.f_globals.get("__name__")) or _is_kernel(frame.f_locals.get("self"))):
+        frame = frame.f_back
+    if _watcher and frame:
+        _watcher.notice(frame.f_code)
+
+
+class _Watcher:
+    """Looks through each module once it has run. It is an import hook."""
+
+    def __init__(self, router: CallRouter, names: Collection[str] | None) -> None:
+        self.router, self._names = router, names
+        self.noticed: set[Place] = set()  # of the functions that were intercepted, or cannot be
+        self._running = 0
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if is_shared(name):
+            return None
+        finders = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec is not None and type(spec.loader) is SourceFileLoader and "exec_module" not in vars(spec.loader):
+            vars(spec.loader)["exec_module"] = partial(self._execute, spec.loader)
+        return spec
+
+    def _execute(self, loader: SourceFileLoader, module: ModuleType) -> None:
+        vars(loader).pop("exec_module", None)
+        loader.exec_module(module)
+        self.scan(vars(module))
+
+    def scan(self, scope: dict[str, Any]) -> None:
+        if self._names is None and not _has_kernels(scope):
+            return
+        for function in _functions_in(scope):
+            if self._wants(function.__code__):
+                self.noticed.add(place_of(function.__code__))
+                _intercept(function)
+
+    def notice(self, code: CodeType) -> None:
+        if place_of(code) in self.noticed:
+            return
+        self.noticed.add(place_of(code))
+        if code.co_name.isidentifier() and (self._names is None or self._wants(code)):
+            for function in gc.get_referrers(code):
+                if type(function) is FunctionType and (entry := _intercept(function)):
+                    entry.launches = True
+
+    def _wants(self, code: CodeType) -> bool:
+        if self._names is not None:
+            return function_name(code) in self._names
+        return code.co_firstlineno in _launching_lines(code.co_filename)
+
+    def follow_running_modules(self) -> None:
+        """A script never finishes being imported, so its lines are traced until it has defined its host functions."""
+        frame: FrameType | None = sys._getframe()
+        while frame and sys.gettrace() in (None, _no_trace):  # a debugger comes first
+            if frame.f_code.co_name == "<module>" and not is_shared(frame.f_globals.get("__name__")):
+                wanted = filter(self._wants, _functions_of(frame.f_code))
+                ends = {max(line or 0 for *_, line in code.co_lines()) for code in wanted}
+                self.scan(frame.f_globals)
+                if later := sorted(end for end in ends if end >= frame.f_lineno):
+                    self._running += 1
+                    frame.f_trace = partial(self._on_line, later)
+                    sys.settrace(_no_trace)
+            frame = frame.f_back
+
+    def _on_line(self, ends: list[int], frame: FrameType, event: str, _: object) -> None:
+        if event == "return" or frame.f_lineno > ends[0]:
+            ends[:] = [end for end in ends if end >= frame.f_lineno and event != "return"]
+            self.scan(frame.f_globals)
+        if not ends:
+            frame.f_trace = None
+            self._running -= 1
+            if not self._running and sys.gettrace() is _no_trace:
+                sys.settrace(None)
+
+
+def _no_trace(*_: object) -> None:
+    return None
+
+
+def function_name(code: CodeType) -> str:
+    """`Class.method`, or a function's own name."""
+    return code.co_qualname.rpartition("<locals>.")[2]
+
+
+def _intercept(function: FunctionType) -> _Intercepted | None:
+    with suppress(Exception):  # its launches are still seen
+        if function not in _by_function and (definition := definition_of(function)):
+            key = uuid.uuid4().hex
+            code = definition.compiled(partial(_with_prologue, key))
+            _intercepted[key] = _by_function[function] = _Intercepted(function, function.__code__, definition)
+            function.__globals__[_GLOBAL], function.__code__ = sys.modules[__name__], code
+    return _by_function.get(function)
+
+
+def _with_prologue(key: str, number: int, node: Any) -> Any:
+    if number == 0:
+        args = node.args
+        passed = [
+            *(each.arg for each in (*args.posonlyargs, *args.args)),
+            *([f"*{args.vararg.arg}"] if args.vararg else []),
+            *(f"{each.arg}={each.arg}" for each in args.kwonlyargs),
+            *([f"**{args.kwarg.arg}"] if args.kwarg else []),
+        ]
+        text = f"if (__tuner_run__ := {_GLOBAL}.enter({key!r})) is not None: return __tuner_run__({', '.join(passed)})"
+        node.body.insert(0, ast.increment_lineno(ast.parse(text), node.lineno - 1).body[0])
+    return node
+
+
+@lru_cache(maxsize=64)
+def _launching_lines(file: str) -> set[int]:
+    """The first lines of the functions that hold something like `kernel[grid](...)`."""
+    if not any("](" in line for line in linecache.getlines(file)):
+        return set()
+    return {
+        (node.decorator_list[0] if node.decorator_list else node).lineno
+        for node in ast.walk(syntax.tree_of(file, {}))
+        if isinstance(node, ast.FunctionDef)
+        and any(isinstance(call, ast.Call) and isinstance(call.func, ast.Subscript) for call in ast.walk(node))
+    }
+
+
+def _functions_of(code: CodeType) -> Iterator[CodeType]:
+    """The functions and methods that a module's code defines."""
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and "<locals>" not in inner.co_qualname:
+            yield from (inner, *_functions_of(inner))
+
+
+def _is_kernel(value: object) -> bool:
+    return issubclass(type(value), KernelInterface)
+
+
+def _has_kernels(scope: dict[str, Any]) -> bool:
+    values = list(scope.values())
+    modules = [value for value in values if type(value) is ModuleType and not is_shared(vars(value).get("__name__"))]
+    return any(map(_is_kernel, [*values, *(value for module in modules for value in vars(module).values())]))
+
+
+def _functions_in(scope: dict[str, Any]) -> Iterator[FunctionType]:
+    """Those that a module defines, inside classes, decorators and custom ops too."""
+    seen: set[int] = set()
+    level = list(scope.values())
+    for _ in range(_MAX_DEPTH):
+        level = list({id(value): value for value in level if id(value) not in seen}.values())
+        seen.update(map(id, level))
+        yield from (value for value in level if type(value) is FunctionType and value.__globals__ is scope)
+        level = [part for value in level for part in _parts(value, scope.get("__name__"))]
+
+
+def _parts(value: Any, module: object) -> Iterable[Any]:
+    """It looks only at what an object stores, since asking a lazy object for an attribute may run anything."""
+    kind = type(value)
+    with suppress(Exception):
+        if kind is FunctionType:
+            return [*vars(value).values(), *gc.get_referents(*value.__closure__ or ())]
+        if issubclass(kind, type):
+            return list(vars(value).values()) if vars(value).get("__module__") == module else ()
+        if kind in (staticmethod, classmethod):
+            return [value.__func__]
+        if callable(value) and not _is_kernel(value):
+            return list(object.__getattribute__(value, "__dict__").values())
+    return ()
