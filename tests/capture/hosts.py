@@ -137,6 +137,27 @@ def doubled_sum(x):
     return parts.sum()
 
 
+def _launch_sums(x, parts, block):
+    launch = _sums[(triton.cdiv(len(x), block),)]
+    launch(x, parts, len(x), BLOCK=block)
+
+
+def through_a_launcher(x):
+    width = 16
+    parts = x.new_empty(triton.cdiv(len(x), width))
+    _launch_sums(x, parts, width)
+    return parts.sum().item()
+
+
+def make_and_call(x, width=16):
+    def closure(x):
+        y = torch.empty_like(x)
+        _scale.run(x, y, len(x), BLOCK=width, grid=(triton.cdiv(len(x), width),), warmup=False)
+        return y
+
+    return closure(x)
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -393,6 +414,15 @@ def where_a_split_starts(x, length):
     parts, BLOCK = x.new_empty(2), 16
     _split_sums[(2,)](x, length, parts, BLOCK=BLOCK)
     return parts
+
+
+def in_another_branch(x, length):
+    out, BLOCK = x.new_empty(()), 128
+    if length.item() < len(x):
+        _prefix_sum[(1,)](x, length, out, BLOCK=BLOCK)
+    else:
+        _looped_sum[(1,)](x, out, len(x), STEP=BLOCK)
+    return out
 
 
 # Functions that cannot be run again.

@@ -51,6 +51,7 @@ FREE = {
     "Layer.forward": (LAYER, "self.width"),
     "Square.backward": (hosts.gradient_of_square, "width"),
     "custom_op": (hosts.custom_op, "width"),
+    "closure": (hosts.make_and_call, "width"),
     "with_dropout": (hosts.with_dropout, "width"),
     "partly_written": (lambda x: hosts.partly_written(x)[0], "width"),
 }
@@ -83,6 +84,12 @@ def test_partial_sums_follow_their_tile_and_each_launch_has_its_own(bench):
     assert list(recorded.default) == ["block__1", "_sums.num_warps", "_looped_sum.num_warps"]
     assert recorded.verdict({"block__1": 64, "_sums.num_warps": 1}, whole=True).ok
     assert recorded.verdict({"block__1": 4}).ok
+
+
+def test_a_tile_that_is_passed_to_a_launcher_belongs_to_the_function_that_chose_it(bench):
+    recorded = Recorded(bench, "through_a_launcher", lambda: [hosts.through_a_launcher(data()) for _ in range(2)])
+    assert searched(bench) == ["through_a_launcher"]
+    assert recorded.verdict({"width": 64}, whole=True).ok
 
 
 ROW, SHORT = torch.arange(N, dtype=torch.int32), ints(12)
@@ -118,6 +125,7 @@ HIDDEN = {
     "ring_buffer": (lambda: hosts.ring_buffer(data(), ints(3), data(1)), "reads position"),
     "where_a_split_starts": (lambda: hosts.where_a_split_starts(data(), ints(1)), "reads length"),
     "Cache.fill_now_and_then": (lambda: hosts.Cache().fill_now_and_then(data()), "it is stored in self.step"),
+    "in_another_branch": (lambda: hosts.in_another_branch(data(), ints(N)), "a branch that only other data takes"),
     "returned": (lambda: hosts.returned(data()), "it is returned"),
     "longest_row": (lambda: hosts.longest_row(data(), SHORT), None),
     "iterations": (lambda: hosts.iterations(data(2)), None),

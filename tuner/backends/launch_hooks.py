@@ -33,6 +33,7 @@ class _ThreadState(threading.local):
 
 thread = _ThreadState()
 routes: dict[int, tuple[Any, Route]] = {}  # by the kernel's id, which holding the kernel keeps valid
+_originals: dict[Run, Run] = {}  # by the hook that `intercept` has put around each
 _offering: set[Run] = set()
 
 
@@ -65,7 +66,7 @@ def intercept(kernel_class: Any, make_route: RouteMaker) -> None:
             thread.inside = False
 
     hide_from_dynamo(run)
-    kernel_class.run = run
+    kernel_class.run, _originals[run] = run, original
 
 
 def offer_launches() -> None:
@@ -75,6 +76,11 @@ def offer_launches() -> None:
         if kernel_class.run not in _offering:
             _offering.add(run := _offered(kernel_class.run))
             kernel_class.run = run
+
+
+def unrouted(run: Any) -> Run:
+    """What `thread.call` is given to launch with, less the hook of `intercept`, which would copy the keywords again."""
+    return functools.partial(_originals.get(run.func, run.func), *run.args)
 
 
 def _offered(original: Run) -> Run:

@@ -12,8 +12,9 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, EnumType
 from functools import lru_cache, partial
+from operator import getitem, is_
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -34,7 +35,9 @@ class KernelGlobals:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.values: list[str] = []  # as text that is the same in every process
         self.helpers: list[str] = []  # the source hashes of the Triton functions that are called
-        self.readers: dict[Hashable, Callable[[], Hashable]] = {}  # quick, and differ when a value or a helper does
+        self.readers: dict[
+            tuple[FunctionType, Path], Callable[[], Hashable]
+        ] = {}  # quick, and differ when a value or a helper does
         self._reads: list[tuple[FunctionType, Path]] = []
         self._visited: set[FunctionType] = set()
         self._opaque = False  # whether a value comes from where no source hash looks
@@ -44,6 +47,23 @@ class KernelGlobals:
             else:
                 self.values.append(self._text(root))
                 self._opaque = True
+
+    def reader(self) -> Callable[[], Hashable]:
+        """All the `readers` in one. Globals that cannot change in place are read again only once they are replaced."""
+        steady = {place: read for place, read in self.readers.items() if _is_steady(*place)}
+        others = [read for place, read in self.readers.items() if place not in steady]
+        scopes: list[Any] = [function.__globals__ for function, _ in steady]
+        names: list[Any] = [path[0] for _, path in steady]
+        last: tuple[list[Any], Hashable] = [object()] * len(steady), None
+
+        def read() -> Hashable:
+            nonlocal last
+            now: list[Any] = list(map(getitem, scopes, names))
+            if not all(map(is_, now, (known := last)[0])):
+                known = last = now, repr([each() for each in steady.values()])
+            return known[1], *[each() for each in others]
+
+        return read
 
     def follow_from_source(self) -> bool:
         """Whether the source hash alone fixes every value, as it does for `LOG2E = tl.constexpr(1.44)`."""
@@ -87,7 +107,7 @@ class KernelGlobals:
             # A heuristic's list or dict may be a cache that fills as the program runs. Its result counts instead.
             if compiled or _is_plain(value):
                 self.values.append(self._text(value))
-                self.readers[function, path] = _reader(function, path)
+                self.readers[function, path] = lambda: repr(_resolve(function, path))
 
     def _text(self, value: Any, depth: int = _MAX_DEPTH) -> str:
         """Like `repr`, but the same in every process. It also visits the functions that the value holds."""
@@ -111,11 +131,11 @@ class KernelGlobals:
         return inner((type(value), vars(value))) if is_users else re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
-def _reader(function: FunctionType, path: Path) -> Callable[[], str]:
-    scope, name = function.__globals__, str(path[0])
-    if len(path) == 1 and name not in function.__code__.co_freevars:  # most are, and this is five times as quick
-        return lambda: repr(scope[name])
-    return lambda: repr(_resolve(function, path))
+def _is_steady(function: FunctionType, path: Path) -> bool:
+    if path[0] in function.__code__.co_freevars:
+        return False
+    root = _resolve(function, path[:1])
+    return isinstance(root, EnumType) or (len(path) == 1 and (_is_plain(root) or function_of(root) is not None))
 
 
 def values_read(function: FunctionType) -> Iterator[Any]:

@@ -1,10 +1,11 @@
 """A host function as the recorder and the pinner see it: its hash, and what tells one call from another."""
 
+import ast
 import dis
 import inspect
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, reduce
 from itertools import pairwise
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -42,25 +43,37 @@ class CallSite:
         self.name, self.module = function_name(function.__code__), module_of(function)
         self._reached = list(_reached([function]))
         self._names, self._read = _attribute_names(self._reached)
-        self._passed_on = [name in _only_launched(definition) for name in definition.parameters]
+        only_launched = _only_launched(definition)
+        self._passed_on = {i for i, name in enumerate(definition.parameters) if name in only_launched}
+        self._keys: dict[Hashable, Callable[..., Hashable]] = {}
         self._members: dict[type, tuple[list[str], list[str]]] = {}
 
     @cached_property
     def source(self) -> str:
         return code_hash(self.function)
 
-    @cached_property
-    def kernels(self) -> list[Any]:
-        """Those that it names itself."""
-        return [value for value in values_read(self.function) if isinstance(value, KernelInterface)]
+    def may_launch(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether it reaches a kernel. What looks like a launch may be `self.layers[i](x)`."""
+        given = self.named(args, kwargs)
+        imports = any(isinstance(node, ast.Import | ast.ImportFrom) for node in self.definition.nodes)
+
+        def is_launch(call: ast.Call) -> bool:
+            base, *path = (label_of(getattr(call.func, "value", call.func)) or "").split(".")
+            if base not in given:
+                return imports or bool(self._kernels())
+            return isinstance(reduce(lambda each, name: getattr(each, name, None), path, given[base]), KernelInterface)
+
+        return any(map(is_launch, self.definition.launches)) or not self.definition.launches
+
+    def _kernels(self) -> list[Any]:
+        return [value for each in self._reached for value in values_read(each) if isinstance(value, KernelInterface)]
 
     @cached_property
-    def _readers(self) -> list[Any]:
-        return list(self._globals().readers.values())
+    def _read_globals(self) -> Callable[[], Hashable]:
+        return self._globals().reader()
 
     def _globals(self) -> KernelGlobals:
-        kernels = (v for each in self._reached for v in values_read(each) if isinstance(v, KernelInterface))
-        return KernelGlobals([self.function, *map(_innermost, kernels)])
+        return KernelGlobals([self.function, *map(_innermost, self._kernels())])
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         names = self.definition.parameters[: self.definition.code.co_argcount]
@@ -87,8 +100,37 @@ class CallSite:
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
         """Differs between calls of different shapes. It is computed at every call, so it must be quick."""
-        card = next((value.device for value in args if isinstance(value, Tensor)), None)
-        return card, *self._facts(args, kwargs), *[read() for read in self._readers]
+        if (function := self._keys.get(form := tuple(map(type, args)))) is None:
+            function = self._keys[form] = self._key_function(args)
+        return (
+            function,
+            function(*args),
+            self._of(kwargs, _MAX_DEPTH + 1) if kwargs else None,
+            self._modes(),
+            self._read_globals(),
+        )
+
+    def _key_function(self, args: Args) -> Callable[..., Hashable]:
+        """`_facts` and the card, as one expression that is written for the arguments' types. That is twice as quick."""
+        names, parts = [f"v{position}" for position in range(len(args))], []
+        for position, (name, value) in enumerate(zip(names, args, strict=True)):
+            if isinstance(value, Tensor):
+                parts.append(f"{name}.dtype, {name}.shape, {name}.stride(), {name}.data_ptr() & 15 == 0")
+                parts += [f"{name}.requires_grad"] * ("requires_grad" in self._read)
+            elif value is not None and not self._is_datum(position, value):
+                parts.append(name if type(value) in _AS_THEY_ARE else f"of({name}, {_MAX_DEPTH})")
+        parts += [f"{name}.device" for name, value in zip(names, args, strict=True) if isinstance(value, Tensor)][:1]
+        function: Callable[..., Hashable] = eval(
+            f"lambda {', '.join(names)}: (0, {', '.join(parts)})", {"of": self._of}
+        )
+        return function
+
+    def _is_datum(self, position: int, value: Any) -> bool:
+        """Whether it is a float that only a kernel uses, such as a learning rate."""
+        return type(value) is float and position in self._passed_on
+
+    def _modes(self) -> Hashable:
+        return "is_grad_enabled" in self._read and torch.is_grad_enabled(), torch.is_autocast_enabled()
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
         """The call's dimensions and its `id`, which is the same in every process."""
@@ -104,12 +146,8 @@ class CallSite:
         return self._names | _names_in_methods(kind, self._names)[0]
 
     def _facts(self, args: Args, kwargs: Kwargs) -> list[Hashable]:
-        facts = [value if type(value) in _AS_THEY_ARE else self._of(value, _MAX_DEPTH) for value in args]
-        for position, passed_on in enumerate(self._passed_on[: len(facts)]):
-            if passed_on and type(facts[position]) is float:  # such as a learning rate
-                facts[position] = "any"
-        modes = "is_grad_enabled" in self._read and torch.is_grad_enabled(), torch.is_autocast_enabled()
-        return [*facts, self._of(kwargs, _MAX_DEPTH + 1) if kwargs else (), modes]
+        facts = ["any" if self._is_datum(i, value) else self._of(value, _MAX_DEPTH) for i, value in enumerate(args)]
+        return [*facts, self._of(kwargs, _MAX_DEPTH + 1), self._modes()]
 
     def _of(self, value: Any, depth: int) -> Hashable:
         if isinstance(value, Tensor):

@@ -79,7 +79,8 @@ class _Finder:
             last = [each for each in used if not any(each is v for other in used for v, _ in other.sources)]
             base, dot, path = label.partition(".")
             numbered = {each: each.frame.definition.numbered.get((each.node, base)) for each in variables if each.frame}
-            several = len({numbered[each] for each in (*last, *self._held.intersection(variables))}) > 1
+            roles = {each.chain()[0]: numbered[each] for each in (*self._held.intersection(variables), *last)}
+            several = len({*roles.values()}) > 1
             for each in variables:
                 own = (several and numbered[each]) or base
                 self._names[each] = f"{prefix}{own}{dot}{path}"
@@ -116,7 +117,8 @@ class _Finder:
             sources = {tuple(each.arguments[keyword].chain()[:1]) for each, _ in pairs if keyword in each.keywords}
             if len(kernels) > 1 and len(sources) > 1:
                 self.found.ambiguous[name] = [f"{kernel}.{name}" for kernel in kernels]
-        self._bare = set() if len({each.kernel for each in self._launches}) > 1 else givers.keys()
+        written = sum(len(definition.launches) for definition in self._trace.definitions.values())
+        self._bare = set() if written > 1 or len({each.kernel for each in self._launches}) > 1 else givers.keys()
         for launch in self._launches:
             inline = {name: flow for name, flow in launch.arguments.items() if flow.label and not flow.frame}
             self._names |= {flow: self._keyword(launch, name) for name, flow in inline.items()}
@@ -189,6 +191,8 @@ class _Finder:
         for variable in self._trace.variables:
             if variable.frame and type(variable.value) is int and self._depends(variable, name):
                 escaping = variable.frame.definition.escaping(returns=variable.frame is self._trace.root)
+                if {variable.label, str(variable.label).rpartition(".")[0]} & variable.frame.used_on_other_data():
+                    escaping[str(variable.label)] = "a branch that only other data takes uses it too"
                 if reason := escaping.get(str(variable.label)):
                     return (
                         reason if self._names[variable] == name else f"{variable.label} follows from it, and {reason}"

@@ -13,9 +13,13 @@ from functools import cache, wraps
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from torch import Tensor
+from triton.runtime.jit import KernelInterface
+
 from tuner.capture.host.definition import (
     Definition,
     Place,
+    division_of,
     hook_call,
     item_label,
     label_of,
@@ -107,6 +111,11 @@ class Frame:
         self._values: dict[str, Flow] = {}  # by label
         self._calls: dict[ast.AST, Flow] = {}
         self._taken: dict[ast.AST, bool] = {}
+        self._objects: set[str] = set()  # the variables that may hold tensors
+        self._executed: set[ast.AST] = set()  # assignments and launches
+        # The variables that may differ between calls of one shape, and whether a branch was taken by one.
+        declared = (node for node in definition.nodes if isinstance(node, ast.Global | ast.Nonlocal))
+        self._from_data, self._branches_on_data = {name for node in declared for name in node.names}, False
         trace.definitions[place_of(definition.code)] = definition
 
     def assigned(self, number: int, *values: Any) -> None:
@@ -115,6 +124,11 @@ class Frame:
             flows = self._given if not number else self._assignments(statement)
             for name, value in zip(self.definition.bindings[number], values, strict=True):
                 self._values[name] = self._variable(name, value, flows.get(name) or Flow(), number)
+                if not _is_constant(value) and not isinstance(value, dict | list):
+                    self._objects.add(name)
+            self._executed.add(statement)
+            if number and self._reads_data(statement.value):
+                self._from_data.update(self.definition.bindings[number])
             self._note(number, values if all(map(_is_constant, values)) else _UNSET)
 
     def read(self, number: int, value: Any) -> Any:
@@ -127,7 +141,9 @@ class Frame:
         return value
 
     def tested(self, number: int, value: Any) -> bool:
-        self._taken[self.definition.nodes[number]] = taken = bool(value)
+        node: Any = self.definition.nodes[number]
+        self._taken[node] = taken = bool(value)
+        self._branches_on_data |= isinstance(value, Tensor) or self._reads_data(node.test)
         self._note(number, taken)
         return taken
 
@@ -145,7 +161,7 @@ class Frame:
         with self._trace.guarded():
             if module and module.startswith("torch.distributed") and not function.__name__.startswith(("get_", "is_")):
                 self._trace.failure = f"it calls {module}.{function.__name__}, which needs other processes"
-            elif module == "triton.runtime.jit":
+            elif module == "triton.runtime.jit" or isinstance(getattr(callee, "__self__", None), KernelInterface):
                 return self._noting(call, callee)
             elif definition := self._trace.may_follow(function):
                 return self._following(call, callee, definition)
@@ -155,6 +171,7 @@ class Frame:
         @wraps(launch)
         def noted(*args: Any, **kwargs: Any) -> Any:
             self._trace.launching = self, call
+            self._executed.add(call)
             try:
                 return launch(*args, **kwargs)
             finally:
@@ -195,6 +212,27 @@ class Frame:
 
     def _note(self, number: int, outcome: Any) -> None:
         self.outcomes[number] = outcome if self.outcomes.get(number, outcome) == outcome else _UNSET
+
+    def _reads_data(self, expression: ast.expr) -> bool:
+        for node in ast.walk(expression):
+            match node:
+                case ast.Name(name) if name in self._from_data:
+                    return True
+                case ast.Call(ast.Attribute(_, "item" | "tolist" | "equal" | "allclose")):
+                    return True
+                case ast.Call(
+                    ast.Name("int" | "float" | "bool"), [ast.Call(ast.Attribute(inner)) | ast.Subscript(inner)]
+                ):
+                    if syntax.names(inner) & self._objects and not self.flow(node.args[0]).measured:
+                        return True
+        return False
+
+    def used_on_other_data(self) -> set[str]:
+        """The names in the assignments and launches that did not run, if the values in tensors may decide that."""
+        assignments = (self.definition.nodes[number] for number in self.definition.bindings if number)
+        skipped = [node for node in (*assignments, *self.definition.launches) if node not in self._executed]
+        labels = (getattr(node, "id", None) or label_of(node) for node in syntax.nodes(skipped))
+        return set(filter(None, labels)) if self._branches_on_data else set()
 
     def steady_outcomes(self) -> dict[int, Any]:
         return {number: outcome for number, outcome in self.outcomes.items() if outcome is not _UNSET}
@@ -252,11 +290,13 @@ class Frame:
                 return self.flow(inner)
             case ast.Subscript(owner, key) | ast.Call(ast.Attribute(owner, "pop" | "get"), [key, *_]):
                 whole = self.flow(owner)
-                return (isinstance(key, ast.Constant) and whole.items.get(key.value)) or _part_of(whole)
+                if isinstance(key, ast.Constant):
+                    return whole.items.get(key.value) or _part_of(whole)
+                return _made_of([whole, self.flow(key)], whole.measured)  # perhaps `kernel[grid]`
             case ast.BinOp(left, op, right):
                 return self._operation(left, op, right)
-            case ast.Call(callee, [left, right]) if "div" in ast.unparse(callee).rpartition(".")[2]:
-                return Flow(_quotient(self.flow(left), self.flow(right)))
+            case ast.Call() if operands := division_of(node):
+                return Flow(_quotient(*map(self.flow, operands)))
             case ast.Tuple(elements):
                 return _part_of(Flow(items=dict(enumerate(map(self.flow, elements)))))
         return _made_of(map(self.flow, ast.iter_child_nodes(node)), measured=_is_measure(node))

@@ -110,9 +110,7 @@ class Definition:
 
     @cached_property
     def launches(self) -> list[ast.Call]:
-        """The calls that look like `kernel[grid](...)`."""
-        calls = (node for node in own_nodes(self.tree.body) if isinstance(node, ast.Call))
-        return [call for call in calls if isinstance(call.func, ast.Subscript)]
+        return launches_in(self.tree)
 
     @cached_property
     def nested(self) -> dict[str, list[ast.AST]]:
@@ -208,6 +206,36 @@ def own_nodes(tree: Any) -> Iterator[ast.AST]:
         yield node
         if not isinstance(node, _SCOPES) and not hasattr(node, "generators"):
             yield from own_nodes(list(ast.iter_child_nodes(node)))
+
+
+def launches_in(function: ast.FunctionDef) -> list[ast.Call]:
+    """The calls that look like `kernel[grid](...)`, in one step or in two, or like `kernel.run(..., grid=grid)`."""
+    own = list(own_nodes(function.body))
+    assignments = [node for node in own if isinstance(node, ast.Assign) and isinstance(node.value, ast.Subscript)]
+    bound = {getattr(target, "id", "") for node in assignments for target in node.targets}
+    return [
+        call
+        for call in own
+        if isinstance(call, ast.Call)
+        if isinstance(call.func, ast.Subscript)
+        or getattr(call.func, "id", None) in bound
+        or (getattr(call.func, "attr", None) == "run" and any(each.arg == "grid" for each in call.keywords))
+    ]
+
+
+def division_of(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
+    """The dividend and the divisor of `a // b`, `a / b` or a call such as `triton.cdiv(a, b)`."""
+    match node:
+        case ast.BinOp(left, ast.FloorDiv() | ast.Div(), right):
+            return left, right
+        case ast.Call(callee, [left, right]) if "div" in (label_of(callee) or "").rpartition(".")[2]:
+            return left, right
+    return None
+
+
+def first_line(function: ast.FunctionDef) -> int:
+    """As its code has it."""
+    return (function.decorator_list[0] if function.decorator_list else function).lineno
 
 
 def targets_of(statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> list[ast.expr]:

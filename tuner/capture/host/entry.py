@@ -11,6 +11,7 @@ import gc
 import linecache
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,15 +23,27 @@ from typing import Any
 from triton.runtime.jit import KernelInterface
 
 from tuner.backends.launch_hooks import thread
-from tuner.capture.host.definition import Definition, Place, place_of, with_code
+from tuner.capture.host.definition import (
+    Definition,
+    Place,
+    codes_in,
+    division_of,
+    first_line,
+    label_of,
+    launches_in,
+    own_nodes,
+    place_of,
+    with_code,
+)
 from tuner.capture.kernel_text import is_shared
 from tuner.core import syntax
 
 _GLOBAL = "__tuner_entry__"  # this module's name among the globals of an intercepted function
+_MAX_CLOSURES = 16  # of one definition; one that is made anew for each call would be hashed each time
 _MAX_DEPTH = 5  # of the classes, decorators and closures in which functions are looked for
 
-# Takes a function as written, and whether it is known to launch. Returns what to call, or None to leave it alone.
-CallRouter = Callable[[FunctionType, Definition, bool], Callable[..., Any] | None]
+# Takes a function as written, and whether it is known to launch. Returns what to call in its place.
+CallRouter = Callable[[FunctionType, Definition, bool], Callable[..., Any]]
 
 
 @dataclass
@@ -58,11 +71,16 @@ def enter(key: str) -> Callable[..., Any] | None:
         return None
     if entry.route is None:
         entry.route = _watcher.router(as_written(entry.function), entry.definition, entry.launches)
-        if entry.route is None:
-            entry.function.__code__ = entry.code
-            del _by_function[entry.function]
-            _watcher.noticed.discard(place_of(entry.code))  # it may launch after all
     return entry.route
+
+
+def defined(function: FunctionType) -> FunctionType:
+    """Decorates a host function that is defined inside another function."""
+    import torch
+
+    if not torch.compiler.is_compiling() and _watcher:
+        _watcher.intercept(function)
+    return function
 
 
 def as_written(function: FunctionType) -> FunctionType:
@@ -124,7 +142,7 @@ class _Watcher:
 
     def __init__(self, router: CallRouter, names: Collection[str] | None) -> None:
         self.router, self._names = router, names
-        self.noticed: set[Place] = set()  # of the functions that were intercepted, or cannot be
+        self._seen: Counter[Place] = Counter()  # how many functions of each definition were intercepted
         self._running = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -145,30 +163,43 @@ class _Watcher:
         if self._names is None and not _has_kernels(scope):
             return
         for function in _functions_in(scope):
-            if self._wants(function.__code__):
-                self.noticed.add(place_of(function.__code__))
-                _intercept(function)
+            if any(map(self._wants, codes_in(function.__code__))):
+                self.intercept(function)
+
+    def intercept(self, function: FunctionType, launches: bool = False) -> None:
+        code = function.__code__
+        if function in _by_function or self._seen[place_of(code)] >= _MAX_CLOSURES:
+            return
+        self._seen[place_of(code)] += 1
+        with suppress(Exception):  # its launches are still seen
+            if definition := definition_of(function):
+                key, inner = uuid.uuid4().hex, {each.co_firstlineno for each in codes_in(code) if self._wants(each)}
+                edited = definition.compiled(
+                    partial(_intercepting, key if launches or self._wants(code) else None, inner)
+                )
+                _intercepted[key] = _by_function[function] = _Intercepted(function, code, definition, launches)
+                function.__globals__[_GLOBAL], function.__code__ = sys.modules[__name__], edited
 
     def notice(self, code: CodeType) -> None:
-        if place_of(code) in self.noticed:
+        if place_of(code) in self._seen:
             return
-        self.noticed.add(place_of(code))
+        self._seen[place_of(code)] = 0
         if code.co_name.isidentifier() and (self._names is None or self._wants(code)):
             for function in gc.get_referrers(code):
-                if type(function) is FunctionType and (entry := _intercept(function)):
-                    entry.launches = True
+                if type(function) is FunctionType:
+                    self.intercept(function, launches=True)
 
     def _wants(self, code: CodeType) -> bool:
         if self._names is not None:
             return function_name(code) in self._names
-        return code.co_firstlineno in _launching_lines(code.co_filename)
+        return code.co_firstlineno in _host_lines(code.co_filename)
 
     def follow_running_modules(self) -> None:
         """A script never finishes being imported, so its lines are traced until it has defined its host functions."""
         frame: FrameType | None = sys._getframe()
         while frame and sys.gettrace() in (None, _no_trace):  # a debugger comes first
             if frame.f_code.co_name == "<module>" and not is_shared(frame.f_globals.get("__name__")):
-                wanted = filter(self._wants, _functions_of(frame.f_code))
+                wanted = (code for code in _functions_of(frame.f_code) if any(map(self._wants, codes_in(code))))
                 ends = {max(line or 0 for *_, line in code.co_lines()) for code in wanted}
                 self.scan(frame.f_globals)
                 if later := sorted(end for end in ends if end >= frame.f_lineno):
@@ -197,18 +228,13 @@ def function_name(code: CodeType) -> str:
     return code.co_qualname.rpartition("<locals>.")[2]
 
 
-def _intercept(function: FunctionType) -> _Intercepted | None:
-    with suppress(Exception):  # its launches are still seen
-        if function not in _by_function and (definition := definition_of(function)):
-            key = uuid.uuid4().hex
-            code = definition.compiled(partial(_with_prologue, key))
-            _intercepted[key] = _by_function[function] = _Intercepted(function, function.__code__, definition)
-            function.__globals__[_GLOBAL], function.__code__ = sys.modules[__name__], code
-    return _by_function.get(function)
-
-
-def _with_prologue(key: str, number: int, node: Any) -> Any:
-    if number == 0:
+def _intercepting(key: str | None, inner: Collection[int], number: int, node: Any) -> Any:
+    """Makes a function with a `key` ask `enter` first, and decorates the functions in it on the `inner` lines."""
+    if number and isinstance(node, ast.FunctionDef) and first_line(node) in inner:
+        node.decorator_list.append(
+            ast.increment_lineno(ast.parse(f"{_GLOBAL}.defined", mode="eval"), node.lineno - 1).body
+        )
+    elif key and not number:
         args = node.args
         passed = [
             *(each.arg for each in (*args.posonlyargs, *args.args)),
@@ -222,16 +248,22 @@ def _with_prologue(key: str, number: int, node: Any) -> Any:
 
 
 @lru_cache(maxsize=64)
-def _launching_lines(file: str) -> set[int]:
-    """The first lines of the functions that hold something like `kernel[grid](...)`."""
-    if not any("](" in line for line in linecache.getlines(file)):
-        return set()
-    return {
-        (node.decorator_list[0] if node.decorator_list else node).lineno
-        for node in ast.walk(syntax.tree_of(file, {}))
-        if isinstance(node, ast.FunctionDef)
-        and any(isinstance(call, ast.Call) and isinstance(call.func, ast.Subscript) for call in ast.walk(node))
-    }
+def _host_lines(file: str) -> set[int]:
+    """The first lines of the functions that seem to launch a kernel, or to choose the tile of a helper that does."""
+    nodes = list(ast.walk(syntax.tree_of(file, {})))
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    launching = [function for function in functions if launches_in(function)]
+    helpers = {function.name for function in launching}
+    return {*map(first_line, launching), *(first_line(each) for each in functions if _passes_divisor(each, helpers))}
+
+
+def _passes_divisor(function: ast.FunctionDef, helpers: Collection[str]) -> bool:
+    """Whether it divides by a variable, as for the size of a buffer, and also gives that to one of the helpers."""
+    own = list(own_nodes(function.body))
+    divisors = {label_of(operands[1]) for operands in map(division_of, own) if operands}
+    calls = [n for n in own if isinstance(n, ast.Call) and (label_of(n.func) or "").rpartition(".")[2] in helpers]
+    passed = {label_of(value) for call in calls for value in (*call.args, *(each.value for each in call.keywords))}
+    return bool(divisors & passed - {None})
 
 
 def _functions_of(code: CodeType) -> Iterator[CodeType]:

@@ -21,7 +21,7 @@ from typing import Any
 
 from triton.runtime.autotuner import Autotuner
 
-from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, offer_launches, thread
+from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, offer_launches, thread, unrouted
 from tuner.capture.host.definition import Definition, hook_call, item_label, label_of, own_nodes, with_hook
 from tuner.capture.host.entry import definition_of
 from tuner.capture.kernel_text import is_shared
@@ -110,8 +110,9 @@ class Overridden:
         bare = known - self._root.labels - self.applied
         settings = {name: self.config[name] for name in self._names if name in bare}
         settings |= {name: self.config[full] for name in known if (full := f"{site.name}.{name}") in self._names}
+        run = unrouted(run)
         if not settings:
-            return lambda args, kwargs: site.run(*args, **kwargs)
+            return lambda args, kwargs: (site.run if authors else run)(*args, **kwargs)
         if len(authors) == 1:
             settings = {name: as_value(value) for name, value in authors[0].all_kwargs().items()} | settings
         if authors:
@@ -128,8 +129,8 @@ class _Hook:
 
     def value(self, label: str, value: Any) -> Any:
         for path, name in self._targets[label].items():
-            value = _replaced(value, path, self._owner.config[name])
-            if name.startswith(label):
+            value = _replaced(value, path, self._owner.config[name]) if path else self._owner.config[name]
+            if name == label:
                 self._owner.applied.add(name)
         return value
 
@@ -140,6 +141,8 @@ def _replaced(value: Any, path: tuple[str, ...], new: Any) -> Any:
         return new
     if type(value) not in (dict, tuple, list):
         return value
+    if len(path) == 1 and isinstance(value, dict) and path[0] in value:  # the usual case, and at every call
+        return {**value, path[0]: new}
     items = dict(value if isinstance(value, dict) else enumerate(value))
     items |= {key: _replaced(item, path[1:], new) for key, item in items.items() if item_label(key) == path[0]}
     return items if isinstance(value, dict) else type(value)(items.values())

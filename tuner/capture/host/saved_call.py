@@ -154,7 +154,7 @@ class _Missing:
     """Stands for an object that cannot be pickled, such as a lock or a file. Stored captures hold it by this name."""
 
     def __init__(self, kind: str) -> None:
-        self._kind = kind
+        vars(self)["_kind"] = kind
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Untunable(f"it uses a {self._kind}, which cannot be copied to another process")
@@ -164,7 +164,7 @@ class _Missing:
             raise AttributeError(name)
         return self._refuse()
 
-    __call__ = __enter__ = __exit__ = __next__ = __iter__ = __getitem__ = __setitem__ = _refuse
+    __call__ = __enter__ = __exit__ = __next__ = __iter__ = __getitem__ = __setitem__ = __setattr__ = _refuse
 
 
 def _same(value: Any) -> Any:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial
 from operator import is_
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from tuner.capture.launch_key import stable_text
 from tuner.capture.site import Untunable
 
 _MAX_OBJECTS = 20_000
-_HOLDERS = (SimpleNamespace, torch.nn.Module, FunctionCtx, Tensor)  # of other people's classes
 
 Roots = Mapping[str, Any]
 
@@ -43,7 +42,7 @@ def reachable(
             raise Untunable(f"it can reach more than {_MAX_OBJECTS:,} objects, such as {label:.80}")
         yield label, value
         if isinstance(value, FunctionType) and into_code and not is_shared(value.__module__):
-            named.update(own := {name for code in codes_in(value.__code__) for name in code.co_names})
+            named.update(own := _named(value))
             waiting += ((name, value.__globals__[name]) for name in sorted(own & value.__globals__.keys()))
         is_code = isinstance(value, ModuleType | type)
         if into_code or not is_code:
@@ -54,12 +53,25 @@ def reachable(
             waiting += [(f"type({label})", type(value))] if into_code and _is_users(type(value)) else []
 
 
+def _named(function: FunctionType) -> set[str]:
+    """Its globals and attributes, and its strings, which it may pass to `setattr`."""
+    parts = (part for code in codes_in(function.__code__) for part in (*code.co_names, *code.co_consts))
+    return {part for part in parts if type(part) is str}
+
+
 def _is_registry(name: str) -> bool:
     return name in ("_parameters", "_buffers", "_modules", "to_save")
 
 
 def _is_users(value: Any) -> bool:
     return not is_shared(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+
+
+def _holds_state(value: Any) -> bool:
+    """Whether its attributes may be the program's own. Those of a logger or of Triton's objects are not."""
+    package = type(value).__module__.partition(".")[0]
+    is_plain = package in ("types", "argparse", "collections", "weakref")
+    return is_plain or isinstance(value, torch.nn.Module | FunctionCtx | Tensor) or _is_users(type(value))
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:
@@ -80,7 +92,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
         return attributes_of(value)
     if isinstance(value, ModuleType | type):
         return vars(value) if _is_users(value) else {}
-    if isinstance(value, _HOLDERS) or _is_users(type(value)) or hasattr(value, "__wrapped__"):
+    if _holds_state(value) or "__wrapped__" in getattr(value, "__dict__", ()):
         return {**getattr(value, "__dict__", {}), **_slots(value)}
     return {}
 
@@ -95,14 +107,19 @@ class Snapshot:
 
     def __init__(self, roots: Roots) -> None:
         self._saved: list[tuple[str, Callable[[], dict[Any, Any]], Callable[[Any], object], dict[Any, Any]]] = []
-        scopes: set[int] = set()
-        for label, value in reachable(roots):
-            if isinstance(value, FunctionType) and _is_users(value) and id(value.__globals__) not in scopes:
-                scopes.add(id(value.__globals__))
-                self._add("the global ", value.__globals__.copy, partial(_refill, value.__globals__))
+        objects, scopes = list(reachable(roots)), set[int]()
+        functions = [value for _, value in objects if isinstance(value, FunctionType) and _is_users(value)]
+        names = {name for function in functions for name in _named(function)}
+        for label, value in objects:
+            # Of a module, only what the code names: Triton's interpreter keeps variables of its own there.
+            scope = value.__globals__ if any(value is each for each in functions) else None
+            scope = vars(value) if isinstance(value, ModuleType) and _is_users(value) else scope
+            if scope is not None and id(scope) not in scopes:
+                scopes.add(id(scope))
+                self._add("the global ", partial(_part_of, scope, names), partial(_refill_part, scope, names))
             if accessors := _accessors(value):
                 self._add(f"{label}:", *accessors)
-            if _attributes(value) or isinstance(value, _HOLDERS) or _is_users(type(value)):
+            if not isinstance(value, ModuleType) and (_attributes(value) or _holds_state(value)):
                 self._add(f"{label}.", partial(_copy_of_attributes, value), partial(_set_attributes, value))
 
     def _add(self, prefix: str, read: Callable[[], dict[Any, Any]], write: Callable[[Any], object]) -> None:
@@ -124,7 +141,7 @@ def _accessors(value: Any) -> tuple[Callable[[], dict[Any, Any]], Callable[[Any]
     """Functions that read and write a container's contents as a dict."""
     if isinstance(value, dict):
         return partial(dict, value), partial(_refill, value)
-    if isinstance(value, list | deque):
+    if isinstance(value, list | deque | bytearray):
         return lambda: dict(enumerate(value)), lambda old: (value.clear(), value.extend(old.values()))
     if isinstance(value, set):
         return partial(dict.fromkeys, value), partial(_refill, value)
@@ -139,6 +156,16 @@ def _accessors(value: Any) -> tuple[Callable[[], dict[Any, Any]], Callable[[Any]
 def _refill(container: dict[Any, Any] | set[Any], contents: dict[Any, Any]) -> None:
     container.clear()
     container.update(contents)
+
+
+def _part_of(scope: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in scope.items() if name in names}
+
+
+def _refill_part(scope: dict[str, Any], names: set[str], contents: dict[str, Any]) -> None:
+    for name in names.intersection(scope) - contents.keys():
+        del scope[name]
+    scope.update(contents)
 
 
 def _copy_of_attributes(value: Any) -> dict[str, Any]:
@@ -157,15 +184,17 @@ def _set_attributes(value: Any, before: dict[str, Any]) -> None:
 
 def described(roots: Roots, inputs: Mapping[int, str]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The new tensors in some results, and everything else about those as text. `inputs` has labels by their `id`."""
-    tensors, facts = {}, {label: _text(value, inputs) for label, value in roots.items()}
+    tensors, parts = {}, dict(roots)
     for label, value in reachable(roots, into_code=False):
         if isinstance(value, Tensor) and id(value) not in inputs:
             tensors[label] = torch.view_as_real(value.detach()) if value.is_complex() else value.detach()
-        facts |= {
-            f"{label}.{name}": _text(item, inputs) for name, item in _attributes(value).items() if item is not None
-        }
-        facts |= {f"{label}[{key!r}]": _text(item, inputs) for key, item in _items(value)}
-    return tensors, facts
+        parts |= {f"{label}.{name}": item for name, item in _attributes(value).items() if item is not None}
+        parts |= {f"{label}[{key!r}]": item for key, item in _items(value)}
+    # A float may be a kernel's sum, whose last digits change with the tile.
+    tensors |= {
+        label: torch.tensor(value, dtype=torch.float32) for label, value in parts.items() if type(value) is float
+    }
+    return tensors, {label: _text(value, inputs) for label, value in parts.items() if type(value) is not float}
 
 
 def _text(value: Any, inputs: Mapping[int, str]) -> str:

@@ -134,7 +134,7 @@ class CallRecorder:
             return {}, Flow(), f"{code.co_filename}:{code.co_firstlineno}"
         frame, call = self.trace.launching
         positional, keywords = frame.arguments(call, count)
-        grid = frame.flow(getattr(call.func, "slice", call.func))
+        grid = keywords.get("grid") or frame.flow(getattr(call.func, "slice", call.func))
         place = f"{frame.definition.code.co_filename}:{call.lineno}"
         return dict(zip(site.arg_names, positional, strict=False)) | keywords, grid, place
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, hide_from_dynamo, no_dispatch_modes
+from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, hide_from_dynamo, no_dispatch_modes, thread
 from tuner.capture.arguments import with_slots
 from tuner.capture.event_log import EventLog
 from tuner.capture.host.call_site import CallSite
@@ -38,6 +38,7 @@ class _ShapeState:
     counter: int
     samples: int = 0
     claim: Path | None = None  # the process that creates this file records the shape
+    has_tiles: bool = False  # of a call that this process has recorded
 
 
 @dataclass
@@ -82,19 +83,22 @@ class Recorder:
 
         return launch
 
-    def route_calls(self, function: FunctionType, definition: Definition, launches: bool) -> Run | None:
+    def route_calls(self, function: FunctionType, definition: Definition, launches: bool) -> Run:
         """Records the first call of each shape. Its launches are recorded as well, for when it cannot be tuned."""
         site = CallSite(function, definition)
-        if not launches and not site.kernels:  # what looked like a launch is none
-            return None
-        kernel, counts = self._kernels.setdefault(site.source, _KernelState()), self._log.counts
+        counts = self._log.counts
+        is_host: bool | None = launches or None  # until the first call shows it
         by_key: dict[Hashable, _ShapeState] = {}
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_host
             args = site.unpacked(args)
             try:
+                if not (is_host := site.may_launch(args, kwargs) if is_host is None else is_host):
+                    raise Untunable
+                kernel = self._kernels.setdefault(site.source, _KernelState())
                 state = by_key.get(key := site.key(args, kwargs)) or self._state(site, kernel, args, kwargs)
-            except Exception:  # these are no real tensors
+            except Exception:  # it launches nothing, or these are no real tensors
                 return function(*args, **kwargs)
             if state is not kernel.overflow:
                 by_key[key] = state
@@ -105,7 +109,7 @@ class Recorder:
                 claimed, state.claim = _claim(state), None
                 if claimed:
                     return self._record_call(site, state, args, kwargs)
-            return function(*args, **kwargs)
+            return _as_one_call(function, args, kwargs) if state.has_tiles else function(*args, **kwargs)
 
         hide_from_dynamo(call)
         return call
@@ -119,7 +123,9 @@ class Recorder:
         with noting_effects(recorder.trace):
             result = recorder.run(site.function, args, kwargs)
         with _logging_errors(self._log, state):
-            self._log.add(**state.about, recording=asdict(recorder.finish(recorder.tensors)))
+            recording = recorder.finish(recorder.tensors)
+            self._log.add(**state.about, recording=asdict(recording))
+            state.has_tiles = bool(recording.call and recording.call.tiles)
         return result
 
     def _state(self, site: Site | CallSite, kernel: _KernelState, args: Args, kwargs: Kwargs) -> _ShapeState:
@@ -202,6 +208,15 @@ def _logging_errors(log: EventLog, state: _ShapeState) -> Iterator[None]:
         if isinstance(error, DiskFull):
             log.mark_write_failed()
         log.add(**state.about, reason=reason_of(error))
+
+
+def _as_one_call(function: Run, args: Args, kwargs: Kwargs) -> Any:
+    """The host functions that it calls are tuned as part of it, so they are not recorded."""
+    thread.call = lambda kernel, run, args, kwargs: run(*args, **kwargs)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        thread.call = None
 
 
 def _claim(state: _ShapeState) -> bool:

@@ -171,7 +171,7 @@ class Captured:
             results = {label: after[label] for label in (*changed(before, after), *made)}
             if not results:
                 raise TunerError("it changes none of its tensors, so there is nothing to check a config by")
-            own = _prepared(replay, next(iter(results.values())).device)[0]
+            own = _prepared(replay, next(iter(tensors.values())).device)[0]
             tolerance = Tolerance(replay, before, results, changed({label: own[label] for label in data}, before))
             replay.find_fixed(before, lambda got: not _objection(got, (tolerance, Outcome(results, facts))))
             again = replay.run_as_written(before)
