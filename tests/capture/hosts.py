@@ -202,6 +202,24 @@ def gradient_of_square(x):
     return x.grad
 
 
+class Double(torch.autograd.Function):
+    @staticmethod
+    @_contiguous
+    def forward(ctx, x):
+        y, width = torch.empty_like(x), 16
+        _scale[(triton.cdiv(len(x), width),)](x, y, len(x), BLOCK=width)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def applies_double(x):
+    return Double.apply(x)
+
+
 @torch.library.custom_op("tuner_hosts::double", mutates_args=())
 def custom_op(x: torch.Tensor) -> torch.Tensor:
     y, width = torch.empty_like(x), 16
@@ -251,6 +269,10 @@ class Chunked(torch.autograd.Function):
         _scale[(triton.cdiv(len(x), BLOCK),)](x, y, len(x), BLOCK=BLOCK)
         ctx.save_for_backward(torch.arange(0, len(x), BLOCK))
         return y
+
+
+def applies_chunked(x):
+    return Chunked.apply(x)
 
 
 class Cache:

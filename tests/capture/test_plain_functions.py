@@ -11,6 +11,7 @@ import torch
 import tuner
 from tuner.api.functions import capture_function
 from tuner.capture.replay.template import Captured
+from tuner.formats.capture import read_capture
 from tuner.gate.case import Case
 
 from . import hosts
@@ -76,11 +77,38 @@ def template_of(folder, function, examples, space=None, reference=None):
     return Captured(Path(place), name).template
 
 
+def verdict(template, config):
+    case = Case(template, template.shapes[0], torch.float32, CPU, 0)
+    return case.check(lambda *args: template.function(*args, config=config))
+
+
 @pytest.mark.parametrize(("factor", "status"), [(2, "ok"), (3, "wrong")])
 def test_a_reference_takes_the_place_of_the_function_as_written(tmp_path, factor, status):
     template = template_of(tmp_path, hosts.Layer(), [(data(),)], {"self.width": [64]}, lambda x: factor * x)
-    case = Case(template, template.shapes[0], torch.float32, CPU, 0)
-    assert case.check(lambda *args: template.function(*args, config={"self.width": 64})).status == status
+    assert verdict(template, {"self.width": 64}).status == status
+
+
+@pytest.mark.parametrize(
+    ("function", "tile"),
+    [(hosts.Double.apply, "width"), (hosts.applies_double, "forward.width")],
+    ids=["apply", "around"],
+)
+def test_an_autograd_function_is_tuned_and_pinned(bench, tmp_path, function, tile):
+    template = template_of(tmp_path, function, [(data().requires_grad_(),)])
+    assert verdict(template, {tile: 64}).ok
+    bench.pin(read_capture(template.file).functions[0], **{tile: 64})
+    x = data().requires_grad_()
+    hosts.SEEN.clear()
+    bench.run(lambda: function(x).sum().backward())
+    assert (hosts.SEEN, x.grad.unique().tolist()) == ([64], [2])
+
+
+def test_what_an_applied_function_saves_counts_though_no_example_needs_a_gradient(tmp_path):
+    template = template_of(tmp_path, hosts.applies_chunked, [(data(),)])
+    assert (
+        "ctx[0]['saved_tensors'][0] is a torch.int64 tensor of shape [2]"
+        in verdict(template, {"forward.BLOCK": 64}).reason
+    )
 
 
 def test_recording_examples_changes_nothing_of_the_callers(tmp_path):
@@ -119,5 +147,4 @@ def test_a_keyword_of_two_kernels_needs_the_kernels_name(tmp_path):
     with pytest.raises(tuner.TunerError, match=r"write _scale\.BLOCK or _sums\.BLOCK"):
         template_of(tmp_path / "bare", hosts.doubled_sum, [(data(),)], {"BLOCK": [64]})
     template = template_of(tmp_path, hosts.doubled_sum, [(data(),)], {"_sums.BLOCK": [64]})
-    case = Case(template, template.shapes[0], torch.float32, CPU, 0)
-    assert case.check(lambda *args: template.function(*args, config={"_sums.BLOCK": 4})).ok  # its grid has followed
+    assert verdict(template, {"_sums.BLOCK": 4}).ok  # its grid has followed

@@ -3,7 +3,7 @@
 import inspect
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -12,15 +12,17 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 from triton.runtime.autotuner import Autotuner
 
 from tuner.api.templates import dump
 from tuner.backends.launch_hooks import Args, Kwargs, Run, thread
-from tuner.backends.torch_objects import implementation_of, plain_triton_ops
+from tuner.backends.torch_objects import forward_of, implementation_of, new_context, plain_triton_ops, takes_context
 from tuner.capture.event_log import Events
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.entry import as_written, definition_of
 from tuner.capture.host.saved_call import LoadedCall
+from tuner.capture.kernel_text import is_shared
 from tuner.capture.launcher import pruned
 from tuner.capture.record.assembly import assembled
 from tuner.capture.record.blob_store import BlobStore
@@ -39,7 +41,9 @@ def capture_function(target: Any, examples: Any, space: Any, reference: Any, par
 
     A copy of the function runs once, on copies of the example, so nothing of the caller's changes.
     """
-    function, bound = _unwrapped(target)
+    function, leading = _unwrapped(target)
+    bound = leading(())
+    is_forward = any(isinstance(each, FunctionCtx) for each in bound)
     if (definition := definition_of(function)) is None:
         raise TunerError(
             f"cannot tune {function.__name__}: it must be a `def` whose source can be read, and no generator"
@@ -52,8 +56,9 @@ def capture_function(target: Any, examples: Any, space: Any, reference: Any, par
     events: Events = [(process, 0)]
     for number, example in enumerate(_listed(examples), 1):
         try:
-            args, kwargs = _arguments(function, bound, example)
-            recording = _record(site, args, kwargs, BlobStore(folder / DATA, sys.maxsize))
+            args, kwargs = _arguments(function, leading, example)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not is_forward):
+                recording = _record(site, args, kwargs, BlobStore(folder / DATA, sys.maxsize))
         except Untunable as error:
             raise TunerError(f"cannot tune {site.name} on example {number}: {error}") from None
         dtype = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch.")
@@ -71,21 +76,22 @@ def capture_function(target: Any, examples: Any, space: Any, reference: Any, par
     return f"{folder}:{site.name}"
 
 
-def _unwrapped(target: Any) -> tuple[FunctionType, Args]:
-    """The plain function, and the object that it is a method of, if any."""
+def _unwrapped(target: Any) -> tuple[FunctionType, Callable[[Args], Args]]:
+    """The plain function, and what gives the arguments that come before an example's: `self`, or autograd's `ctx`."""
     target = target.forward if isinstance(target, torch.nn.Module) else target
-    bound = (target.__self__,) if isinstance(target, MethodType) else ()
-    function = implementation_of(target.__func__ if bound else target)
-    if callable(function):
-        function = inspect.unwrap(function, stop=lambda each: isinstance(each, FunctionType) and not _is_torchs(each))
-    if not isinstance(function, FunctionType) or hasattr(target, "arg_names") or _is_torchs(function):
+    target = target.apply if isinstance(target, type) and issubclass(target, torch.autograd.Function) else target
+    function = forward_of(target) or implementation_of(target.__func__ if isinstance(target, MethodType) else target)
+    function = inspect.unwrap(function) if callable(function) else None
+    if not isinstance(function, FunctionType) or hasattr(target, "arg_names") or is_shared(function.__module__):
         advice = "give the Python function that launches the kernel, or a template"
         raise TunerError(f"cannot tune {getattr(target, '__name__', None) or target!r:.60} from examples; {advice}")
-    return as_written(function), bound
 
+    def leading(example: Args) -> Args:
+        if forward_of(target):
+            return (new_context(example),) * takes_context(target)
+        return (target.__self__,) if isinstance(target, MethodType) else ()
 
-def _is_torchs(function: FunctionType) -> bool:
-    return str(function.__globals__.get("__name__")).startswith("torch.")
+    return as_written(function), leading
 
 
 def _listed(examples: Any) -> list[Any]:
@@ -94,13 +100,13 @@ def _listed(examples: Any) -> list[Any]:
     return list(examples)
 
 
-def _arguments(function: FunctionType, bound: Args, example: Any) -> tuple[Args, Kwargs]:
+def _arguments(function: FunctionType, leading: Callable[[Args], Args], example: Any) -> tuple[Args, Kwargs]:
     """With every parameter given, as an intercepted call has them."""
     if not isinstance(example, tuple | list | Mapping):
         raise Untunable(f"an example is a tuple of arguments or a dict of keywords, not a {type(example).__name__}")
     args, kwargs = ((), example) if isinstance(example, Mapping) else (example, {})
     try:
-        call = inspect.signature(function, follow_wrapped=False).bind(*bound, *args, **kwargs)
+        call = inspect.signature(function, follow_wrapped=False).bind(*leading(tuple(args)), *args, **kwargs)
     except TypeError as error:
         raise Untunable(str(error)) from None
     call.apply_defaults()

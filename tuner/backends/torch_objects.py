@@ -1,9 +1,11 @@
 """What a host function's arguments hold, where torch keeps that under private names."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from importlib import import_module
+from types import MethodType
 from typing import Any
 
 import torch
@@ -64,6 +66,37 @@ def implementation_of(value: Any) -> Any:
     function: Any = value._init_fn
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     return cells["fn"].cell_contents if function.__module__ == "torch._library.triton" else function
+
+
+def forward_of(callee: Any) -> Any:
+    """The `forward` behind an `autograd.Function`'s `apply`, or None if the callee is something else."""
+    owner = callee.__self__ if type(callee) is MethodType and callee.__name__ == "apply" else None
+    return owner.forward if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
+
+
+def takes_context(apply: Any) -> bool:
+    return apply.__self__.setup_context is torch.autograd.Function.setup_context
+
+
+def with_forward(apply: Any, forward: Callable[..., Any], saved: list[dict[str, Any]] | None) -> Any:
+    """An `apply` that runs another `forward`. What that leaves in its `ctx` is added to `saved`."""
+
+    @wraps(forward_of(apply))
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        if saved is not None and takes_context(apply):
+            saved.append({**vars(args[0]), "saved_tensors": args[0].to_save})
+        return result
+
+    kind: Any = type(apply.__self__.__name__, (apply.__self__,), {"forward": staticmethod(run)})
+    return kind.apply
+
+
+def new_context(arguments: Collection[Any]) -> FunctionCtx:
+    """A `ctx` like the one that `apply` would give `forward`."""
+    context = FunctionCtx()
+    vars(context)["needs_input_grad"] = tuple(getattr(each, "requires_grad", False) for each in arguments)
+    return context
 
 
 def versions(tensors: Collection[torch.Tensor]) -> list[int]:

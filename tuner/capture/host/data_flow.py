@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
+from tuner.backends.torch_objects import forward_of, takes_context, with_forward
 from tuner.capture.host.definition import (
     Definition,
     Place,
@@ -77,6 +78,7 @@ class Trace:
     def __init__(self) -> None:
         self.variables: list[Flow] = []  # in the order in which they got their values
         self.definitions: dict[Place, Definition] = {}
+        self.contexts: list[dict[str, Any]] = []  # what each `autograd.Function` that it applied has saved
         self.failure: str | None = None
         self.launching: tuple[Frame, ast.Call] | None = None  # the call in the source that is under way
         self.root: Frame
@@ -163,6 +165,9 @@ class Frame:
                 self._trace.failure = f"it calls {module}.{function.__name__}, which needs other processes"
             elif module == "triton.runtime.jit" or isinstance(getattr(callee, "__self__", None), KernelInterface):
                 return self._noting(call, callee)
+            elif definition := self._trace.may_follow(forward := forward_of(callee)):
+                following = self._following(call, forward, definition, skipped=takes_context(callee))
+                return with_forward(callee, following, self._trace.contexts)
             elif definition := self._trace.may_follow(function):
                 return self._following(call, callee, definition)
         return callee
@@ -179,14 +184,15 @@ class Frame:
 
         return noted
 
-    def _following(self, call: ast.Call, callee: Any, definition: Definition) -> Callable[..., Any]:
+    def _following(self, call: ast.Call, callee: Any, definition: Definition, skipped: int = 0) -> Callable[..., Any]:
+        """The first `skipped` arguments are not in the source's call, as autograd's `ctx` is not."""
         owner = [callee.__self__] if isinstance(callee, MethodType) else []
 
         def followed(*args: Any, **kwargs: Any) -> Any:
             given: dict[str, Flow] = {}
             with self._trace.guarded():
-                positional, given = self.arguments(call, len(args))
-                names = definition.parameters[len(owner) : definition.code.co_argcount]
+                positional, given = self.arguments(call, len(args) - skipped)
+                names = definition.parameters[len(owner) + skipped : definition.code.co_argcount]
                 given |= dict(zip(names, positional, strict=False))
             frame = Frame(self._trace, callee.__func__ if owner else callee, definition, given)
             result = frame.function(*owner, *args, **kwargs)

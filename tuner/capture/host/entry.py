@@ -284,13 +284,15 @@ def _has_kernels(scope: dict[str, Any]) -> bool:
 
 
 def _functions_in(scope: dict[str, Any]) -> Iterator[FunctionType]:
-    """Those that a module defines, inside classes, decorators and custom ops too."""
+    """The user's functions that a module holds, inside classes, decorators and custom ops too."""
     seen: set[int] = set()
     level = list(scope.values())
     for _ in range(_MAX_DEPTH):
         level = list({id(value): value for value in level if id(value) not in seen}.values())
         seen.update(map(id, level))
-        yield from (value for value in level if type(value) is FunctionType and value.__globals__ is scope)
+        yield from (
+            value for value in level if type(value) is FunctionType and not is_shared(value.__globals__.get("__name__"))
+        )
         level = [part for value in level for part in _parts(value, scope.get("__name__"))]
 
 

@@ -22,6 +22,7 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, offer_launches, thread, unrouted
+from tuner.backends.torch_objects import forward_of, with_forward
 from tuner.capture.host.definition import Definition, hook_call, item_label, label_of, own_nodes, with_hook
 from tuner.capture.host.entry import definition_of
 from tuner.capture.kernel_text import is_shared
@@ -45,16 +46,21 @@ class Overridden:
         config: Config,
         definitions: Definitions = definition_of,
         outcomes: Outcomes = (),
+        contexts: list[dict[str, Any]] | None = None,
     ) -> None:
-        """Statements that the config has no bearing on are replaced by their `outcomes`, for a run without a card."""
+        """Statements that the config has no bearing on are replaced by their `outcomes`, for a run without a card.
+
+        What each `autograd.Function` that the function applies has saved is added to `contexts`.
+        """
         offer_launches()
-        self.config, self.launched = config, 0
+        self.config, self.contexts, self.launched = config, contexts, 0
         self.observe: Callable[[Any, Run, Args, Kwargs], None] | None = None  # sees each launch's arguments first
         self.applied: set[str] = set()  # the names that a variable has taken, which no launch then takes too
         self._root, self._module, self._definitions = definition, function.__module__, definitions
         self._names = tuple(name for name, value in config.items() if value is not None)
-        self._follows = any(_may_be_in_helper(definition, name) for name in self._names)
+        self._follows = contexts is not None or any(_may_be_in_helper(definition, name) for name in self._names)
         self._helpers: dict[FunctionType, FunctionType] = {}
+        self._applies: dict[Any, Any] = {}
         self._routes: dict[Hashable, Route] = {}
         targets = targets_in(definition, {name: name for name in self._names})
         self.function = self._edited(function, definition, _with_aliases(definition, self._names, targets), outcomes)
@@ -73,6 +79,10 @@ class Overridden:
         return with_hook(code, _Hook(self, targets), function)
 
     def callee(self, callee: Any) -> Any:
+        if forward := forward_of(callee):
+            if callee not in self._applies:
+                self._applies[callee] = with_forward(callee, self.callee(forward), self.contexts)
+            return self._applies[callee]
         function = callee.__func__ if type(callee) is MethodType else callee
         if type(function) is not FunctionType:
             return callee

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -45,6 +46,7 @@ class CallRecipe:
     draws: bool  # random numbers
     stored: list[str]  # the tensors that its kernels store to
     loaded: list[str]
+    applies: bool = False  # an `autograd.Function`
 
     def dumps(self) -> bytes:
         return pickle.dumps(vars(self))
@@ -119,8 +121,10 @@ class _CallPickler(CodePickler):
         return label, value.dtype, value.requires_grad, type(value) is not Tensor
 
     def reducer_override(self, value: Any) -> Any:
-        if (plain := as_written(value) if isinstance(value, FunctionType) else implementation_of(value)) is not value:
-            return _same, (plain,)
+        if isinstance(value, FunctionType) and (written := as_written(value)) is not value:
+            return _same, (written,)
+        if (implementation := implementation_of(value)) is not value:
+            return partial, (implementation,)  # not the function itself, whose variables a pin could not reach
         if isinstance(value, CodeType):  # cloudpickle would drop the name of its file
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Autotuner):  # a subclass would need its library, and a replay never benchmarks

@@ -65,7 +65,7 @@ class CallRecorder:
         finally:
             thread.call = outer
         self._draws = draws != self._random_states()
-        self._after = self._storages_in(roots | {"result": result})
+        self._after = self._storages_in(roots | {"result": result, "contexts": self.trace.contexts})
         return result
 
     def _autocast(self) -> torch.dtype | None:
@@ -128,10 +128,14 @@ class CallRecorder:
         self._launches.append(SeenLaunch(site.name, place, arguments, site.constants, grid, uses, traits, *options))
 
     def _flows(self, site: PlainSite, count: int) -> tuple[dict[str, Flow], Flow, str]:
-        """Of the arguments and of the grid, and the launch's place. One in code that is not followed has no flows."""
+        """Of the arguments and of the grid, and the launch's place. One in code that is not followed has no tiles."""
         if self.trace.launching is None:
             code = site.innermost.fn.__code__
-            return {}, Flow(), f"{code.co_filename}:{code.co_firstlineno}"
+            return (
+                dict.fromkeys(site.arg_names, Flow(measured=True)),
+                Flow(),
+                f"{code.co_filename}:{code.co_firstlineno}",
+            )
         frame, call = self.trace.launching
         positional, keywords = frame.arguments(call, count)
         grid = keywords.get("grid") or frame.flow(getattr(call.func, "slice", call.func))
@@ -176,7 +180,17 @@ class CallRecorder:
         definitions = {place: definition.text for place, definition in self.trace.definitions.items()}
         outcomes = tuple(self.trace.root.steady_outcomes().items())
         device = next(iter(tensors.values())).device.type
-        about = definitions, outcomes, self._signatures, device, *self._modes, self._draws, stored, loaded
+        about = (
+            definitions,
+            outcomes,
+            self._signatures,
+            device,
+            *self._modes,
+            self._draws,
+            stored,
+            loaded,
+            bool(self.trace.contexts),
+        )
         (recipe,) = self._blobs.store([memoryview(CallRecipe(self.code, list(self._texts), *about).dumps())])
         facts = asdict(found)
         written, first = facts.pop("written"), facts.pop("first")

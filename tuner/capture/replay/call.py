@@ -40,6 +40,7 @@ class CallReplay(Replay):
         self._as_written = {name: recording.constants[name] for name in recording.call.required}
         self._tiles = {name: default[name] for name in recording.call.tiles if default.get(name) and name not in listed}
         self._fixed: list[str] | None = None  # the tiles that turn out to have a meaning
+        self._contexts: list[dict[str, Any]] = []
         self._definitions: dict[Place, Definition] = {}
         self._copy = lru_cache(maxsize=None)(self._load)
         self._overridden = lru_cache(maxsize=256)(self._override)
@@ -72,7 +73,8 @@ class CallReplay(Replay):
         function = self._copy(device)[0].function
         definition, outcomes = self._definition(function), self._recipe.outcomes if device.type == "meta" else ()
         assert definition
-        return Overridden(function, definition, dict(config), self._definition, outcomes)
+        contexts = self._contexts if self._recipe.applies else None
+        return Overridden(function, definition, dict(config), self._definition, outcomes, contexts)
 
     def run(self, tensors: Tensors, config: Config) -> Outcome:
         """The results are what it returns, and whatever it leaves in its arguments, its closure and its globals."""
@@ -80,7 +82,7 @@ class CallReplay(Replay):
         with self._arguments(tensors) as (call, changes):
             result = overridden(call.args, call.kwargs)
             inputs = {id(tensor): label for label, tensor in call.tensors.items()}
-            made, facts = described({_RESULT: result, **changes()}, inputs)
+            made, facts = described({_RESULT: result, "ctx": self._contexts, **changes()}, inputs)
             if self._recipe.draws:
                 draws = torch.rand(1, device=_device_of(tensors)), torch.rand(1), random.random()
                 made["the next random number"], facts["the next random numbers"] = draws[0], repr(draws[1:])
@@ -158,6 +160,7 @@ class CallReplay(Replay):
         self._set_allocator(device)
         with ExitStack() as stack:
             stack.callback(call.give, {label: own.data for label, own in call.tensors.items()})
+            stack.callback(self._contexts.clear)
             undo = cache(snapshot.undo)
             stack.callback(undo)
             stack.enter_context(plain_triton_ops())
