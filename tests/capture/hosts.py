@@ -458,6 +458,11 @@ def writes_a_file(x, path):
     return y
 
 
+def takes_a_lock(x, layer):
+    with layer.lock:
+        _scale[(1,)](x, x, len(x), BLOCK=128)
+
+
 @functools.cache
 def _workspace(n):
     return torch.zeros(n)

@@ -151,6 +151,7 @@ def searched(bench, launches_only=False):
     [
         ("writes_a_file", lambda: (data(), os.devnull), "it changes a file"),
         ("fills_a_cached_buffer", lambda: (data(),), "the tensor parts of _sums outlives the call"),
+        ("takes_a_lock", lambda: (data(), LAYER), "it uses a lock, which cannot be copied"),
         ("makes_its_own_data", tuple, "it is passed no tensor"),
     ],
 )

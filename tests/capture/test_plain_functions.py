@@ -58,7 +58,7 @@ def test_a_scripts_tiles_grow_and_a_function_that_cannot_be_replayed_keeps_to_it
     done = cli("search", "a.capture", "--gpu", "cpu", "--trials", 2, "--json")
     results = {result["kernel"]: result["config"] for result in json.loads(done.stdout)["results"]}
     assert list(results) == ["attention", "negate"]
-    assert "launches only: locked: it cannot be run again outside its program: it uses a lock" in done.stderr
+    assert "launches only: checked: it cannot be run again outside its program: AttributeError" in done.stderr
     table = (tmp_path / "a.capture/changes.md").read_text()
     line = PROGRAM.read_text().splitlines().index("    BLOCK_M = 16") + 1
     assert f"| `attention` | size=60x16 float32 | attention.py | {line} | `BLOCK_M` | 16 | 128 |" in table

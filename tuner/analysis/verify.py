@@ -79,6 +79,8 @@ def files_in_use(pool: WorkerPool, target: str | None) -> list[InUse]:
         missing = f"{place} has no config file for {gpu.name}; name a file, a folder or a kernel"
     else:
         jobs = read_plan(target, gpu.arch, [], None, []).jobs
+        if (parts := split_target(target)) and not parts[1]:  # a host function's launches may have pins too
+            jobs = [*jobs, *read_plan(target, gpu.arch, [], None, [], launches_only=True).jobs]
         found = [each for name in dict.fromkeys(job.target for job in jobs) for each in _of_kernel(pool, name)]
         missing = f"{target} has no exported configs for {gpu.name}; export some, or set TUNER_CONFIG_DIR"
     if not found:

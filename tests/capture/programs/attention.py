@@ -1,13 +1,12 @@
 """A script whose host functions are called once each, right after they are defined. It prints the tiles that ran."""
 
 import json
-import threading
 
 import torch
 import triton
 import triton.language as tl
 
-LOCK, TILES = threading.Lock(), {}
+TILES = {}
 
 
 @triton.jit
@@ -40,15 +39,20 @@ def attention(q, k, v):
     return out
 
 
-def locked(x):
-    with LOCK:
-        negate[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, x.numel(), BLOCK=1024)
+@torch.library.custom_op("script::check", mutates_args=())
+def check(x: torch.Tensor) -> None:
+    assert x.isfinite().all()
+
+
+def checked(x):
+    torch.ops.script.check(x)  # a worker has no such operator
+    negate[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, x.numel(), BLOCK=1024)
 
 
 if __name__ == "__main__":
     attend.add_pre_run_hook(lambda *args, **kwargs: TILES.update(BLOCK_M=kwargs["BLOCK_M"], BLOCK_N=kwargs["BLOCK_N"]))
     q, k, v = torch.randn(3, 60, 16).unbind()
     out = attention(q, k, v)
-    locked(out)
+    checked(out)
     torch.testing.assert_close(-out, (q @ k.T).softmax(-1) @ v, atol=1e-4, rtol=1e-4)
     print(json.dumps(TILES))

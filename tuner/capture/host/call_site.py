@@ -46,6 +46,7 @@ class CallSite:
         only_launched = _only_launched(definition)
         self._passed_on = {i for i, name in enumerate(definition.parameters) if name in only_launched}
         self._keys: dict[Hashable, Callable[..., Hashable]] = {}
+        self._described: tuple[Hashable, str] = None, ""
         self._members: dict[type, tuple[list[str], list[str]]] = {}
 
     @cached_property
@@ -133,13 +134,19 @@ class CallSite:
         return "is_grad_enabled" in self._read and torch.is_grad_enabled(), torch.is_autocast_enabled()
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
-        """The call's dimensions and its `id`, which is the same in every process."""
+        """The call's dimensions, for people to read, and its `id`."""
         named = self.named(args, kwargs)
         defaults = {name: each.default for name, each in inspect.signature(self.function).parameters.items()}
         shape: Shape = {"size": "x".join(map(str, self.leading_tensor(args, kwargs).shape)) or "1"}
         shown = [name for name, value in named.items() if type(value) is int and value is not defaults.get(name)]
         shape |= {name: named[name] for name in shown[:MAX_SHOWN] if name.lower() not in ("size", ID, *RESERVED)}
-        return shape | {ID: digest(stable_text([self._facts(args, kwargs), self._globals().values]), 10)}
+        return shape | {ID: self.id(args, kwargs)}
+
+    def id(self, args: Args, kwargs: Kwargs) -> str:
+        """The same in every process. A service may ask with each request, so the globals are described only once."""
+        if (reading := self._read_globals()) != self._described[0]:
+            self._described = reading, stable_text(self._globals().values)
+        return digest(f"({stable_text(self._facts(args, kwargs))}, {self._described[1]})", 10)
 
     def attributes_named(self, kind: type) -> frozenset[str]:
         """Those that the function, its helpers and the methods that they name may use of such an object."""

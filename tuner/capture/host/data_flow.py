@@ -6,7 +6,7 @@ source of each executed statement says what its value was made of.
 
 import ast
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, wraps
@@ -72,10 +72,16 @@ def _quotient(dividend: Flow, divisor: Flow) -> frozenset[tuple[Flow, int]]:
     return dividend.reaching() - divisor.reaching() | {(flow, -sign) for flow, sign in divisor.reaching()}
 
 
+def uses_missing(kind: str) -> str:
+    return f"it uses a {kind}, which cannot be copied to another process"
+
+
 class Trace:
     """What one call did. A fault in following it sets `failure`, and never reaches the program."""
 
-    def __init__(self) -> None:
+    def __init__(self, missing: Sequence[Any]) -> None:
+        """A replay would lack the `missing` objects."""
+        self.missing = missing
         self.variables: list[Flow] = []  # in the order in which they got their values
         self.definitions: dict[Place, Definition] = {}
         self.contexts: list[dict[str, Any]] = []  # what each `autograd.Function` that it applied has saved
@@ -137,6 +143,8 @@ class Frame:
         with self._trace.guarded():
             label, node = self.definition.reads[number], self.definition.nodes[number]
             known = self._values.get(label)
+            if any(value is each for each in self._trace.missing):
+                self._trace.failure = self._trace.failure or uses_missing(type(value).__name__)
             if not _is_measure(node) and (known is None or (type(value) is int and known.value != value)):
                 owner = self._values.get(label.partition(".")[0]) or Flow()
                 self._values[label] = self._variable(label, value, _made_of([owner]), number)

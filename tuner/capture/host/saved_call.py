@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
+from importlib import import_module
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ from triton.runtime.autotuner import Autotuner
 from tuner.backends.launch_hooks import Args, Kwargs
 from tuner.backends.torch_objects import UnpackedContext, implementation_of, with_attributes
 from tuner.capture.host.call_site import CallSite
+from tuner.capture.host.data_flow import uses_missing
 from tuner.capture.host.definition import Place
 from tuner.capture.host.entry import as_written
 from tuner.capture.host.overrides import Outcomes
@@ -82,8 +84,11 @@ def launch_signature(site: PlainSite, args: Args, kwargs: Kwargs) -> str:
     return f"{site.name}({', '.join(f'{name}={stable_text(value)}' for name, value in constants.items())})"
 
 
-def pickle_call(site: CallSite, args: Args, kwargs: Kwargs) -> tuple[bytes, dict[str, Tensor]]:
-    """The bytes, and the tensors that they leave out. An object among the arguments keeps only what the code names."""
+def pickle_call(site: CallSite, args: Args, kwargs: Kwargs) -> tuple[bytes, dict[str, Tensor], list[Any]]:
+    """The bytes, the tensors that they leave out, and the objects that cannot be pickled.
+
+    An object among the arguments keeps only the attributes that the code names.
+    """
     copies = {id(value): value for value in (*args, *kwargs.values())}
     copies |= {key: with_attributes(v, site.attributes_named(type(v))) for key, v in copies.items() if _is_object(v)}
     args, kwargs = tuple(copies[id(value)] for value in args), {k: copies[id(value)] for k, value in kwargs.items()}
@@ -92,7 +97,8 @@ def pickle_call(site: CallSite, args: Args, kwargs: Kwargs) -> tuple[bytes, dict
     pickler = _CallPickler(file := io.BytesIO(), labels)
     pickler.dump((site.function, args, kwargs))
     order = {label: position for position, label in enumerate(labels.values())}
-    return file.getvalue(), dict(sorted(pickler.tensors.items(), key=lambda pair: order.get(pair[0], len(order))))
+    tensors = dict(sorted(pickler.tensors.items(), key=lambda pair: order.get(pair[0], len(order))))
+    return file.getvalue(), tensors, pickler.missing
 
 
 def _is_object(value: Any) -> bool:
@@ -107,6 +113,7 @@ class _CallPickler(CodePickler):
     def __init__(self, file: io.BytesIO, labels: dict[int, str]) -> None:
         super().__init__(file)
         self._labels = labels
+        self.missing: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
 
     def persistent_id(self, value: Any) -> Any:
@@ -125,6 +132,8 @@ class _CallPickler(CodePickler):
             return _same, (written,)
         if (implementation := implementation_of(value)) is not value:
             return partial, (implementation,)  # not the function itself, whose variables a pin could not reach
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # such as `torch.ops`
+            return import_module, (value.__name__,)
         if isinstance(value, CodeType):  # cloudpickle would drop the name of its file
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Autotuner):  # a subclass would need its library, and a replay never benchmarks
@@ -134,6 +143,7 @@ class _CallPickler(CodePickler):
             try:
                 self.dispatch_table.get(type(value), lambda v: v.__reduce_ex__(pickle.HIGHEST_PROTOCOL))(value)
             except Exception:  # it matters only if the function uses it
+                self.missing.append(value)
                 return _Missing, (type(value).__name__,)
         return reduced
 
@@ -161,7 +171,7 @@ class _Missing:
         vars(self)["_kind"] = kind
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Untunable(f"it uses a {self._kind}, which cannot be copied to another process")
+        raise Untunable(uses_missing(self._kind))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("arg_names", "fn"):

@@ -14,7 +14,7 @@ from tuner.capture.host.definition import Definition
 from tuner.capture.host.entry import notice_launch
 from tuner.capture.host.overrides import Overridden
 from tuner.capture.pin.files import pin_files, pins_of
-from tuner.capture.site import ID, Site, Untunable
+from tuner.capture.site import Site, Untunable
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
 from tuner.core.task import Config, text_of
@@ -89,7 +89,7 @@ class Pinner:
     ) -> _Decision:
         gpu = gpu_of(site.leading_tensor(args, kwargs)).name
         counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
-        pins, id = self._pins(site.name, site.source, gpu), str(site.shape(args, kwargs)[ID])
+        pins, id = self._pins(site.name, site.source, gpu), site.id(args, kwargs)
         if id not in pins:
             return _Decision(counter(miss="shapes that were not tuned" if pins else self._why_none(site, gpu)), None)
         pinned, hit = Overridden(site.function, site.definition, pins[id]), counter(hit=id)

@@ -42,10 +42,10 @@ class CallRecorder:
         self._site, self._blobs = site, blobs
         if not site.tensors(args, kwargs):
             raise Untunable("it is passed no tensor")
-        self.code, self.tensors = pickle_call(site, args, kwargs)
+        self.code, self.tensors, missing = pickle_call(site, args, kwargs)
         tunability.check_arguments(self.tensors, {k: v for k, v in site.named(args, kwargs).items() if type(v) is int})
         self._storages, self._views = blobs.store_tensors(self.tensors)
-        self.trace = Trace()
+        self.trace = Trace(missing)
         self._launches: list[SeenLaunch] = []
         self._ids: Counter[str] = Counter()
         self._signatures: list[str] = []
