@@ -9,6 +9,13 @@ import triton.language as tl
 TILES = {}
 
 
+def attention(q, k, v):
+    BLOCK_M = 16
+    out = torch.empty_like(q)
+    attend[(triton.cdiv(len(q), BLOCK_M),)](q, k, v, out, len(q), q.shape[1], BLOCK_M=BLOCK_M, BLOCK_N=32)
+    return out
+
+
 @triton.jit
 def attend(q, k, v, out, n, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
     rows, d = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, D)
@@ -30,13 +37,6 @@ def attend(q, k, v, out, n, D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.
 def negate(x, n, BLOCK: tl.constexpr):
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(x + i, -tl.load(x + i, i < n), i < n)
-
-
-def attention(q, k, v):
-    BLOCK_M = 16
-    out = torch.empty_like(q)
-    attend[(triton.cdiv(len(q), BLOCK_M),)](q, k, v, out, len(q), q.shape[1], BLOCK_M=BLOCK_M, BLOCK_N=32)
-    return out
 
 
 @torch.library.custom_op("script::check", mutates_args=())

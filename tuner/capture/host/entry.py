@@ -70,7 +70,11 @@ def enter(key: str) -> Callable[..., Any] | None:
     if entry is None or _watcher is None:
         return None
     if entry.route is None:
-        entry.route = _watcher.router(as_written(entry.function), entry.definition, entry.launches)
+        entry.route = written = as_written(entry.function)
+        try:
+            entry.route = _watcher.router(written, entry.definition, entry.launches)
+        except Exception as error:  # the program must go on
+            print(f"tuner: leaving {function_name(entry.code)} alone: {error!r:.300}", file=sys.stderr)
     return entry.route
 
 
@@ -108,7 +112,7 @@ def watch(router: CallRouter, names: Collection[str] | None) -> None:
     sys.meta_path.insert(0, _watcher)
     for name, module in list(sys.modules.items()):
         if not is_shared(name) and issubclass(type(module), ModuleType):
-            _watcher.scan(vars(module))
+            _watcher.scan_module(module)
     _watcher.follow_running_modules()
 
 
@@ -129,12 +133,16 @@ def forget_routes() -> None:
 
 
 def notice_launch() -> None:
-    """Intercepts the later calls of the function that is launching now, if it was missed: a closure, for one."""
+    """Intercepts the later calls of the function that is launching now, if it was missed."""
     frame: FrameType | None = sys._getframe()
-    while frame and (is_shared(frame.f_globals.get("__name__")) or _is_kernel(frame.f_locals.get("self"))):
+    while _watcher and frame and (is_shared(frame.f_globals.get("__name__")) or _is_method_of_kernel(frame)):
         frame = frame.f_back
     if _watcher and frame:
         _watcher.notice(frame.f_code)
+
+
+def _is_method_of_kernel(frame: FrameType) -> bool:
+    return frame.f_code.co_varnames[:1] == ("self",) and _is_kernel(frame.f_locals.get("self"))
 
 
 class _Watcher:
@@ -143,13 +151,19 @@ class _Watcher:
     def __init__(self, router: CallRouter, names: Collection[str] | None) -> None:
         self.router, self._names = router, names
         self._seen: Counter[Place] = Counter()  # how many functions of each definition were intercepted
+        self._heads = {name.partition(".")[0] for name in names or ()}  # of a method, its class
+        self._finding: set[str] = set()
         self._running = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if is_shared(name):
+        if is_shared(name) or name in self._finding:  # another finder may ask all the others in turn
             return None
-        finders = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        self._finding.add(name)
+        try:
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._finding.discard(name)
         if spec is not None and type(spec.loader) is SourceFileLoader and "exec_module" not in vars(spec.loader):
             vars(spec.loader)["exec_module"] = partial(self._execute, spec.loader)
         return spec
@@ -157,14 +171,19 @@ class _Watcher:
     def _execute(self, loader: SourceFileLoader, module: ModuleType) -> None:
         vars(loader).pop("exec_module", None)
         loader.exec_module(module)
-        self.scan(vars(module))
+        self.scan_module(module)
 
-    def scan(self, scope: dict[str, Any]) -> None:
-        if self._names is None and not _has_kernels(scope):
-            return
-        for function in _functions_in(scope):
-            if any(map(self._wants, codes_in(function.__code__))):
-                self.intercept(function)
+    def scan_module(self, module: ModuleType) -> None:
+        """A program imports thousands, so those with no sign of a host function are passed over."""
+        with suppress(Exception):
+            if not self._heads.isdisjoint(scope := vars(module)) or _has_kernels(scope):
+                self._scan(scope)
+
+    def _scan(self, scope: dict[str, Any]) -> None:
+        with suppress(Exception):  # its launches are still seen
+            for function in _functions_in(scope):
+                if any(map(self._wants, codes_in(function.__code__))):
+                    self.intercept(function)
 
     def intercept(self, function: FunctionType, launches: bool = False) -> None:
         code = function.__code__
@@ -201,7 +220,7 @@ class _Watcher:
             if frame.f_code.co_name == "<module>" and not is_shared(frame.f_globals.get("__name__")):
                 wanted = (code for code in _functions_of(frame.f_code) if any(map(self._wants, codes_in(code))))
                 ends = {max(line or 0 for *_, line in code.co_lines()) for code in wanted}
-                self.scan(frame.f_globals)
+                self._scan(frame.f_globals)
                 if later := sorted(end for end in ends if end >= frame.f_lineno):
                     self._running += 1
                     frame.f_trace = partial(self._on_line, later)
@@ -211,7 +230,7 @@ class _Watcher:
     def _on_line(self, ends: list[int], frame: FrameType, event: str, _: object) -> None:
         if event == "return" or frame.f_lineno > ends[0]:
             ends[:] = [end for end in ends if end >= frame.f_lineno and event != "return"]
-            self.scan(frame.f_globals)
+            self._scan(frame.f_globals)
         if not ends:
             frame.f_trace = None
             self._running -= 1
