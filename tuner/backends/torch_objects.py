@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
-from types import MethodType
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
@@ -70,7 +70,7 @@ def implementation_of(value: Any) -> Any:
 
 def forward_of(callee: Any) -> Any:
     """The `forward` behind an `autograd.Function`'s `apply`, or None if the callee is something else."""
-    owner = callee.__self__ if type(callee) is MethodType and callee.__name__ == "apply" else None
+    owner = callee.__self__ if type(callee) in (MethodType, BuiltinMethodType) and callee.__name__ == "apply" else None
     return owner.forward if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 

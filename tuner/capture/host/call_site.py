@@ -16,7 +16,7 @@ from torch.autograd.function import FunctionCtx
 from triton.runtime.jit import KernelInterface
 
 from tuner.backends.launch_hooks import Args, Kwargs
-from tuner.backends.torch_objects import UnpackedContext, attributes_of
+from tuner.backends.torch_objects import UnpackedContext, attributes_of, forward_of
 from tuner.capture.host.definition import Definition, codes_in, label_of
 from tuner.capture.host.entry import as_written, function_name
 from tuner.capture.host.state import reachable
@@ -74,7 +74,7 @@ class CallSite:
         return self._globals().reader()
 
     def _globals(self) -> KernelGlobals:
-        return KernelGlobals([self.function, *map(_innermost, self._kernels())])
+        return KernelGlobals([*self._reached, *map(_innermost, self._kernels())])
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         names = self.definition.parameters[: self.definition.code.co_argcount]
@@ -206,7 +206,8 @@ def _reached(functions: Iterable[FunctionType]) -> Iterator[FunctionType]:
         if function.__code__ not in seen and not is_shared(function.__module__):
             seen.add(function.__code__)
             yield function
-            waiting += filter(None, (function_of(v) for v in values_read(function) if not hasattr(v, "arg_names")))
+            called = (forward_of(value) or value for value in values_read(function) if not hasattr(value, "arg_names"))
+            waiting += filter(None, map(function_of, called))
 
 
 @lru_cache(maxsize=1024)
