@@ -447,6 +447,23 @@ def in_another_branch(x, length):
     return out
 
 
+def slots_on_the_host(x, positions):
+    y, BLOCK = torch.empty_like(x), 16
+    _scale[(triton.cdiv(len(x), BLOCK),)](x, y, len(x), BLOCK=BLOCK)
+    return y[positions.long() % BLOCK]
+
+
+STEP = 0
+
+
+def slot_of_a_later_call(x):
+    global STEP
+    y, BLOCK = torch.empty_like(x), 16
+    _scale[(triton.cdiv(len(x), BLOCK),)](x, y, len(x), BLOCK=BLOCK)
+    STEP += 1
+    return y[STEP % BLOCK]
+
+
 # Functions that cannot be run again.
 
 

@@ -126,6 +126,8 @@ HIDDEN = {
     "where_a_split_starts": (lambda: hosts.where_a_split_starts(data(), ints(1)), "reads length"),
     "Cache.fill_now_and_then": (lambda: hosts.Cache().fill_now_and_then(data()), "it is stored in self.step"),
     "in_another_branch": (lambda: hosts.in_another_branch(data(), ints(N)), "a branch that only other data takes"),
+    "slots_on_the_host": (lambda: hosts.slots_on_the_host(data(), ints(3)), "in positions.long() % BLOCK"),
+    "slot_of_a_later_call": (lambda: hosts.slot_of_a_later_call(data()), "in STEP % BLOCK"),
     "returned": (lambda: hosts.returned(data()), "it is returned"),
     "longest_row": (lambda: hosts.longest_row(data(), SHORT), None),
     "iterations": (lambda: hosts.iterations(data(2)), None),

@@ -118,7 +118,9 @@ class CallSite:
             if isinstance(value, Tensor):
                 parts.append(f"{name}.dtype, {name}.shape, {name}.stride(), {name}.data_ptr() & 15 == 0")
                 parts += [f"{name}.requires_grad"] * ("requires_grad" in self._read)
-            elif value is not None and not self._is_datum(position, value):
+            elif self._is_datum(position, value):
+                parts.append(f"{name} == 0, {name} == 1")
+            elif value is not None:
                 parts.append(name if type(value) in _AS_THEY_ARE else f"of({name}, {_MAX_DEPTH})")
         parts += [f"{name}.device" for name, value in zip(names, args, strict=True) if isinstance(value, Tensor)][:1]
         function: Callable[..., Hashable] = eval(
@@ -127,7 +129,7 @@ class CallSite:
         return function
 
     def _is_datum(self, position: int, value: Any) -> bool:
-        """Whether it is a float that only a kernel uses, such as a learning rate."""
+        """Whether it is a float that only a kernel uses, such as a learning rate. Only 0 and 1 may hide a fault."""
         return type(value) is float and position in self._passed_on
 
     def _modes(self) -> Hashable:
@@ -153,7 +155,10 @@ class CallSite:
         return self._names | _names_in_methods(kind, self._names)[0]
 
     def _facts(self, args: Args, kwargs: Kwargs) -> list[Hashable]:
-        facts = ["any" if self._is_datum(i, value) else self._of(value, _MAX_DEPTH) for i, value in enumerate(args)]
+        facts = [
+            (value == 0, value == 1) if self._is_datum(i, value) else self._of(value, _MAX_DEPTH)
+            for i, value in enumerate(args)
+        ]
         return [*facts, self._of(kwargs, _MAX_DEPTH + 1), self._modes()]
 
     def _of(self, value: Any, depth: int) -> Hashable:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tuner.capture.host.data_flow import Flow, Trace
+from tuner.capture.host.data_flow import Flow, Frame, Trace
 from tuner.capture.host.kernel_uses import KernelUses
 from tuner.capture.host.overrides import is_common
 from tuner.capture.launcher import LAUNCH_OPTIONS
@@ -188,23 +188,20 @@ class _Finder:
 
     def _meaning(self, name: str, steps: set[tuple[int, str]]) -> str | None:
         """Why another value may be wrong on other data or in a later call, although the gate would pass it."""
-        for variable in self._trace.variables:
-            if variable.frame and type(variable.value) is int and self._depends(variable, name):
-                escaping = variable.frame.definition.escaping(returns=variable.frame is self._trace.root)
-                if {variable.label, str(variable.label).rpartition(".")[0]} & variable.frame.used_on_other_data():
-                    escaping[str(variable.label)] = "a branch that only other data takes uses it too"
-                if reason := escaping.get(str(variable.label)):
-                    return (
-                        reason if self._names[variable] == name else f"{variable.label} follows from it, and {reason}"
-                    )
-        return next(
-            (
-                f"{launch.kernel} reads {tensor} in units of it, or compares it with its values"
-                for launch in self._launches
-                for tensor in self._described(launch, name, steps)
-            ),
-            None,
-        )
+        derived = [v for v in self._trace.variables if type(v.value) is int and self._depends(v, name)]
+        reasons = {frame: self._reasons_in(frame, name) for frame in {v.frame for v in derived} if frame}
+        for variable in derived:
+            label, own = str(variable.label), reasons[variable.frame] if variable.frame else {}
+            if reason := own.get(label) or own.get(_container(variable)):
+                return reason if self._names[variable] == name else f"{label} follows from it, and {reason}"
+        for launch in self._launches:
+            for tensor in self._described(launch, name, steps):
+                return f"{launch.kernel} reads {tensor} in units of it, or compares it with its values"
+        return None
+
+    def _reasons_in(self, frame: Frame, name: str) -> dict[str, str]:
+        escaping = frame.definition.escaping(returns=frame is self._trace.root)
+        return frame.data.reasons(lambda data: self._depends(frame.flow(data), name)) | escaping
 
     def _described(self, launch: SeenLaunch, name: str, steps: set[tuple[int, str]]) -> Iterator[str]:
         derived = [parameter for parameter, flow in launch.arguments.items() if self._depends(flow, name)]
@@ -236,3 +233,9 @@ class _Finder:
             rules += tile_rules(sides, warps, int(launch.default["num_warps"] or 1), launch.traits.dots)
             found.first += first_tiles(sides, warps, launch.traits.dots)
         found.rules += [rule for rule in rules if rule not in found.rules]
+
+
+def _container(variable: Flow) -> str:
+    """The label of the dict or the tuple that a variable is an item of, if it is one."""
+    assert variable.frame
+    return "" if variable.label in variable.frame.definition.labels else str(variable.label).rpartition(".")[0]

@@ -13,15 +13,16 @@ from functools import cache, wraps
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor
 from triton.runtime.jit import KernelInterface
 
 from tuner.backends.torch_objects import forward_of, takes_context, with_forward
+from tuner.capture.host.data_uses import DataUses
 from tuner.capture.host.definition import (
     Definition,
     Place,
     division_of,
     hook_call,
+    is_measure,
     item_label,
     label_of,
     own_nodes,
@@ -37,7 +38,6 @@ from tuner.core.task import Value
 
 _MAX_ITEMS = 32  # of a dict or a tuple whose items are followed one by one
 _MAX_FOLLOWED = 500  # calls of helpers
-_MEASURES = ("shape", "ndim", "size", "stride", "numel", "dim", "len", "element_size")
 _UNSET: Any = object()
 
 
@@ -119,11 +119,7 @@ class Frame:
         self._values: dict[str, Flow] = {}  # by label
         self._calls: dict[ast.AST, Flow] = {}
         self._taken: dict[ast.AST, bool] = {}
-        self._objects: set[str] = set()  # the variables that may hold tensors
-        self._executed: set[ast.AST] = set()  # assignments and launches
-        # The variables that may differ between calls of one shape, and whether a branch was taken by one.
-        declared = (node for node in definition.nodes if isinstance(node, ast.Global | ast.Nonlocal))
-        self._from_data, self._branches_on_data = {name for node in declared for name in node.names}, False
+        self.data = DataUses(definition)
         trace.definitions[place_of(definition.code)] = definition
 
     def assigned(self, number: int, *values: Any) -> None:
@@ -132,20 +128,18 @@ class Frame:
             flows = self._given if not number else self._assignments(statement)
             for name, value in zip(self.definition.bindings[number], values, strict=True):
                 self._values[name] = self._variable(name, value, flows.get(name) or Flow(), number)
-                if not _is_constant(value) and not isinstance(value, dict | list):
-                    self._objects.add(name)
-            self._executed.add(statement)
-            if number and self._reads_data(statement.value):
-                self._from_data.update(self.definition.bindings[number])
+                self.data.holds(name, value)
+            self.data.executed(statement, self.definition.bindings[number])
             self._note(number, values if all(map(_is_constant, values)) else _UNSET)
 
     def read(self, number: int, value: Any) -> Any:
         with self._trace.guarded():
             label, node = self.definition.reads[number], self.definition.nodes[number]
             known = self._values.get(label)
+            self.data.holds(label, value)
             if any(value is each for each in self._trace.missing):
                 self._trace.failure = self._trace.failure or uses_missing(type(value).__name__)
-            if not _is_measure(node) and (known is None or (type(value) is int and known.value != value)):
+            if not is_measure(node) and (known is None or (type(value) is int and known.value != value)):
                 owner = self._values.get(label.partition(".")[0]) or Flow()
                 self._values[label] = self._variable(label, value, _made_of([owner]), number)
         return value
@@ -153,7 +147,7 @@ class Frame:
     def tested(self, number: int, value: Any) -> bool:
         node: Any = self.definition.nodes[number]
         self._taken[node] = taken = bool(value)
-        self._branches_on_data |= isinstance(value, Tensor) or self._reads_data(node.test)
+        self.data.tested(node.test, value)
         self._note(number, taken)
         return taken
 
@@ -184,7 +178,7 @@ class Frame:
         @wraps(launch)
         def noted(*args: Any, **kwargs: Any) -> Any:
             self._trace.launching = self, call
-            self._executed.add(call)
+            self.data.executed(call, [])
             try:
                 return launch(*args, **kwargs)
             finally:
@@ -226,27 +220,6 @@ class Frame:
 
     def _note(self, number: int, outcome: Any) -> None:
         self.outcomes[number] = outcome if self.outcomes.get(number, outcome) == outcome else _UNSET
-
-    def _reads_data(self, expression: ast.expr) -> bool:
-        for node in ast.walk(expression):
-            match node:
-                case ast.Name(name) if name in self._from_data:
-                    return True
-                case ast.Call(ast.Attribute(_, "item" | "tolist" | "equal" | "allclose")):
-                    return True
-                case ast.Call(
-                    ast.Name("int" | "float" | "bool"), [ast.Call(ast.Attribute(inner)) | ast.Subscript(inner)]
-                ):
-                    if syntax.names(inner) & self._objects and not self.flow(node.args[0]).measured:
-                        return True
-        return False
-
-    def used_on_other_data(self) -> set[str]:
-        """The names in the assignments and launches that did not run, if the values in tensors may decide that."""
-        assignments = (self.definition.nodes[number] for number in self.definition.bindings if number)
-        skipped = [node for node in (*assignments, *self.definition.launches) if node not in self._executed]
-        labels = (getattr(node, "id", None) or label_of(node) for node in syntax.nodes(skipped))
-        return set(filter(None, labels)) if self._branches_on_data else set()
 
     def steady_outcomes(self) -> dict[int, Any]:
         return {number: outcome for number, outcome in self.outcomes.items() if outcome is not _UNSET}
@@ -313,7 +286,7 @@ class Frame:
                 return Flow(_quotient(*map(self.flow, operands)))
             case ast.Tuple(elements):
                 return _part_of(Flow(items=dict(enumerate(map(self.flow, elements)))))
-        return _made_of(map(self.flow, ast.iter_child_nodes(node)), measured=_is_measure(node))
+        return _made_of(map(self.flow, ast.iter_child_nodes(node)), measured=is_measure(node))
 
     def _operation(self, left: ast.expr, op: ast.operator, right: ast.expr) -> Flow:
         a, b = self.flow(left), self.flow(right)
@@ -326,11 +299,6 @@ class Frame:
 
 def _part_of(flow: Flow) -> Flow:
     return _made_of([flow], flow.measured or (bool(flow.items) and any(item.measured for item in flow.items.values())))
-
-
-def _is_measure(node: ast.AST) -> bool:
-    named = node.func if isinstance(node, ast.Call) else node
-    return getattr(named, "attr", None) in _MEASURES or (named is not node and getattr(named, "id", None) == "len")
 
 
 def _is_constant(value: Any) -> bool:

@@ -19,6 +19,7 @@ from tuner.core import syntax
 
 _HOOK = "\0hook"  # a constant in the compiled code, which `with_hook` replaces
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
+_MEASURES = ("shape", "ndim", "size", "stride", "numel", "dim", "len", "element_size")
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 Place = tuple[str, int, str]  # a function's file, first line and name
@@ -139,12 +140,12 @@ class Definition:
         found: dict[str, str] = {}
         for node in own_nodes(self.tree.body):
             if isinstance(node, ast.Return) and returns:
-                found |= dict.fromkeys(_operands(node.value), "it is returned")
+                found |= dict.fromkeys(operands_of(node.value), "it is returned")
             elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
                 for target in (part for each in targets_of(node) for part in getattr(each, "elts", [each])):
                     base = target.value if isinstance(target, ast.Subscript) else target
                     if not isinstance(base, ast.Name) or base.id not in self.locals:
-                        found |= dict.fromkeys(_operands(node.value), f"it is stored in {ast.unparse(base)}")
+                        found |= dict.fromkeys(operands_of(node.value), f"it is stored in {ast.unparse(base)}")
         return found
 
 
@@ -233,6 +234,12 @@ def division_of(node: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     return None
 
 
+def is_measure(node: ast.AST) -> bool:
+    """Whether it asks for a tensor's size or stride."""
+    named = node.func if isinstance(node, ast.Call) else node
+    return getattr(named, "attr", None) in _MEASURES or (named is not node and getattr(named, "id", None) == "len")
+
+
 def first_line(function: ast.FunctionDef) -> int:
     """As its code has it."""
     return (function.decorator_list[0] if function.decorator_list else function).lineno
@@ -251,12 +258,12 @@ def _assigned(target: ast.expr) -> Iterator[str]:
         yield target.value.id
 
 
-def _operands(node: ast.AST | None) -> Iterator[str]:
+def operands_of(node: ast.AST | None) -> Iterator[str]:
     """The labels in an expression, outside calls and subscripts."""
     if node and (label := label_of(node)):
         yield label
     elif isinstance(node, ast.Tuple | ast.List | ast.Dict | ast.BinOp | ast.UnaryOp | ast.IfExp):
-        yield from (label for child in ast.iter_child_nodes(node) for label in _operands(child))
+        yield from (label for child in ast.iter_child_nodes(node) for label in operands_of(child))
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -1,0 +1,90 @@
+"""Where host code lets the values in its tensors meet a variable. The gate sees only the recorded values."""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from tuner.capture.host.definition import Definition, is_measure, label_of, operands_of, own_nodes
+from tuner.core import syntax
+
+_READERS = ("item", "tolist", "equal", "allclose")
+_LIMITS = ("min", "max", "minimum", "maximum", "clamp", "clamp_", "clamp_max", "clamp_min", "clip", "remainder")
+
+
+class DataUses:
+    """Is told what one call of a function assigns, tests and launches."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._executed: set[ast.AST] = set()
+        self._tensors: set[str] = set()  # by label
+        # Variables that may differ between calls of one shape: at first those outside that the function sets.
+        declared = (node for node in definition.nodes if isinstance(node, ast.Global | ast.Nonlocal))
+        self._varying = {name for node in declared for name in node.names}
+        self._branches_on_data = False
+
+    def holds(self, label: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._tensors.add(label)
+
+    def executed(self, node: Any, names: list[str]) -> None:
+        """A launch, or a statement that assigned to these names."""
+        self._executed.add(node)
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and self._is_read_back(node.value):
+            self._varying.update(names)
+
+    def tested(self, test: ast.expr, value: Any) -> None:
+        self._branches_on_data |= isinstance(value, Tensor) or self._is_read_back(test)
+
+    def _is_read_back(self, expression: Any) -> bool:
+        """Whether it holds a Python value that came from a tensor."""
+        for node in ast.walk(expression):
+            match node:
+                case ast.Name(name) if name in self._varying:
+                    return True
+                case ast.Call(ast.Attribute(_, method)) if method in _READERS:
+                    return True
+                case ast.Call(ast.Name("int" | "float" | "bool"), [argument]) if self._is_tensor(argument):
+                    return True
+        return False
+
+    def _is_tensor(self, node: ast.AST) -> bool:
+        """Whether it uses a tensor for more than its sizes, dtype or device."""
+        if label := label_of(node):
+            return label in self._tensors
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            return not is_measure(node) and any(map(self._is_tensor, [node.func.value, *node.args]))
+        return not is_measure(node) and any(map(self._is_tensor, ast.iter_child_nodes(node)))
+
+    def reasons(self, follows: Callable[[ast.AST], bool]) -> dict[str, str]:
+        """By label, why another value may be wrong on other data. `follows` tells the data that changes with it."""
+        found = dict.fromkeys(self._skipped(), "a branch that only other data takes uses it too")
+        for node in own_nodes(self._definition.tree.body):
+            parts = list(_combined(node))
+            for data in parts:
+                if (self._is_tensor(data) or self._is_read_back(data)) and not follows(data):
+                    labels = (label for part in parts if part is not data for label in operands_of(part))
+                    found |= dict.fromkeys(labels, f"it scales or limits values, in {ast.unparse(node):.80}")
+        return found
+
+    def _skipped(self) -> set[str]:
+        """The labels in the assignments and launches that did not run, if data may have decided that."""
+        definition = self._definition
+        assignments = (definition.nodes[number] for number in definition.bindings if number)
+        skipped = [node for node in (*assignments, *definition.launches) if node not in self._executed]
+        labels = (getattr(node, "id", None) or label_of(node) for node in syntax.nodes(skipped))
+        return set(filter(None, labels)) if self._branches_on_data else set()
+
+
+def _combined(node: ast.AST) -> Iterator[ast.expr]:
+    """The operands of a product, a remainder, a comparison or a limit."""
+    match node:
+        case ast.BinOp(left, ast.Mult() | ast.Mod(), right):
+            yield from (left, right)
+        case ast.Compare(left, _, others):
+            yield from (left, *others)
+        case ast.Call(callee, args, keywords) if getattr(callee, "attr", getattr(callee, "id", None)) in _LIMITS:
+            yield from (*args, *(keyword.value for keyword in keywords))
+            yield from [callee.value] if isinstance(callee, ast.Attribute) else []
