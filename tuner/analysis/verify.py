@@ -149,7 +149,7 @@ def verify_file(pool: WorkerPool, target: str, file: ConfigFile) -> list[Verifie
 
 def verify_ranges(pool: WorkerPool, target: str, file: ConfigFile, seed: int) -> list[Verified]:
     """As `verify_file`, for what each range chooses at its ends and at shapes that are drawn from it."""
-    description: Description = pool.ask("describe", target)
+    description: Description = pool.ask("describe", target, True, file.goal)
     verified, tuned = [], {(entry.dtype, key_of(entry.shape)) for entry in file.entries}
     for entry in file.ranges:
         try:

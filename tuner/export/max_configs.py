@@ -124,7 +124,9 @@ def _measure_shares(
         trials = [trial for other, trial in Journal(store).read(origin.template, winners) if stands_in(other, origin)]
         size = max(_CANDIDATES_EACH * limit, _PAIRS[pool.on_card] // len(winners))
         candidates = shortlist(workload.problems, winners, trials, allowed, size)
-        spans = Job(target, [Request(entry.shape, entry.dtype, weight=entry.weight) for entry in file.ranges])
+        spans = Job(
+            target, [Request(entry.shape, entry.dtype, weight=entry.weight) for entry in file.ranges], goal=file.goal
+        )
         ranges = RangeLimit(load_workload(pool, spans).ranges if file.ranges else [], [r.result for r in latest.ranges])
         candidates = list({key_of(config): config for config in [*candidates, *ranges.configs()]}.values())
         note(f"Timing {len(candidates)} configs on {len(winners)} shapes on {file.gpu}, to choose {limit}")
