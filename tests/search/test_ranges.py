@@ -161,6 +161,17 @@ def test_the_heavier_range_decides_the_few_configs():
         assert (max(configs)[0] <= 48) == (block == 48)
 
 
+def test_a_shape_whose_search_was_cut_short_takes_a_faster_config_from_the_range():
+    shape, slow, bench = {"M": "1..2000", "N": 3}, {"BLOCK": 16, "WIDE": False}, Formula()
+    drawn, draws = map(list, zip(*draw_shapes(shape, 256), strict=True))
+    problems = [Problem(task_at(drawn[-1]), RuleDomain(SPACE, FACTS | drawn[-1]), slow)]
+    studies, ranges = Studies(problems, "random"), [RangeProblem(task_at(shape), SPACE, FACTS, drawn, draws, {})]
+    first = Search(bench, problems, studies, Budget(deadline=1e-9), Listener())
+    (result,) = first.run(lambda: search_ranges(bench, ranges, first.states(), [], None, None, 0, Listener())[1])
+    assert result.config["WIDE"] and result.latency_us < result.default_us == latency(drawn[-1], slow)
+    assert studies.by_task[result.task].best_params == result.config
+
+
 def test_a_cover_serves_every_row_before_it_saves_time():
     regrets = np.array([[0, np.inf, 0.5], [np.inf, 0, 0.5], [0, np.inf, 0.5]])
     assert cover(regrets, np.full(3, 1 / 3), 1) == [2]

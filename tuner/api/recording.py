@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from optuna import Study
     from optuna.samplers import BaseSampler
 
-_RANGES_SHARE = 0.68  # of the time of a search that has only ranges
+_RANGES_SHARE = 0.72  # of the time of a search that has only ranges
+_LAST_FINALS_SHARE = 0.1  # of that, for the shapes at which a range's config beats their own winner
 
 
 class Recording:
@@ -79,15 +80,19 @@ class Recording:
         bench, listener = group.bench(description), _Listener(self, description, group.gpu)
         search = Search(bench, problems, studies, _before_ranges(budget, workload), listener)
         search.recall(stored)
-        results, trials = search.run(), search.trials()
-        if ranges := workload.ranges:
+        found, tried = list[Result](), list[Trial]()
+
+        def cover_ranges() -> list[Trial]:
             from tuner.search.ranges.sweep import search_ranges
 
-            limits = budget.deadline, self._max_configs, self._seed
-            found, tried = search_ranges(bench, ranges, search.states(), self._stored(workload), *limits, listener)
-            results, trials = results + found, trials + tried
-        self._observer.tried(trials)
-        return results, refused | studies.by_task
+            stop = budget.deadline and budget.deadline - _LAST_FINALS_SHARE * (budget.deadline - time.monotonic())
+            given = search.states(), self._stored(workload), stop, self._max_configs, self._seed
+            found[:], tried[:] = search_ranges(bench, workload.ranges, *given, listener)
+            return tried
+
+        results = search.run(cover_ranges if workload.ranges else None, budget.deadline)
+        self._observer.tried(list({(t.task, key_of(t.config)): t for t in [*tried, *search.trials()]}.values()))
+        return results + found, refused | studies.by_task
 
     def _stored(self, workload: Workload) -> list[Trial]:
         """The trials that earlier searches made across the workload's ranges."""

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -83,7 +83,8 @@ class Search:
                 state.reused += 1
             self._studies.recall(trial)
 
-    def run(self) -> list[Result]:
+    def run(self, then: Callable[[], Iterable[Trial]] | None = None, deadline: float | None = None) -> list[Result]:
+        """`then` is called once every task has a result. Its trials may still change winners, until `deadline`."""
         try:
             self._start_given_configs()
             if self._budget.deadline is None:
@@ -92,12 +93,14 @@ class Search:
                     self._share_winners()
             else:
                 self._run_until(self._budget.deadline)
+            failed = {task: error for task, error in self._unmeasurable.items() if self._states[task].winner is None}
+            raise_if_all_mistaken(failed, len(self._states))
+            if then:
+                self._cancel()
+                self._reconsider(then(), deadline or math.inf)
         finally:
-            for future in [*self._trials, *self._finals]:
-                future.cancel()
+            self._cancel()
             self._studies.close()
-        failed = {task: error for task, error in self._unmeasurable.items() if self._states[task].winner is None}
-        raise_if_all_mistaken(failed, len(self._states))
         return [state.result(self._bench.timing) for state in self._states.values()]
 
     def explore(self) -> None:
@@ -111,8 +114,7 @@ class Search:
                 self._collect()
                 self._listener.tick(self.states())
         finally:
-            for future in self._trials:
-                future.cancel()
+            self._cancel()
             self._studies.close()
 
     def states(self) -> list[TaskState]:
@@ -120,6 +122,26 @@ class Search:
 
     def trials(self) -> list[Trial]:
         return [trial for state in self._states.values() for trial in state.trials.values()]
+
+    def _cancel(self) -> None:
+        for future in [*self._trials, *self._finals]:
+            future.cancel()
+        self._trials, self._finals, self._in_flight = {}, {}, Counter()
+
+    def _reconsider(self, trials: Iterable[Trial], deadline: float) -> None:
+        """Adds trials that were made elsewhere, as far as the budget allows, and holds new finals where one leads."""
+        won = {task: (state.best_us, len(state.trials)) for task, state in self._states.items() if state.winner}
+        for trial in (trial for trial in trials if trial.task in won and self._quota(trial.task) != 0):
+            if key_of(trial.config) not in (state := self._states[trial.task]).trials and state.may_try(trial.config):
+                state.add(trial.config, trial.measurement)
+                self._studies.recall(trial)
+        changed = {task: self._states[task] for task in won if len(self._states[task].trials) > won[task][1]}
+        self._open = {task: state for task, state in changed.items() if state.best_us * _WORTH_FINALS < won[task][0]}
+        self._spent.update(self._open)
+        reported = set(self._open if self._budget.deadline is None else ())  # as their finals end
+        self._phase(math.inf, deadline)
+        for task in changed.keys() - reported:
+            self._listener.result(changed[task].result(self._bench.timing))
 
     def _start_given_configs(self) -> None:
         for task, state in self._states.items():

@@ -130,6 +130,7 @@ class _RangeSearch:
                 return []
             columns = cover(regrets, table.weights, limit)
             self._listener.note(f"Gating {len(columns)} configs at the ends and at ragged sizes of {self._title()}")
+            self._measured.time(dict.fromkeys(self._searched, columns))  # one may beat such a shape's own winner
             self._measured.gate(columns, regrets)
             if (table.usable == usable).all():
                 self._test(held_out, columns, regrets, deadline)
