@@ -194,22 +194,20 @@ class _Finder:
             label, own = str(variable.label), reasons[variable.frame] if variable.frame else {}
             if reason := own.get(label) or own.get(_container(variable)):
                 return reason if self._names[variable] == name else f"{label} follows from it, and {reason}"
-        for launch in self._launches:
-            for tensor in self._described(launch, name, steps):
-                return f"{launch.kernel} reads {tensor} in units of it, or compares it with its values"
-        return None
+        in_kernels = (f"{each.kernel} {use}" for each in self._launches for use in self._uses(each, name, steps))
+        return next(in_kernels, None)
 
     def _reasons_in(self, frame: Frame, name: str) -> dict[str, str]:
         escaping = frame.definition.escaping(returns=frame is self._trace.root)
         return frame.data.reasons(lambda data: self._depends(frame.flow(data), name)) | escaping
 
-    def _described(self, launch: SeenLaunch, name: str, steps: set[tuple[int, str]]) -> Iterator[str]:
+    def _uses(self, launch: SeenLaunch, name: str, steps: set[tuple[int, str]]) -> Iterator[str]:
         derived = [parameter for parameter, flow in launch.arguments.items() if self._depends(flow, name)]
         is_side = any(self._names[variable] == name for variable in self._sides)
         for parameter in derived:
             holds = any(self._names[variable] == name for variable in launch.arguments[parameter].chain())
             if holds or ((id(launch), parameter) in steps and parameter in launch.constants):
-                yield from sorted(launch.uses.described_tensors(parameter, derived, is_side) - set(derived))
+                yield from launch.uses.meanings(parameter, derived, is_side)
 
     def _add_options(self, launch: SeenLaunch) -> None:
         found, names = self.found, {name: self._keyword(launch, name) for name in launch.default}

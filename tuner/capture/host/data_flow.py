@@ -155,6 +155,7 @@ class Frame:
         with self._trace.guarded():
             statement: Any = self.definition.nodes[number]
             self.result = self.flow(statement.value)
+            self.data.executed(statement)
         return value
 
     def callee(self, number: int, callee: Any) -> Any:
@@ -162,6 +163,7 @@ class Frame:
         call: Any = self.definition.nodes[number]
         function = callee.__func__ if isinstance(callee, MethodType) else callee
         module = getattr(function, "__module__", None) if inspect.isroutine(function) else None
+        self.data.executed(call)
         with self._trace.guarded():
             if module and module.startswith("torch.distributed") and not function.__name__.startswith(("get_", "is_")):
                 self._trace.failure = f"it calls {module}.{function.__name__}, which needs other processes"
@@ -178,7 +180,6 @@ class Frame:
         @wraps(launch)
         def noted(*args: Any, **kwargs: Any) -> Any:
             self._trace.launching = self, call
-            self.data.executed(call, [])
             try:
                 return launch(*args, **kwargs)
             finally:

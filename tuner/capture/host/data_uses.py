@@ -1,7 +1,7 @@
 """Where host code lets the values in its tensors meet a variable. The gate sees only the recorded values."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -29,8 +29,8 @@ class DataUses:
         if isinstance(value, Tensor):
             self._tensors.add(label)
 
-    def executed(self, node: Any, names: list[str]) -> None:
-        """A launch, or a statement that assigned to these names."""
+    def executed(self, node: Any, names: Iterable[str] = ()) -> None:
+        """A call, a `return`, or a statement that assigned to these names."""
         self._executed.add(node)
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and self._is_read_back(node.value):
             self._varying.update(names)
@@ -70,18 +70,25 @@ class DataUses:
         return found
 
     def _skipped(self) -> set[str]:
-        """The labels in the assignments and launches that did not run, if data may have decided that."""
-        definition = self._definition
+        """The labels in the assignments, calls and returns that did not run, if data may have decided that."""
+        definition, own = self._definition, list(own_nodes(self._definition.tree.body))
+        loops = (getattr(n, "iter", None) or getattr(n, "test", n) for n in own if isinstance(n, ast.For | ast.While))
+        if not self._branches_on_data and not any(self._is_tensor(each) or self._is_read_back(each) for each in loops):
+            return set()
         assignments = (definition.nodes[number] for number in definition.bindings if number)
-        skipped = [node for node in (*assignments, *definition.launches) if node not in self._executed]
-        labels = (getattr(node, "id", None) or label_of(node) for node in syntax.nodes(skipped))
-        return set(filter(None, labels)) if self._branches_on_data else set()
+        calls = (node.value for node in own if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
+        returns = (node for node in own if isinstance(node, ast.Return))
+        steps = (*assignments, *definition.launches, *calls, *returns)
+        skipped = syntax.nodes([node for node in steps if node not in self._executed])
+        return set(filter(None, (getattr(node, "id", None) or label_of(node) for node in skipped)))
 
 
 def _combined(node: ast.AST) -> Iterator[ast.expr]:
-    """The operands of a product, a remainder, a comparison or a limit."""
+    """The operands of a product, a remainder, a quotient that is rounded down, a comparison or a limit."""
     match node:
-        case ast.BinOp(left, ast.Mult() | ast.Mod(), right):
+        case ast.BinOp(left, ast.Mult() | ast.Mod() | ast.BitAnd(), right):
+            yield from (left, right)
+        case ast.BinOp(left, ast.FloorDiv(), right) if not isinstance(left, ast.BinOp | ast.UnaryOp):
             yield from (left, right)
         case ast.Compare(left, _, others):
             yield from (left, *others)

@@ -8,7 +8,7 @@ turns of a loop falls as it grows. No data that the kernel loads is counted in t
 import ast
 import inspect
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -21,6 +21,8 @@ _MAX_DEPTH = 8
 _NONE: frozenset[Any] = frozenset()
 _UNKNOWN = object()
 _SCHEDULING = ("num_stages", "loop_unroll_factor")
+_REDUCTIONS = ("sum", "max", "min", "argmax", "argmin", "xor_sum", "reduce")
+_OTHER_AXIS = frozenset([_NONE])  # one whose length is not known
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,9 @@ class _Value:
     pointers: frozenset[str] = _NONE
     loaded: frozenset[str] = _NONE  # the tensors that it was read from, until it is divided by a size
     quotients: frozenset[tuple[str, str]] = _NONE  # after that: each such size, with the tensor
+    axes: frozenset[frozenset[str]] = _NONE  # for each axis of a block, the arguments in its length
+    starts: frozenset[str] = _NONE  # the arguments that scale an index in it, also after a division
+    reduced: frozenset[str] = _NONE  # the sides of the blocks that were reduced to a scalar in it
     constant: Any = _UNKNOWN
     items: tuple["_Value", ...] = ()
 
@@ -41,16 +46,28 @@ class _Value:
     def factors(self) -> frozenset[str]:
         return frozenset(name for name, sign in self.sizes if sign > 0)
 
+    @property
+    def tensors(self) -> frozenset[str]:
+        """Those that it was read from, before or after a division."""
+        return self.loaded.union(tensor for _, tensor in self.quotients)
+
 
 def _joined(values: Iterable[_Value]) -> _Value:
     parts = list(values)
     fixed = all(part.fixed for part in parts)
-    names = ("sizes", "indices", "pointers", "loaded", "quotients")
-    sizes, indices, pointers, loaded, quotients = (
-        _NONE.union(*(getattr(part, name) for part in parts)) for name in names
-    )
-    lanes = any(part.lanes for part in parts)
-    return _Value(sizes if fixed else _NONE, fixed, indices, lanes, pointers, loaded, quotients)
+    names = ("indices", "pointers", "loaded", "quotients", "axes", "starts", "reduced", *["sizes"] * fixed)
+    sets: dict[str, Any] = {name: _NONE.union(*(getattr(part, name) for part in parts)) for name in names}
+    return _Value(fixed=fixed, lanes=any(part.lanes for part in parts), **sets)
+
+
+def _chosen_by(condition: _Value, value: _Value) -> _Value:
+    """A condition gives a value its shape, and none of its units."""
+    return replace(value, axes=value.axes | condition.axes, reduced=value.reduced | condition.reduced)
+
+
+def _is_whole(block: _Value, args: list[_Value]) -> bool:
+    """Whether a reduction with these arguments leaves a scalar."""
+    return len(args) == 1 or (len(block.axes) == 1 and block.axes != _OTHER_AXIS)
 
 
 def _either(one: _Value, other: _Value) -> _Value:
@@ -69,6 +86,11 @@ class KernelUses:
     _divides: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # and those that it divides
     _indices: dict[str, set[Hashable]] = field(default_factory=lambda: defaultdict(set))  # those that count its tiles
     _loads: list[_Value] = field(default_factory=list)
+    _integers: set[str] = field(default_factory=set)  # the tensors that hold no floats
+    _ends: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # tensors that say where tiles end
+    _masks: set[str] = field(default_factory=set)  # tensors whose values are compared with an `arange`
+    _groups: set[str] = field(default_factory=set)  # sides of tiles whose elements depend on the tile's reduction
+    _draws: set[str] = field(default_factory=set)  # sides of tiles in each of which a generator's offset starts anew
 
     @classmethod
     def of(cls, kernel: Any, arguments: Mapping[str, Any], constants: Collection[str]) -> "KernelUses":
@@ -76,6 +98,8 @@ class KernelUses:
         uses, values = cls(), {}
         for name, given in arguments.items():
             is_pointer = hasattr(given, "data_ptr") or hasattr(given, "block_shape")
+            if not getattr(getattr(given, "dtype", None), "is_floating_point", True):
+                uses._integers.add(name)
             values[name] = _Value(
                 sizes=frozenset([(name, 1)] if type(given) is int else []),
                 pointers=frozenset([name] if is_pointer else []),
@@ -84,10 +108,26 @@ class KernelUses:
         _Function(uses, kernel, values, 0).run()
         return uses
 
-    def described_tensors(self, size: str, derived: Collection[str], is_side: bool) -> set[str]:
+    def meanings(self, size: str, derived: Collection[str], is_side: bool) -> Iterator[str]:
+        """What the kernel does that makes this size more than a tile. The `derived` arguments change with it."""
+        for tensor in sorted(self._described_tensors(size, derived, is_side).difference(derived)):
+            yield f"reads {tensor} in units of it, or compares it with its values"
+        if not is_side:
+            return
+        firsts = _joined(address for address in self._loads if size in address.starts and not address.axes)
+        for tensor in sorted(firsts.pointers & self._integers):
+            yield f"reads one entry of {tensor} for a whole tile"
+        if self._ends[size] and self._ends[size].isdisjoint(self._masks):
+            yield f"has no mask at the end that it reads from {min(self._ends[size])}"
+        if size in self._groups:
+            yield "stores elements that depend on a reduction of their tile"
+        if size in self._draws and self._indices[size]:
+            yield "draws random numbers by an element's place in its tile"
+
+    def _described_tensors(self, size: str, derived: Collection[str], is_side: bool) -> set[str]:
         """The tensors whose contents are counted in this size, or which hold one entry for each of its tiles.
 
-        `derived` are the arguments that change with it. Only the side of a block may divide a length that was loaded.
+        Only the side of a block may divide a length that was loaded.
         """
         per_tile = (
             address.pointers
@@ -154,8 +194,10 @@ class _Function:
         if isinstance(loop, ast.For):
             self._assign(loop.target, self._counter(loop))
         else:  # whatever such a loop adds to its variables decides when it ends
-            added = (node.value for node in loop.body if isinstance(node, ast.AugAssign))
-            self._uses.counts |= {(name, -sign) for each in added for name, sign in self._value(each).sizes}
+            added = [self._value(node.value) for node in loop.body if isinstance(node, ast.AugAssign)]
+            self._uses.counts |= {(name, -sign) for each in added for name, sign in each.sizes}
+            tested = _joined(self._value(node) for node in ast.walk(loop.test) if isinstance(node, ast.Name))
+            self._note_end([name for each in added for name in each.factors], tested)
         self._loops += 1
         for _ in range(2):  # the second turn sees what the first assigned
             self._branches([loop.body, []])
@@ -169,7 +211,13 @@ class _Function:
             self._uses.steps |= each.sizes
             self._uses.counts |= {(name, -sign) for name, sign in each.sizes}
         self._uses.counts |= _joined(bounds[-1:]).sizes
-        return _Value(fixed=False, indices=frozenset([(loop, step.factors)]), loaded=_joined(bounds).loaded)
+        self._note_end(step.factors, ends := _joined(bounds))
+        return _Value(fixed=False, indices=frozenset([(loop, step.factors)]), loaded=ends.loaded, starts=step.factors)
+
+    def _note_end(self, steps: Iterable[str], end: _Value) -> None:
+        """Tiles of these sizes, or of one that the `end` was divided by, go on until it is reached."""
+        for name in (*steps, *(name for name, _ in end.quotients)):
+            self._uses._ends[name] |= end.tensors
 
     def _value(self, node: ast.expr) -> _Value:
         match node:
@@ -189,13 +237,18 @@ class _Function:
             case ast.Tuple(elements) | ast.List(elements):
                 items = tuple(map(self._value, elements))
                 return replace(_joined(items), items=items)
+            case ast.Subscript(value, ast.Tuple()):
+                return _joined([self._value(value), _Value(axes=_OTHER_AXIS)])
             case ast.Subscript(value) | ast.Attribute(value):
                 return _joined([self._value(value)])
         parts = [self._value(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         if isinstance(node, ast.Compare):
             self._note_limits(parts)
+            if not (compared := _joined(parts)).axes:
+                self._note_end(compared.starts, compared)
         if isinstance(node, ast.Compare | ast.BoolOp) or isinstance(getattr(node, "op", None), ast.Not):
-            return _Value(fixed=all(part.fixed for part in parts), constant=self._truth(node))
+            truth = _Value(fixed=all(part.fixed for part in parts), constant=self._truth(node))
+            return _chosen_by(_joined(parts), truth)
         return _joined(parts)
 
     def _truth(self, test: ast.expr) -> Any:
@@ -215,6 +268,9 @@ class _Function:
                     self._uses._units[name].add(tensor)
         if isinstance(op, ast.FloorDiv | ast.Div | ast.Mod):
             return self._divided(node, op, left, right)
+        if isinstance(op, ast.BitAnd):  # a remainder, as in `position & (SIZE - 1)`
+            for name in left.factors | right.factors:
+                self._uses._units[name] |= left.loaded | right.loaded
         return _joined([left, right])
 
     def _scaled(self, value: _Value, size: _Value) -> _Value:
@@ -224,7 +280,8 @@ class _Function:
             self._uses._units[name] |= value.loaded
             self._uses._indices[name] |= {index for index, _ in value.indices}
         indices = frozenset((index, scales | {name for name, _ in size.sizes}) for index, scales in value.indices)
-        return replace(_joined([value, size]), indices=indices)
+        starts = value.starts | size.factors if value.indices else value.starts
+        return replace(_joined([value, size]), indices=indices, starts=starts)
 
     def _divided(self, node: ast.AST, op: ast.operator, value: _Value, size: _Value) -> _Value:
         result, rounds = _joined([value, size]), isinstance(op, ast.FloorDiv)
@@ -248,6 +305,16 @@ class _Function:
         data = _joined(each for each in operands if not each.indices and not each.lanes).loaded
         for name in (name for each in operands for name in each.factors):
             self._uses._units[name] |= data
+        if any(each.lanes for each in operands):
+            self._uses._masks |= _joined(operands).tensors
+
+    def _note_store(self, address: _Value, value: _Value) -> None:
+        if not value.lanes:  # the number of the tile that a loaded position is in
+            for name, tensor in value.quotients:
+                self._uses._units[name].add(tensor)
+        # A loop may carry a total from tile to tile, and a program cannot.
+        own = (scales for index, scales in address.indices if not isinstance(index, ast.For))
+        self._uses._groups |= value.reduced & _NONE.union(*own) & _NONE.union(*address.axes)
 
     def _call(self, call: ast.Call) -> _Value:
         args = [self._value(argument) for argument in call.args]
@@ -266,23 +333,33 @@ class _Function:
         if name == "program_id":
             return _Value(fixed=False, indices=frozenset([(first.constant, _NONE)]))
         if name in ("arange", "zeros", "full"):
-            self._uses.extents |= (_joined(args) if name == "arange" else first).factors
-            return _Value(fixed=False, lanes=name == "arange")
+            self._uses.extents |= (sides := (_joined(args) if name == "arange" else first).factors)
+            return _Value(fixed=False, lanes=name == "arange", axes=frozenset([sides if name == "arange" else _NONE]))
         if name in ("load", "gather") or name.startswith("atomic_"):
             address = keywords.get("pointer", first)
             self._uses._loads += [address] if name == "load" else []
-            return _Value(fixed=False, loaded=address.pointers)
+            return _Value(fixed=False, loaded=address.pointers, axes=address.axes)
         if name == "cdiv" and len(args) == 2:
             return self._divided(call, ast.FloorDiv(), *args)
         if name in ("make_block_ptr", "make_tensor_descriptor"):
             position = 4 if name == "make_block_ptr" else 3
             self._uses.extents |= keywords.get("block_shape", _joined(args[position : position + 1])).factors
-            return first
+            self._uses._masks |= keywords.get("shape", _joined(args[1:2])).tensors
+            return replace(first, axes=_OTHER_AXIS)
         if name == "advance":
             self._uses.steps |= _joined(args[1:]).sizes
+        elif name.startswith("rand"):
+            offset = keywords.get("offset", _joined(args[1:2]))
+            self._uses._draws |= _NONE.union(*offset.axes) - offset.starts if offset.lanes else _NONE
+        elif name == "store":
+            self._note_store(first, keywords.get("value", _joined(args[1:2])))
         elif name in ("min", "max", "minimum", "maximum", "clamp"):
             self._note_limits(args)
-        return first if name in ("to", "cast", "multiple_of", "max_contiguous") else _joined(args[name == "where" :])
+        if name in _REDUCTIONS and isinstance(call.func, ast.Attribute) and _is_whole(first, args):
+            return replace(_joined(args), axes=_NONE, reduced=first.reduced.union(*first.axes))
+        if name == "where":
+            return _chosen_by(first, _joined(args[1:]))
+        return first if name in ("to", "cast", "multiple_of", "max_contiguous") else _joined(args)
 
     def _helper(self, callee: ast.expr) -> Any:
         """The user's Triton function that this names, if any."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from enum import Enum
 from functools import partial
 from operator import is_
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
     if isinstance(value, FunctionType):
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         return {**cells, "defaults": value.__defaults__, **vars(value)} if _is_users(value) else {}
-    if isinstance(value, partial | MethodType):
+    if isinstance(value, partial | MethodType | BuiltinMethodType):
         return {name: getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__")}
     if isinstance(value, UnpackedContext):
         return attributes_of(value)

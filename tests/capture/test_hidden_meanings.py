@@ -1,0 +1,152 @@
+"""Sizes that give the same results at any value on the recorded data, and free tiles that look much like them."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from .hosts import _scale, data, ints
+from .test_host_functions import Recorded
+
+N = 128
+
+
+@triton.jit
+def _kernel(x, numbers, y, USE: tl.constexpr, BLOCK: tl.constexpr):
+    start = tl.program_id(0) * BLOCK
+    i = start + tl.arange(0, BLOCK)
+    row, first = tl.load(x + i), tl.load(numbers)
+    if USE == "first entry":
+        row *= tl.load(numbers + start)
+    elif USE == "first page":
+        row = tl.load(x + tl.load(numbers + start // 64) + i)
+    elif USE == "padded length":
+        if start >= first:
+            return
+    elif USE == "clipping":
+        row *= tl.minimum(1.0, 1e9 / tl.sum(row * row))
+    elif USE == "drops NaN":
+        row = tl.where(tl.max((row != row).to(tl.int32), 0) > 0, 0.0, row)
+    elif USE == "tile's number":
+        row += tl.load(numbers + i) // BLOCK
+    elif USE == "low bits":
+        row += tl.load(numbers + i) & (BLOCK - 1)
+    elif USE == "draws in tile":
+        row = tl.where(tl.rand(tl.program_id(0), tl.arange(0, BLOCK)) <= first, row, 0.0)
+    elif USE == "each entry":
+        row *= tl.load(numbers + i)
+    elif USE == "masked length":
+        if start >= first:
+            return
+        row = tl.where(i < first, row, 0.0)
+    elif USE == "row's sum":
+        row /= tl.sum(tl.load(x + tl.arange(0, 4)[None, :] + 0 * i[:, None]), 1)
+    elif USE == "draws by position":
+        row *= tl.rand(7, i)
+    tl.store(y + i, row)
+
+
+def in_kernel(x, numbers, use):
+    BLOCK = 16
+    y = torch.zeros_like(x)
+    _kernel[(N // BLOCK,)](x, numbers, y, use, BLOCK)
+    return y
+
+
+@triton.jit
+def _loop(x, length, y, USE: tl.constexpr, BLOCK: tl.constexpr):
+    n, i, total = tl.load(length), tl.arange(0, BLOCK), 0.0
+    if USE == "padded steps":
+        for start in range(0, n, BLOCK):
+            total += tl.sum(tl.load(x + start + i))
+    elif USE == "padded count":
+        for tile in range(n // BLOCK):
+            total += tl.sum(tl.load(x + tile * BLOCK + i))
+    elif USE == "carried sum":
+        for tile in range(tl.cdiv(n, BLOCK)):
+            at = tile * BLOCK + i
+            row = tl.load(x + at, at < n, other=0.0)
+            tl.store(y + at, total + tl.cumsum(row), at < n)
+            total += tl.sum(row)
+    tl.store(y, total)
+
+
+def in_loop(x, numbers, use):
+    y = torch.zeros_like(x)
+    _loop[(1,)](x, numbers, y, use, BLOCK=16)
+    return y
+
+
+def returns_early(x, numbers, _):
+    BLOCK = 16
+    if numbers[0] < 0:
+        return x.view(-1, BLOCK).cumsum(1)
+    _scale[(N // BLOCK,)](x, x, N, BLOCK)
+    return x
+
+
+def acts_afterwards(x, numbers, _):
+    BLOCK = 16
+    _scale[(N // BLOCK,)](x, x, N, BLOCK)
+    if numbers[0] < 0:
+        x[:BLOCK].zero_()
+
+
+def loops_over_data(x, numbers, _):
+    BLOCK = 16
+    _scale[(N // BLOCK,)](x, x, N, BLOCK)
+    for tile in (numbers < 0).nonzero().flatten().tolist():
+        x[tile * BLOCK : (tile + 1) * BLOCK] = 0
+
+
+def rounds_down(x, numbers, _):
+    BLOCK = 16
+    _scale[(numbers[0].item() // BLOCK,)](x, x, N, BLOCK)
+
+
+def rounds_up(x, numbers, _):
+    BLOCK, n = 16, numbers[0].item()
+    if n > 0:
+        _scale[((n + BLOCK - 1) // BLOCK,)](x, x, n, BLOCK)
+
+
+@pytest.mark.parametrize(
+    ("function", "use", "number", "reason"),
+    [
+        (in_kernel, "first entry", 1, "reads one entry of numbers for a whole tile"),
+        (in_kernel, "first page", 0, "reads one entry of numbers for a whole tile"),
+        (in_kernel, "padded length", N, "no mask at the end that it reads from numbers"),
+        (in_loop, "padded steps", N, "no mask at the end that it reads from length"),
+        (in_loop, "padded count", N, "no mask at the end that it reads from length"),
+        (in_kernel, "clipping", 0, "depend on a reduction of their tile"),
+        (in_kernel, "drops NaN", 0, "depend on a reduction of their tile"),
+        (in_kernel, "tile's number", 0, "reads numbers in units of it"),
+        (in_kernel, "low bits", 0, "reads numbers in units of it"),
+        (in_kernel, "draws in tile", 1, "draws random numbers"),
+        (returns_early, "", 0, "a branch that only other data takes"),
+        (acts_afterwards, "", 0, "a branch that only other data takes"),
+        (loops_over_data, "", 0, "a branch that only other data takes"),
+        (rounds_down, "", N, "in numbers[0].item() // BLOCK"),
+        (in_kernel, "each entry", 1, None),
+        (in_kernel, "masked length", N, None),
+        (in_kernel, "row's sum", 0, None),
+        (in_kernel, "draws by position", 0, None),
+        (in_loop, "carried sum", N, None),
+        (rounds_up, "", N, None),
+    ],
+)
+def test_a_size_stays_only_if_other_data_would_show_a_meaning(bench, function, use, number, reason):
+    call = Recorded(bench, function.__name__, lambda: function(data(N), ints(*[number] * N), use)).call
+    assert call.tiles == ([] if reason else ["BLOCK"])
+    assert reason in call.kept["BLOCK"] if reason else not call.kept
+
+
+def tells_a_callback(x, note):
+    BLOCK = 16
+    _scale[(N // BLOCK,)](x, x, N, BLOCK)
+    note(BLOCK)
+
+
+def test_what_a_builtin_method_is_given_is_a_result(bench):
+    recorded = Recorded(bench, "tells_a_callback", lambda: tells_a_callback(data(N), [].append))
+    assert "is 32, where the function as written gives 16" in recorded.verdict({"BLOCK": 32}).reason
