@@ -1,11 +1,13 @@
 """Sizes that give the same results at any value on the recorded data, and free tiles that look much like them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-from .hosts import _scale, data, ints
+from .hosts import SEEN, _scale, data, ints
 from .test_host_functions import Recorded
 
 N = 128
@@ -150,3 +152,36 @@ def tells_a_callback(x, note):
 def test_what_a_builtin_method_is_given_is_a_result(bench):
     recorded = Recorded(bench, "tells_a_callback", lambda: tells_a_callback(data(N), [].append))
     assert "is 32, where the function as written gives 16" in recorded.verdict({"BLOCK": 32}).reason
+
+
+SETTINGS, ENABLED, OPTIONS = {"negate": False}, set(), SimpleNamespace(negate=False)
+
+
+def _options():
+    return OPTIONS
+
+
+def with_modes(x):
+    BLOCK = 16
+    SETTINGS["ran"] = True
+    _scale[(N // BLOCK,)](x, x, N, BLOCK)
+    return -x if SETTINGS.get("negate") or "negate" in ENABLED or _options().negate else x
+
+
+def test_a_pin_does_not_serve_another_mode(bench, monkeypatch):
+    bench.pin(Recorded(bench, "with_modes", lambda: with_modes(data(N))).unit, BLOCK=64)
+
+    def program():
+        for change in (
+            lambda undo: undo.setitem(SETTINGS, "negate", True),
+            lambda undo: undo.setitem(globals(), "ENABLED", {"negate"}),
+            lambda undo: undo.setattr(OPTIONS, "negate", True),
+        ):
+            with_modes(data(N))
+            with monkeypatch.context() as undo:
+                change(undo)
+                with_modes(data(N))
+
+    SEEN.clear()
+    bench.run(program)
+    assert SEEN == [64, 16] * 3

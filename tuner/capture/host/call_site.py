@@ -19,6 +19,7 @@ from tuner.backends.launch_hooks import Args, Kwargs
 from tuner.backends.torch_objects import UnpackedContext, attributes_of, forward_of
 from tuner.capture.host.definition import Definition, codes_in, label_of
 from tuner.capture.host.entry import as_written, function_name
+from tuner.capture.host.modes import Modes
 from tuner.capture.host.state import reachable
 from tuner.capture.kernel_globals import KernelGlobals, function_of, values_read
 from tuner.capture.kernel_text import is_shared
@@ -70,8 +71,13 @@ class CallSite:
         return [value for each in self._reached for value in values_read(each) if isinstance(value, KernelInterface)]
 
     @cached_property
+    def _global_modes(self) -> Modes:
+        return Modes(self._reached, self._read)
+
+    @cached_property
     def _read_globals(self) -> Callable[[], Hashable]:
-        return self._globals().reader()
+        read = self._globals().reader()
+        return (lambda: (read(), self._global_modes())) if self._global_modes.places else read
 
     def _globals(self) -> KernelGlobals:
         return KernelGlobals([*self._reached, *map(_innermost, self._kernels())])
@@ -147,7 +153,7 @@ class CallSite:
     def id(self, args: Args, kwargs: Kwargs) -> str:
         """The same in every process. A service may ask with each request, so the globals are described only once."""
         if (reading := self._read_globals()) != self._described[0]:
-            self._described = reading, stable_text(self._globals().values)
+            self._described = reading, stable_text([*self._globals().values, *self._global_modes()])
         return digest(f"({stable_text(self._facts(args, kwargs))}, {self._described[1]})", 10)
 
     def attributes_named(self, kind: type) -> frozenset[str]:

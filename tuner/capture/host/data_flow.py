@@ -125,7 +125,10 @@ class Frame:
     def assigned(self, number: int, *values: Any) -> None:
         with self._trace.guarded():
             statement: Any = self.definition.nodes[number]
-            flows = self._given if not number else self._assignments(statement)
+            if isinstance(statement, ast.While):
+                flows = dict.fromkeys(self.definition.bindings[number], self.flow(statement))
+            else:
+                flows = self._assignments(statement) if number else self._given
             for name, value in zip(self.definition.bindings[number], values, strict=True):
                 self._values[name] = self._variable(name, value, flows.get(name) or Flow(), number)
                 self.data.holds(name, value)
@@ -196,7 +199,9 @@ class Frame:
             with self._trace.guarded():
                 positional, given = self.arguments(call, len(args) - skipped)
                 names = definition.parameters[len(owner) + skipped : definition.code.co_argcount]
-                given |= dict(zip(names, positional, strict=False))
+                args_of, rest = definition.tree.args, dict(enumerate(positional[len(names) :]))
+                starred = (args_of.vararg, Flow(items=rest)), (args_of.kwarg, Flow(items=given))
+                given = given | dict(zip(names, positional, strict=False)) | {a.arg: flow for a, flow in starred if a}
             frame = Frame(self._trace, callee.__func__ if owner else callee, definition, given)
             result = frame.function(*owner, *args, **kwargs)
             self._calls[call] = frame.result
@@ -294,8 +299,10 @@ class Frame:
         if isinstance(op, ast.BitOr) and (a.items or b.items):
             return Flow(items=a.items | b.items)
         variable = [flow for node, flow in ((left, a), (right, b)) if not isinstance(node, ast.Constant)]
-        sources = _quotient(a, b) if isinstance(op, ast.FloorDiv | ast.Div) else a.reaching() | b.reaching()
-        return Flow(sources, measured=bool(variable) and all(flow.measured for flow in variable))
+        measured = bool(variable) and all(flow.measured for flow in variable)
+        if isinstance(op, ast.FloorDiv | ast.Div):  # the author chose `4096 // x.element_size()`
+            return Flow(_quotient(a, b), measured=measured and not isinstance(left, ast.Constant))
+        return Flow(a.reaching() | b.reaching(), measured=measured)
 
 
 def _part_of(flow: Flow) -> Flow:

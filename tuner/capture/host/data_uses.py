@@ -32,11 +32,15 @@ class DataUses:
     def executed(self, node: Any, names: Iterable[str] = ()) -> None:
         """A call, a `return`, or a statement that assigned to these names."""
         self._executed.add(node)
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and self._is_read_back(node.value):
+        if names and not isinstance(node, ast.FunctionDef) and self._is_read_back(getattr(node, "value", node)):
             self._varying.update(names)
 
     def tested(self, test: ast.expr, value: Any) -> None:
         self._branches_on_data |= isinstance(value, Tensor) or self._is_read_back(test)
+
+    def decides(self, expression: ast.AST) -> bool:
+        """Whether the values in tensors bear on an expression, or on which statements have run."""
+        return self._branches_on_data or self._is_read_back(expression)
 
     def _is_read_back(self, expression: Any) -> bool:
         """Whether it holds a Python value that came from a tensor."""

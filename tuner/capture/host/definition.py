@@ -71,10 +71,16 @@ class Definition:
 
     @cached_property
     def bindings(self) -> dict[int, list[str]]:
-        """The local variables that each assignment sets, or sets an item of. Node 0 sets the parameters."""
+        """The local variables that each assignment sets, or sets an item of. Node 0 sets the parameters.
+
+        A loop that only adjusts variables counts as one assignment. With a value forced inside, it might never end.
+        """
         found, own = {0: list(self.parameters)}, set(own_nodes(self.tree.body))
-        for number, node in enumerate(self.nodes):
-            if node in own and isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
+        for number, node in enumerate(self.nodes):  # a loop comes before its statements
+            if node in own and (names := _adjusted_by(node)) and self.locals.issuperset(names):
+                found[number] = names
+                own.difference_update(own_nodes(node))
+            elif node in own and isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
                 names = [name for target in targets_of(node) for name in _assigned(target) if name in self.locals]
                 found |= {number: list(dict.fromkeys(names))} if names else {}
         return found
@@ -247,6 +253,20 @@ def first_line(function: ast.FunctionDef) -> int:
 
 def targets_of(statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> list[ast.expr]:
     return statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+
+
+def _adjusted_by(loop: ast.AST) -> list[str]:
+    """The variables of a loop that does no more than `while block < n: block *= 2`."""
+    names = []
+    for node in own_nodes(loop) if isinstance(loop, ast.While) else ():
+        match node:
+            case ast.AugAssign(ast.Name(name)):
+                names.append(name)
+            case ast.Assign([ast.Name(name)], value) if name in syntax.names(value):
+                names.append(name)
+            case ast.stmt() if not isinstance(node, ast.While | ast.If | ast.Break):
+                return []
+    return list(dict.fromkeys(names))
 
 
 def _assigned(target: ast.expr) -> Iterator[str]:

@@ -25,6 +25,7 @@ from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, offer_launches
 from tuner.backends.torch_objects import forward_of, with_forward
 from tuner.capture.host.definition import Definition, hook_call, item_label, label_of, own_nodes, with_hook
 from tuner.capture.host.entry import definition_of
+from tuner.capture.host.grid_literals import grid_literals
 from tuner.capture.kernel_text import is_shared
 from tuner.capture.launcher import LAUNCH_OPTIONS, Launcher, as_value
 from tuner.capture.triton_sites import site_of
@@ -34,6 +35,7 @@ from tuner.core.task import Config
 Definitions = Callable[[FunctionType], Definition | None]
 Targets = dict[str, dict[tuple[str, ...], str]]  # for each label, the config's name for each path of items in it
 Outcomes = tuple[tuple[int, Any], ...]  # by the number of a statement: what it assigned, or how its test came out
+Literals = tuple[tuple[int, int], ...]  # by the number of a literal: its new value
 
 
 class Overridden:
@@ -75,7 +77,8 @@ class Overridden:
     def _edited(
         self, function: FunctionType, definition: Definition, targets: Targets, known: Outcomes
     ) -> FunctionType:
-        code = _overriding(definition, frozenset(targets), self._follows, known)
+        keywords = {name: self.config[name] for name in self._names if name not in self._root.labels}
+        code = _overriding(definition, frozenset(targets), _literals(definition, keywords), self._follows, known)
         return with_hook(code, _Hook(self, targets), function)
 
     def callee(self, callee: Any) -> Any:
@@ -198,10 +201,26 @@ def _with_aliases(definition: Definition, names: Collection[str], targets: Targe
     return targets
 
 
+def _literals(definition: Definition, config: Config) -> Literals:
+    """A launch's keyword also sets the same number in its grid."""
+    found: dict[int, int] = {}
+    for launch in definition.launches:
+        prefixes = ["", *(f"{kernel}." for kernel in _kernel_names(launch))]
+        for literal in grid_literals(definition, launch):
+            values = (config.get(prefix + keyword) for keyword in literal.keywords for prefix in prefixes)
+            if size := next((value for value in values if type(value) is int), None):
+                found |= {definition.nodes.index(node): size + offset for node, offset in literal.offsets.items()}
+    return tuple(found.items())
+
+
+def _kernel_names(launch: ast.Call) -> frozenset[str]:
+    kernel = getattr(launch.func, "value", None)
+    return frozenset(getattr(node, "attr", None) or getattr(node, "id", "") for node in syntax.nodes(kernel))
+
+
 def _keywords(launch: ast.Call) -> Iterator[tuple[frozenset[str], str | None, str]]:
     """For each keyword that is given a variable: the kernel's names, the keyword or None for `**`, and the label."""
-    kernel = getattr(launch.func, "value", None)
-    names = frozenset(getattr(node, "attr", None) or getattr(node, "id", "") for node in syntax.nodes(kernel))
+    names = _kernel_names(launch)
     for keyword in launch.keywords:
         match keyword.value:
             case ast.Subscript(owner, ast.Constant(key)) if label := label_of(owner):
@@ -211,11 +230,16 @@ def _keywords(launch: ast.Call) -> Iterator[tuple[frozenset[str], str | None, st
 
 
 @lru_cache(maxsize=1024)
-def _overriding(definition: Definition, labels: frozenset[str], follows: bool, outcomes: Outcomes) -> CodeType:
+def _overriding(
+    definition: Definition, labels: frozenset[str], literals: Literals, follows: bool, outcomes: Outcomes
+) -> CodeType:
     """The function's code, with calls to a `_Hook`."""
     known = _unaffected(definition, labels, follows, dict(outcomes)) if outcomes else {}
+    sizes = dict(literals)
 
     def edit(number: int, node: Any) -> Any:
+        if number in sizes:
+            return ast.Constant(sizes[number])
         if number in known:
             node = _replayed(node, known[number], definition.bindings.get(number, []))
         if number in definition.bindings:
@@ -267,7 +291,7 @@ def _unaffected(definition: Definition, labels: Collection[str], follows: bool, 
 
 
 def _replayed(node: Any, outcome: Any, names: list[str]) -> Any:
-    if hasattr(node, "test"):
+    if isinstance(node, ast.If | ast.IfExp | ast.Assert):
         node.test = ast.Constant(outcome)
         return node
     targets = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())

@@ -113,6 +113,7 @@ class _CallPickler(CodePickler):
     def __init__(self, file: io.BytesIO, labels: dict[int, str]) -> None:
         super().__init__(file)
         self._labels = labels
+        self._written: dict[FunctionType, FunctionType] = {}
         self.missing: list[Any] = []
         self.tensors: dict[str, Tensor] = {}
 
@@ -129,7 +130,8 @@ class _CallPickler(CodePickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType) and (written := as_written(value)) is not value:
-            return _same, (written,)
+            vars(written).update(vars(value))
+            return _same, (self._written.setdefault(value, written),)  # the same copy, since it may name itself
         if (implementation := implementation_of(value)) is not value:
             return partial, (implementation,)  # not the function itself, whose variables a pin could not reach
         if isinstance(value, ModuleType) and type(value) is not ModuleType:  # such as `torch.ops`

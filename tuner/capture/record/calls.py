@@ -20,6 +20,7 @@ from tuner.capture.arguments import with_slots
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.candidates import SeenLaunch, candidates
 from tuner.capture.host.data_flow import Flow, Trace
+from tuner.capture.host.grid_literals import grid_literals
 from tuner.capture.host.kernel_uses import KernelUses
 from tuner.capture.host.saved_call import CallRecipe, launch_signature, pickle_call
 from tuner.capture.host.state import reachable
@@ -124,8 +125,17 @@ class CallRecorder:
         arguments = {n: _argument(n, v, flows.get(n) or Flow(), n in settable) for n, v in values.items()}
         uses, traits = KernelUses.of(site.innermost, values, site.constants), Traits.of(texts)
         uses.counts |= {(name, -1) for name in _dividing_grid(kwargs["grid"], values, site.constants)}
+        uses.counts |= {(name, -1) for name in self._written_in_grid()}
         options = info.default, info.propose(traits), len(configs) > 1, flows.keys() & kwargs.keys()
         self._launches.append(SeenLaunch(site.name, place, arguments, site.constants, grid, uses, traits, *options))
+
+    def _written_in_grid(self) -> list[str]:
+        """The keywords whose literal the grid divides by, unless data has a say in the function."""
+        if self.trace.launching is None:
+            return []
+        frame, call = self.trace.launching
+        literals = (each for each in grid_literals(frame.definition, call) if not frame.data.decides(each.division))
+        return [keyword for each in literals for keyword in each.keywords]
 
     def _flows(self, site: PlainSite, count: int) -> tuple[dict[str, Flow], Flow, str]:
         """Of the arguments and of the grid, and the launch's place. One in code that is not followed has no tiles."""

@@ -1,0 +1,107 @@
+"""More ways in which host code arrives at a tile. Each function doubles its input."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from .hosts import SEEN, N, _scale, data, ints
+from .test_host_functions import Recorded
+
+
+def written_twice(x):
+    y = torch.empty_like(x)
+    _scale[(triton.cdiv(N, 16),)](x, y, N, BLOCK=16)
+    return y
+
+
+def rounded_up_by_hand(x):
+    y, programs = torch.empty_like(x), (N + 15) // 16
+    grid = (programs,)
+    _scale[grid](x, y, N, BLOCK=16)
+    return y
+
+
+def in_bytes(x):
+    y, width = torch.empty_like(x), 64 // x.element_size()
+    _scale[(triton.cdiv(N, width),)](x, y, N, width)
+    return y
+
+
+def doubled_in_a_loop(x):
+    y, width = torch.empty_like(x), 1
+    while 8 * width < N:
+        width *= 2
+    _scale[(triton.cdiv(N, width),)](x, y, N, width)
+    return y
+
+
+def halved_in_no_turn(x):
+    y, width = torch.empty_like(x), 16
+    while True:
+        if N // width >= 4:
+            break
+        width = width // 2
+    _scale[(triton.cdiv(N, width),)](x, y, N, width)
+    return y
+
+
+def _launch(kernel, grid, *args, **kwargs):
+    kernel[grid](*args, **kwargs)
+
+
+def through_stars(x):
+    y, width = torch.empty_like(x), 16
+    _launch(_scale, (triton.cdiv(N, width),), x, y, N, BLOCK=width)
+    return y
+
+
+def names_itself(x):
+    names_itself.calls += 1
+    y, width = torch.empty_like(x), 16
+    _scale[(triton.cdiv(N, width),)](x, y, N, width)
+    return y
+
+
+names_itself.calls = 0
+FORMS = written_twice, rounded_up_by_hand, in_bytes, doubled_in_a_loop, halved_in_no_turn, through_stars, names_itself
+
+
+@pytest.mark.parametrize("function", FORMS)
+def test_the_tile_is_found_and_its_grid_follows(bench, function):
+    recorded = Recorded(bench, function.__name__, lambda: function(data()))
+    (tile,) = recorded.call.tiles
+    assert recorded.default[tile] == 16
+    assert recorded.verdict({tile: 8}).ok  # with the grid as written, half would be missing
+    bench.pin(recorded.unit, **{tile: 64})
+    SEEN.clear()
+    x = data()
+    bench.run(lambda: torch.testing.assert_close(function(x), 2 * x))
+    assert SEEN == [64]
+
+
+@triton.jit
+def _square(x, y, SIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    i = rows[:, None] * SIDE + columns[None, :]
+    tl.store(y + i, 2 * tl.load(x + i))
+
+
+def two_equal_literals(x):
+    y = torch.empty_like(x)
+    _square[len(x) // 4, len(x) // 4](x, y, SIDE=len(x), ROWS=4, COLUMNS=4)
+    return y
+
+
+def test_equal_literals_each_follow_their_own_keyword(bench):
+    recorded = Recorded(bench, "two_equal_literals", lambda: two_equal_literals(torch.randn(8, 8)))
+    assert recorded.call.tiles == ["COLUMNS", "ROWS"]
+    assert recorded.verdict({"ROWS": 8, "COLUMNS": 2}).ok
+
+
+def divides_a_loaded_length(x, length):
+    _scale[(length.item() // 16,)](x, x, N, BLOCK=16)
+
+
+def test_a_literal_that_divides_data_stays(bench):
+    assert not Recorded(bench, "divides_a_loaded_length", lambda: divides_a_loaded_length(data(), ints(64))).call.tiles
