@@ -213,6 +213,8 @@ def tune(
     elif space is not None or reference is not None:
         raise TunerError("`space` and `reference` are for a plain function, which needs `examples` of its arguments")
     with _Display() as display, _target_text(target) as text:
+        for line in target.warnings if isinstance(target, _Examples) else ():
+            display.warn(line)
         outcome = search(text, given, display)
     if outcome.error:
         raise outcome.error
@@ -258,12 +260,14 @@ class _Examples(os.PathLike[str]):
     def __init__(self, function: Any, examples: Any, space: Any, reference: Any, given: SearchOptions) -> None:
         if given.shapes or given.dtypes or given.model or given.launches_only:
             raise TunerError("`examples` give the shapes and dtypes; leave out shapes, dtypes, model and launches_only")
+        from tuner.api.capture import varied_despite_meaning
         from tuner.api.functions import capture_function
 
         folder = tempfile.mkdtemp(prefix="tuner-")
         remove = weakref.finalize(self, _remove, folder, os.getpid())
         try:
             self._text = capture_function(function, examples, space, reference, Path(folder))
+            self.warnings = list(varied_despite_meaning(self._text, space or ()))
         except BaseException:
             remove()
             raise

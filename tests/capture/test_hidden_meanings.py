@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tuner.api.capture import left_alone, varied_despite_meaning
+
 from .hosts import SEEN, _scale, data, ints
 from .test_host_functions import Recorded
 
@@ -141,6 +143,17 @@ def test_a_size_stays_only_if_other_data_would_show_a_meaning(bench, function, u
     call = Recorded(bench, function.__name__, lambda: function(data(N), ints(*[number] * N), use)).call
     assert call.tiles == ([] if reason else ["BLOCK"])
     assert reason in call.kept["BLOCK"] if reason else not call.kept
+
+
+def test_listing_a_constant_that_would_stay_gets_a_warning(bench):
+    Recorded(bench, "rounds_down", lambda: rounds_down(data(N), ints(N), ""))
+    target = str(bench.folder)
+    assert left_alone(target)[0].startswith("kept as written: BLOCK of rounds_down")
+    assert not list(varied_despite_meaning(target, ["num_warps"]))
+    (warning,) = varied_despite_meaning(target, ["_scale.BLOCK"])
+    assert warning.startswith("varying BLOCK of rounds_down as listed, which may be wrong on other data: it scales")
+    (bench.folder / "rounds_down.toml").write_text("[values]\nBLOCK = [16, 32]")
+    assert (left_alone(target), list(varied_despite_meaning(target))) == ([], [warning])
 
 
 def tells_a_callback(x, note):

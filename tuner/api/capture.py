@@ -1,7 +1,7 @@
 """Runs a program with its kernels' launches recorded, or with their winners pinned."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from tuner.core.files import write_atomically
 from tuner.core.result import Result
 from tuner.export.changes import changes_table
 from tuner.formats.capture import CHANGES, DATA, INDEX, SUFFIX, Capture, CapturedKernel, read_capture, split_target
+from tuner.formats.space import read_changes
 from tuner.workload.kernel_target import user_path
 
 
@@ -77,18 +78,39 @@ def left_alone(target: str, launches_only: bool = False) -> list[str]:
     kernels, functions = (
         [k for k in each if parts[1] in (None, k.name)] for each in (capture.kernels, capture.functions)
     )
-    return [*reasons_of(kernels), *(() if launches_only else notes_on(functions))]
+    return [*reasons_of(kernels), *(() if launches_only else notes_on(functions, user_path(parts[0], Path())))]
 
 
-def notes_on(functions: Iterable[CapturedKernel]) -> Iterator[str]:
-    """Why a host function is not tuned as a whole, or why a tile of it stays."""
+def notes_on(functions: Iterable[CapturedKernel], folder: Path | None = None) -> Iterator[str]:
+    """Why a host function is not tuned as a whole, or why a tile of it stays, unless a file in `folder` lists it."""
     for function in functions:
         for reason in dict.fromkeys(call.reason for call in function.launches if call.reason):
             yield f"launches only: {function.name}: {reason}"
-        for name, reason in {
-            k: v for each in function.launches if each.call for k, v in each.call.kept.items()
-        }.items():
-            yield f"kept as written: {name} of {function.name}: {reason}"
+        listed = _listed_in(folder, function) if folder else ()
+        for name, reason in _kept(function).items():
+            if name not in listed:
+                yield f"kept as written: {name} of {function.name}: {reason}"
+
+
+def varied_despite_meaning(target: str, space: Iterable[str] = ()) -> Iterator[str]:
+    """A warning for each constant that would have stayed, had a `space` or the function's own file not listed it."""
+    if parts := split_target(target):
+        folder = user_path(parts[0], Path())
+        for function in (each for each in read_capture(folder).functions if parts[1] in (None, each.name)):
+            listed = {*space, *_listed_in(folder, function)}
+            for name, reason in _kept(function).items():
+                if any(name == each or name == each.rpartition(".")[2] for each in listed):
+                    yield f"varying {name} of {function.name} as listed, which may be wrong on other data: {reason}"
+
+
+def _kept(function: CapturedKernel) -> dict[str, str]:
+    return {name: reason for each in function.launches if each.call for name, reason in each.call.kept.items()}
+
+
+def _listed_in(folder: Path, function: CapturedKernel) -> Collection[str]:
+    path = folder / f"{function.name}.toml"
+    known = {name for each in function.launches if each.recording for name in each.recording.constants}
+    return read_changes(path, known)[0].values.keys() if path.exists() else ()
 
 
 def write_changes(target: str, results: Sequence[Result]) -> tuple[str, Path | None]:

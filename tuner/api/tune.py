@@ -119,7 +119,7 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
 
 def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], observer: Observer) -> Mapping[str, "Plan"]:
     """What to tune, for each architecture among the cards."""
-    from tuner.api.capture import left_alone
+    from tuner.api.capture import left_alone, varied_despite_meaning
     from tuner.formats.capture import split_target
     from tuner.workload.model import read_model_plan
     from tuner.workload.targets import read_plan
@@ -134,6 +134,8 @@ def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], obse
         raise TunerError(f"--launches-only is for a capture, and {target} is none")
     for line in left_alone(target, given.launches_only):
         observer.note(line)
+    for line in () if given.launches_only else varied_despite_meaning(target):
+        observer.warn(line)
     shapes = options.listed_shapes(given.shapes)
     return {arch: read_plan(target, arch, shapes, None, dtypes, given.launches_only) for arch in archs}
 
