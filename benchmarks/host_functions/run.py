@@ -162,7 +162,7 @@ class Benchmark:
             for side in sorted(workers, reverse=turn % 2 == 0):
                 found[side]["rounds"].append(workers[side].ask("measure"))
         for facts in found.values():
-            facts |= {key: median(one[key] for one in facts["rounds"]) for key in ("gpu_us", "host_us", "waits")}
+            facts |= {key: median(one[key] for one in facts["rounds"]) for key in facts["rounds"][0]}
         return found
 
     def _working(self) -> list[str]:

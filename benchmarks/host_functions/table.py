@@ -1,7 +1,7 @@
 """The verdicts and the Markdown table of run.py's results."""
 
 from collections import defaultdict
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 # The limits were fixed before the first measurement. Rounding to bfloat16 changes an element by up to 0.004.
 _NORM_ERROR, _ELEMENT_ERROR = 0.01, 0.0625
@@ -39,11 +39,14 @@ def _summary(cases: dict) -> list[str]:
     for name, row in measured.items():
         gains[name.partition(":")[0]].append(_gain(row))
     mean = geometric_mean(map(geometric_mean, gains.values()))
-    added = sorted(r["pinned"]["host_us"] - r["written"]["host_us"] for r in measured.values())
-    return [
-        f"Geometric mean of {len(gains)} functions: {mean:.3f}x.",
-        f"Host time that pinning adds to a call: {added[len(added) // 2]:.0f} us (median), {added[-1]:.0f} at most.",
-    ]
+    lines = [f"Geometric mean of {len(gains)} functions: {mean:.3f}x."]
+    for key, when in (("host_us", "in a row"), ("cold_host_us", "after a wait")):
+        own = median(row["written"][key] for row in measured.values())
+        added = [row["pinned"][key] - row["written"][key] for row in measured.values()]
+        lines.append(
+            f"Host time of calls {when}: {own:.0f} us; pinning adds {median(added):.0f}, at most {max(added):.0f}."
+        )
+    return lines
 
 
 def _cells(name: str, row: dict) -> list[str]:
@@ -52,7 +55,11 @@ def _cells(name: str, row: dict) -> list[str]:
         return [*cells, "", "", "", "", verdict(row)]
     cells += [f"{row[side]['gpu_us']:.1f}" for side in ("written", "pinned")]
     error = max(error["norm"] for error in row["errors"])
-    notes = [", ".join(_changes(row)) or "nothing", "waits for the card" * row["written"]["waits"], verdict(row)]
+    notes = [
+        ", ".join(_changes(row)) or "nothing",
+        "kernels alone, as it waits for the card" * row["written"]["waits"],
+        verdict(row),
+    ]
     return [*cells, f"{_gain(row):.2f}x", f"{error:.0e}" if error else "0", "; ".join(filter(None, notes))]
 
 

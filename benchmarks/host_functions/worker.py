@@ -13,6 +13,7 @@ from statistics import median
 from unittest.mock import patch
 
 import torch
+import triton
 from cases import CASES
 from inputs import DEVICE, INTERPRETED
 from torch.utils._pytree import keystr, tree_leaves_with_path
@@ -22,6 +23,7 @@ _TIMED_SEED = 1  # the captured program has 0
 _FILLER_BYTES = 256 * 2**20  # five times an H100's L2
 _HELD_CYCLES = 3_000_000  # about 1.5 ms, in which the host queues the whole call
 _TIMINGS = 1 if INTERPRETED else 5  # in one round
+_IN_A_ROW = 1 if INTERPRETED else 20  # calls whose host time is taken, as in a busy program
 _prepared: dict = {}
 
 
@@ -62,7 +64,11 @@ def prepare(name: str) -> list[dict]:
 def measure() -> dict:
     """The medians of one round, in microseconds."""
     gpu, host, waits = zip(*(_time_once(**_prepared) for _ in range(_TIMINGS)), strict=True)
-    return {"gpu_us": median(gpu), "host_us": median(host), "waits": all(waits)}
+    if all(waits):
+        gpu = [_time_kernels(**_prepared) for _ in range(_TIMINGS)]
+    repeated = [_host_us(_prepared["function"]) for _ in range(_IN_A_ROW)]
+    _synchronize()
+    return {"gpu_us": median(gpu), "host_us": median(repeated), "cold_host_us": median(host), "waits": all(waits)}
 
 
 def _call_and_find_changes(function: partial) -> tuple[object, dict[str, tuple[torch.Tensor, torch.Tensor]]]:
@@ -130,6 +136,28 @@ def _time_once(function: partial, changed: list) -> tuple[float, float, bool]:
     late = start.query()
     end.synchronize()
     return 1e3 * start.elapsed_time(end), took, late
+
+
+def _time_kernels(function: partial, changed: list) -> float:
+    """The time of its Triton kernels alone, for a call that waits for the card. The whole would be the host's time."""
+    for tensor, original in changed:
+        tensor.copy_(original)
+    events, hooks = [], triton.knobs.runtime
+
+    def record(_) -> None:
+        if len(events) % 2 == 0:
+            torch.cuda._sleep(_HELD_CYCLES)
+            _filler().sum()
+        events.append(torch.cuda.Event(enable_timing=True))
+        events[-1].record()
+
+    for chain in (hooks.launch_enter_hook, hooks.launch_exit_hook):
+        chain.add(record)
+    function()
+    for chain in (hooks.launch_enter_hook, hooks.launch_exit_hook):
+        chain.remove(record)
+    _synchronize()
+    return sum(1e3 * start.elapsed_time(end) for start, end in zip(events[::2], events[1::2], strict=True))
 
 
 def _host_us(function: partial) -> float:

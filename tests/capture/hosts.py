@@ -104,6 +104,22 @@ def from_helper(x):
     return y
 
 
+_cached_tiling = functools.cache(_tiling)
+
+
+def from_cached_helper(x):
+    y, (block, programs) = torch.empty_like(x), _cached_tiling(len(x))
+    _scale[(programs,)](x, y, len(x), BLOCK=block)
+    return y
+
+
+def waits_for_a_length(x, length):
+    y, width = torch.zeros_like(x), 16
+    n = length.item()
+    _scale[(triton.cdiv(n, width),)](x, y, n, BLOCK=width)
+    return y
+
+
 def default_argument(x, *, width=16):
     y = torch.empty_like(x)
     _scale[(triton.cdiv(len(x), width),)](x, y, len(x), BLOCK=width)

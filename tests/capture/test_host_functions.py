@@ -7,10 +7,13 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
+from tuner.capture.pin.files import save_pin
 from tuner.capture.replay.template import Captured
 from tuner.core.errors import TunerError
 from tuner.core.gpu import INTERPRETER
+from tuner.core.result import Origin, Result
 from tuner.core.space import serves
+from tuner.core.task import Task
 from tuner.gate.case import Case
 from tuner.gate.full import full_gate
 from tuner.workload.capture_target import capture_jobs
@@ -46,6 +49,7 @@ FREE = {
     "constant_in_lambda": (hosts.constant_in_lambda, "GROUP_SIZE"),
     "config_dict": (hosts.config_dict, "SETTINGS.BLOCK"),
     "from_helper": (hosts.from_helper, "_tiling.side"),
+    "from_cached_helper": (hosts.from_cached_helper, "_tiling.side"),
     "default_argument": (hosts.default_argument, "width"),
     "single_config": (hosts.single_config, "BLOCK"),
     "Layer.forward": (LAYER, "self.width"),
@@ -224,3 +228,29 @@ def test_torch_compile_traces_an_intercepted_function_as_it_is_written(bench):
         assert torch.equal(torch.compile(hosts.on_any_device, backend="eager", fullgraph=True)(x), 2 * x)
 
     assert not bench.capture(program, launches_only=False)
+
+
+def test_a_timed_run_does_not_wait_for_a_value_and_a_gated_one_does(bench, monkeypatch):
+    recorded = Recorded(bench, "waits_for_a_length", lambda: hosts.waits_for_a_length(data(), ints(N)))
+    case = Case(recorded.template, recorded.launch.shape, torch.float32, CPU, 0)
+    call, reads, item = partial(recorded.template.function, config=recorded.default), [], torch.Tensor.item
+    monkeypatch.setattr(torch.Tensor, "item", lambda tensor: reads.append(tensor.dtype) or item(tensor))
+    call(*case.arguments[0])
+    assert not reads
+    assert case.check(call).ok
+    assert reads == [torch.int32]
+
+
+def test_a_function_whose_winners_are_as_written_is_intercepted_only_once(bench):
+    unit = Recorded(bench, "local", lambda: hosts.local(data())).unit
+    origin = Origin(unit.identity, "", unit.source, "", "cpu", "interpreter", "", "", "")
+    task = Task(unit.name, INTERPRETER.name, "float32", unit.launches[0].shape)
+    save_pin(origin, Result(task, "ok", unit.launches[0].recording.default, latency_us=5.0, default_us=5.0), print)
+    written = hosts.local.__code__
+
+    def program():
+        hosts.local(data())
+        assert hosts.local.__code__ is written
+        hosts.local(data())
+
+    assert bench.run(program) == {"hit": 2}

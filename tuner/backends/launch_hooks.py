@@ -99,6 +99,10 @@ def _offered(original: Run) -> Run:
     return run
 
 
+def in_dispatch_mode() -> bool:
+    return bool(sys.modules["torch"]._C._len_torch_dispatch_stack())
+
+
 @contextmanager
 def no_dispatch_modes() -> Iterator[None]:
     """Hides tensor operations from every active `TorchDispatchMode`, be it the program's or the gate's."""

@@ -175,6 +175,8 @@ class Frame:
             elif definition := self._trace.may_follow(forward := forward_of(callee)):
                 following = self._following(call, forward, definition, skipped=takes_context(callee))
                 return with_forward(callee, following, self._trace.contexts)
+            elif definition := self._trace.may_follow(uncached(callee)):
+                return _if_constant(callee, self._following(call, uncached(callee), definition))
             elif definition := self._trace.may_follow(function):
                 return self._following(call, callee, definition)
         return callee
@@ -229,6 +231,12 @@ class Frame:
 
     def steady_outcomes(self) -> dict[int, Any]:
         return {number: outcome for number, outcome in self.outcomes.items() if outcome is not _UNSET}
+
+    def waiting(self) -> list[int]:
+        """The statements that wait for a tensor's value, and call no helper."""
+        nodes = {number: self.definition.nodes[number] for number in self.outcomes if number}
+        parts = {number: ast.walk(getattr(node, "test", node)) for number, node in nodes.items()}
+        return [n for n, node in nodes.items() if self.data.waits(node) and self._calls.keys().isdisjoint(parts[n])]
 
     def _assignments(self, statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> dict[str, Flow]:
         found: dict[str, Flow] = {}
@@ -303,6 +311,23 @@ class Frame:
         if isinstance(op, ast.FloorDiv | ast.Div):  # the author chose `4096 // x.element_size()`
             return Flow(_quotient(a, b), measured=measured and not isinstance(left, ast.Constant))
         return Flow(a.reaching() | b.reaching(), measured=measured)
+
+
+def uncached(callee: Any) -> Any:
+    """The function inside `functools.cache`, if that is what this is."""
+    return callee.__wrapped__ if type(callee) is type(_reporting) else None
+
+
+def _if_constant(cached: Callable[..., Any], followed: Callable[..., Any]) -> Callable[..., Any]:
+    """A cached helper that gives a tuple of numbers is run once more, to learn how they follow from each other."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = cached(*args, **kwargs)
+        if type(result) is tuple and _is_constant(result):
+            followed(*args, **kwargs)
+        return result
+
+    return call
 
 
 def _part_of(flow: Flow) -> Flow:

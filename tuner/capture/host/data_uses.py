@@ -42,6 +42,12 @@ class DataUses:
         """Whether the values in tensors bear on an expression, or on which statements have run."""
         return self._branches_on_data or self._is_read_back(expression)
 
+    def waits(self, statement: Any) -> bool:
+        """Whether an assignment or a test makes the host wait for a tensor's value."""
+        if test := getattr(statement, "test", None):
+            return self._is_tensor(test) or self._is_read_back(test)
+        return self._is_read_back(getattr(statement, "value", None) or ast.Pass())
+
     def _is_read_back(self, expression: Any) -> bool:
         """Whether it holds a Python value that came from a tensor."""
         for node in ast.walk(expression):

@@ -127,6 +127,13 @@ def unwatch() -> None:
     _intercepted.clear()
 
 
+def release(written: FunctionType) -> None:
+    """Gives the intercepted functions with this code their own code back."""
+    for entry in [each for each in _by_function.values() if each.code is written.__code__]:
+        entry.function.__code__ = entry.code
+        del _by_function[entry.function]
+
+
 def forget_routes() -> None:
     for entry in _intercepted.values():
         entry.route = None

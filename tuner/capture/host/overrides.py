@@ -23,6 +23,7 @@ from triton.runtime.autotuner import Autotuner
 
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, offer_launches, thread, unrouted
 from tuner.backends.torch_objects import forward_of, with_forward
+from tuner.capture.host.data_flow import uncached
 from tuner.capture.host.definition import Definition, hook_call, item_label, label_of, own_nodes, with_hook
 from tuner.capture.host.entry import definition_of
 from tuner.capture.host.grid_literals import grid_literals
@@ -62,7 +63,7 @@ class Overridden:
         self._names = tuple(name for name, value in config.items() if value is not None)
         self._follows = contexts is not None or any(_may_be_in_helper(definition, name) for name in self._names)
         self._helpers: dict[FunctionType, FunctionType] = {}
-        self._applies: dict[Any, Any] = {}
+        self._wrapped: dict[Any, Any] = {}
         self._routes: dict[Hashable, Route] = {}
         targets = targets_in(definition, {name: name for name in self._names})
         self.function = self._edited(function, definition, _with_aliases(definition, self._names, targets), outcomes)
@@ -83,9 +84,14 @@ class Overridden:
 
     def callee(self, callee: Any) -> Any:
         if forward := forward_of(callee):
-            if callee not in self._applies:
-                self._applies[callee] = with_forward(callee, self.callee(forward), self.contexts)
-            return self._applies[callee]
+            if callee not in self._wrapped:
+                self._wrapped[callee] = with_forward(callee, self.callee(forward), self.contexts)
+            return self._wrapped[callee]
+        if inner := uncached(callee):  # it gets a cache of its own, so that the program's keeps the author's values
+            if callee not in self._wrapped:
+                is_varied = any(name.startswith(f"{callee.__name__}.") for name in self._names)
+                self._wrapped[callee] = lru_cache(self.callee(inner)) if is_varied else callee
+            return self._wrapped[callee]
         function = callee.__func__ if type(callee) is MethodType else callee
         if type(function) is not FunctionType:
             return callee

@@ -3,7 +3,7 @@
 import io
 import marshal
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -49,6 +49,7 @@ class CallRecipe:
     stored: list[str]  # the tensors that its kernels store to
     loaded: list[str]
     applies: bool = False  # an `autograd.Function`
+    waiting: Sequence[int] = ()  # the statements that wait for a tensor's value
 
     def dumps(self) -> bytes:
         return pickle.dumps(vars(self))

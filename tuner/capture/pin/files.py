@@ -51,6 +51,12 @@ def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[s
     return {str(entry.shape.get("id")): entry.config for file in reversed(files) for entry in file.entries}
 
 
+def gains_nothing(folders: Sequence[Path], name: str, source: str, gpu: str) -> bool:
+    """Whether the author's values won at every shape."""
+    notes = [entry.notes for file in pin_files(folders, gpu, name) if file.source == source for entry in file.entries]
+    return all(each.get("latency_us") and each["latency_us"] == each.get("default_us") for each in notes)
+
+
 def save_pin(origin: Origin, result: Result, warn: Callable[[str], None]) -> None:
     """Replaces the store's pin for this shape. A failed shape loses its pin, and a winner with a warning gets none."""
     task = result.task

@@ -11,10 +11,11 @@ from tuner.backends.torch_objects import versions
 from tuner.capture.event_log import EventLog
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.definition import Definition
-from tuner.capture.host.entry import notice_launch
+from tuner.capture.host.entry import notice_launch, release
 from tuner.capture.host.overrides import Overridden
-from tuner.capture.pin.files import pin_files, pins_of
+from tuner.capture.pin.files import gains_nothing, pin_files, pins_of
 from tuner.capture.site import Site, Untunable
+from tuner.capture.triton_sites import site_of
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
 from tuner.core.task import Config, text_of
@@ -36,6 +37,7 @@ class Pinner:
         self._folders = [Path(folder) for folder in folders]
         self._pins = cache(partial(pins_of, self._folders))
         self._counter = cache(self._log.add)  # equal outcomes share one
+        self._released: dict[str, int] = {}  # by their kernels' source, the counters of functions that run as written
 
     def route(self, site: Site) -> Route:
         counts, key, run = self._log.counts, site.key, site.run
@@ -55,6 +57,8 @@ class Pinner:
                     if pins := self._pins(site.name, site.source, gpu):
                         outcome, pinned = _decide(site, pins, args, kwargs)
                         found = decided[facts] = _Decision(counter(**outcome), pinned)
+                    elif site.source in self._released:
+                        found = always = _Decision(self._released[site.source], None)
                     else:
                         found = always = _Decision(counter(miss=self._why_none(site, gpu)), None)
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
@@ -96,7 +100,8 @@ class Pinner:
 
         def first_call(args: Args, kwargs: Kwargs) -> Any:
             """If the pin fails before the call has changed a tensor, the function as written can take over."""
-            before = versions(tensors := site.tensors(args, kwargs))
+            before, launched = versions(tensors := site.tensors(args, kwargs)), list[Any]()
+            pinned.observe = lambda kernel, run, args, kwargs: launched.append(site_of(kernel, run))
             try:
                 result = pinned(args, kwargs)
             except Exception as error:
@@ -108,7 +113,12 @@ class Pinner:
                     error.add_note(f"tuner: {site.name}: {failure}")
                     raise
             else:
+                pinned.observe = None
                 settle(_Decision(hit, pinned))
+                tunes = any(len(getattr(each.kernel, "configs", ())) > 1 for each in launched)
+                if not tunes and gains_nothing(self._folders, site.name, site.source, gpu):
+                    self._released |= {each.source: hit for each in launched}
+                    release(site.function)
                 return result
             return site.function(*args, **kwargs)
 

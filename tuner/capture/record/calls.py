@@ -183,29 +183,32 @@ class CallRecorder:
         found = candidates(self.trace, self._launches)
         if unsteady := [name for name in found.required if found.written[name] is None and "maxnreg" not in name]:
             raise Untunable(f"its autotuner chooses several values of {unsteady[0]} in one call")
-        stored, loaded = (
-            sorted({argument_of(label) for label, own in inputs.items() if any(own is each() for each in storages)})
-            for storages in ([reference for _, reference in self._stored], self._loaded)
-        )
-        definitions = {place: definition.text for place, definition in self.trace.definitions.items()}
-        outcomes = tuple(self.trace.root.steady_outcomes().items())
-        device = next(iter(tensors.values())).device.type
-        about = (
-            definitions,
-            outcomes,
-            self._signatures,
-            device,
-            *self._modes,
-            self._draws,
-            stored,
-            loaded,
-            bool(self.trace.contexts),
-        )
-        (recipe,) = self._blobs.store([memoryview(CallRecipe(self.code, list(self._texts), *about).dumps())])
+        (recipe,) = self._blobs.store([memoryview(self._recipe(tensors).dumps())])
         facts = asdict(found)
         written, first = facts.pop("written"), facts.pop("first")
         default = {name: written[name] for name in found.values}
         return Recording(recipe, self._storages, self._views, default, first, written, Call(dict(self._ids), **facts))
+
+    def _recipe(self, tensors: Mapping[str, Tensor]) -> CallRecipe:
+        def among(storages: Collection["weakref.ref[Any]"]) -> list[str]:
+            found = (label for label, own in tensors.items() if any(own.untyped_storage() is s() for s in storages))
+            return sorted(set(map(argument_of, found)))
+
+        return CallRecipe(
+            call=self.code,
+            texts=list(self._texts),
+            definitions={place: definition.text for place, definition in self.trace.definitions.items()},
+            outcomes=tuple(self.trace.root.steady_outcomes().items()),
+            launches=self._signatures,
+            device=next(iter(tensors.values())).device.type,
+            grad_enabled=self._modes[0],
+            autocast=self._modes[1],
+            draws=self._draws,
+            stored=among([reference for _, reference in self._stored]),
+            loaded=among(self._loaded),
+            applies=bool(self.trace.contexts),
+            waiting=self.trace.root.waiting(),
+        )
 
 
 def _argument(name: str, value: Any, flow: Flow, settable: bool) -> Flow:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tuner.backends.launch_hooks import Args, Kwargs
+from tuner.backends.launch_hooks import Args, Kwargs, in_dispatch_mode
 from tuner.backends.torch_objects import plain_triton_ops
 from tuner.capture.accesses import argument_of
 from tuner.capture.host.definition import Definition, Place, place_of
@@ -69,16 +69,21 @@ class CallReplay(Replay):
             self._definitions[place] = Definition(function.__code__, self._recipe.definitions[place])
         return self._definitions.get(place)
 
-    def _override(self, device: torch.device, config: Key) -> Overridden:
-        function = self._copy(device)[0].function
-        definition, outcomes = self._definition(function), self._recipe.outcomes if device.type == "meta" else ()
+    def _override(self, device: torch.device, config: Key, timed: bool = False) -> Overridden:
+        """A `timed` run takes the recorded result of `.item()` and the like, or its time would be mostly the host's."""
+        function, recipe = self._copy(device)[0].function, self._recipe
+        definition = self._definition(function)
         assert definition
+        outcomes = tuple(
+            each for each in recipe.outcomes if device.type == "meta" or (timed and each[0] in recipe.waiting)
+        )
         contexts = self._contexts if self._recipe.applies else None
         return Overridden(function, definition, dict(config), self._definition, outcomes, contexts)
 
     def run(self, tensors: Tensors, config: Config) -> Outcome:
         """The results are what it returns, and whatever it leaves in its arguments, its closure and its globals."""
-        overridden = self._overridden(_device_of(tensors), key_of(config))
+        timed = bool(self._recipe.waiting) and not in_dispatch_mode()  # the gate runs every call in one
+        overridden = self._overridden(_device_of(tensors), key_of(config), timed)
         with self._arguments(tensors) as (call, changes):
             result = overridden(call.args, call.kwargs)
             inputs = {id(tensor): label for label, tensor in call.tensors.items()}
