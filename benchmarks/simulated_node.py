@@ -100,7 +100,7 @@ class Player:
         )
 
     def race(
-        self, target: str, task: Task, configs: Sequence[Config], rounds: int, baseline: bool
+        self, target: str, task: Task, configs: Sequence[Config], rounds: int, baseline: bool, goal: Goal
     ) -> tuple[Race | Measurement, float]:
         samples = [self._timings(task, config, rounds) for config in configs]
         if [] in samples:

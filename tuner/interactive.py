@@ -160,6 +160,8 @@ def tune(
     tp: int | None = None,
     tokens: str | int | Iterable[int] | None = None,
     projections: str | None = None,
+    timing: str | None = None,
+    objective: str | None = None,
     bitwise: bool | None = None,
     launches_only: bool = False,
     examples: Sequence[Sequence[Any] | Mapping[str, Any]] | None = None,
@@ -188,6 +190,8 @@ def tune(
         tp: the model's tensor-parallel size.
         tokens: the model's numbers of tokens in a step.
         projections: the model's linear layers: `fused` as engines run them, `separate` as Transformers does, or `both`.
+        timing: how the kernel will run: "cold" (the default), "warm" in a CUDA graph, or "sustained" under steady load.
+        objective: "time" (the default), or "energy", which chooses by joules under sustained load.
         bitwise: admits only configs whose results equal the default's bit for bit.
         launches_only: of a capture, tunes the launches alone, and leaves the host functions as they are written.
         examples: for a plain function, the calls to tune: each a tuple of arguments or a dict of keywords.

@@ -29,9 +29,12 @@ def _store(tmp_path):
 
 def test_bitwise_from_a_study_to_the_call(tmp_path, monkeypatch):
     (study := tmp_path / "study.toml").write_text(f"bitwise = true\n[[kernels]]\ntarget = {json.dumps(SUMMED)}")
-    results = tuner.tune(study, gpu="cpu", exhaustive=True)
+    with pytest.raises(tuner.TunerError, match="--objective energy needs a card"):
+        tuner.tune(study, gpu="cpu", objective="energy")
+    with pytest.warns(UserWarning, match="--timing warm has no effect on the interpreter"):
+        results = tuner.tune(study, gpu="cpu", exhaustive=True, timing="warm")
     [found] = results
-    assert (found.bitwise, found.config["CHUNK"], found.trials) == (True, 8, 4)
+    assert (found.bitwise, found.config["CHUNK"], found.trials, found.timing) == (True, 8, 4, "interpreter")
     assert [each.config["CHUNK"] for each in found.rejected if "--bitwise" in each.reason] == [32, 32]
     assert repr(results).splitlines()[0].endswith(", bitwise")
 
@@ -45,3 +48,9 @@ def test_bitwise_from_a_study_to_the_call(tmp_path, monkeypatch):
     assert (verified.verdict, verified.result.bitwise) == ("wrong", True)
     chosen = [summed.choose({"M": 6, "N": N}, torch.float32, INTERPRETER) for N in (100, 101)]
     assert chosen == [other, {"CHUNK": 8, "ROWS": 1}]
+
+
+@pytest.mark.parametrize("command", ["search", "export"])
+def test_flags_that_contradict_each_other(cli, command):
+    done = cli(command, "matmul", "--timing", "warm", "--objective", "energy", "--bitwise", code=2)
+    assert "--objective energy needs --timing sustained, not warm" in done.stderr

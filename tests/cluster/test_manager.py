@@ -74,7 +74,7 @@ def test_cards_that_differ_by_more_than_the_configs_do(machines):
         factors = [t.measurement.latency_us / latency_of(t.task, t.config) for t in log if t.task == result.task]
         assert max(factors) == pytest.approx(min(factors), rel=1e-4)
         finals = [c for c in machines.calls if c[2] in ("race", "check") and c[3] == result.task]
-        assert len({c[:2] for c in finals if c[2] == "check" or c[-1]}) == 1  # only the finals race the baseline
+        assert len({c[:2] for c in finals if c[2] == "check" or c[-2]}) == 1  # only the finals race the baseline
 
 
 @pytest.mark.parametrize(("run_time", "binaries"), [([], 36), (["B"], 6)])

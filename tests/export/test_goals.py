@@ -19,7 +19,7 @@ from tuner.workload.targets import read_plan
 from ..tracking.samples import H100, ORIGIN, latest, nothing_loads, result, run  # noqa: F401
 from . import test_moe
 
-GOALS = [Goal(bitwise=True)]
+GOALS = [Goal("warm"), Goal("sustained"), Goal("sustained", "energy"), Goal(bitwise=True), Goal("warm", bitwise=True)]
 each_goal = pytest.mark.parametrize("goal", GOALS, ids=str)
 
 
@@ -105,7 +105,30 @@ def test_only_like_is_compared_with_like(export, goal):
     assert {change.either.goal: change.verdict for change in found} == {Goal(): "same", goal: "added"}
 
 
-@pytest.mark.parametrize(("line", "message"), [('bitwise = "yes"', "bitwise must be true or false, not 'yes'")])
+def test_winners_by_energy_are_compared_by_energy(export):
+    def winner(latency_us, energy_j):
+        return run_for(Goal("sustained", "energy"), result(latency_us=latency_us, energy_j=energy_j))
+
+    path, now = str(export(winner(2.0, 0.004)).paths[0]), winner(3.0, 0.002)
+    [change] = changes(*(read_side(text, None, lambda _: [now], pytest.fail) for text in (path, "h100")))
+    assert (change.verdict, change.speedup) == ("faster", 2.0)
+
+
+def test_a_flag_overrides_only_its_own_key_and_energy_means_sustained():
+    assert Goal("warm", bitwise=True).changed({"timing": "cold", "bitwise": None}) == Goal(bitwise=True)
+    assert Goal("warm").changed({"objective": "energy"}) == Goal("sustained", "energy")
+    assert Goal("sustained", "energy").changed({"timing": "warm"}) == Goal("warm")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('bitwise = "yes"', "bitwise must be true or false, not 'yes'"),
+        ('timing = "hot"', "unknown timing 'hot'"),
+        ("objective = [1]", "unknown objective"),
+        ('timing = "cold"\nobjective = "energy"', "--objective energy needs --timing sustained, not cold"),
+    ],
+)
 def test_a_study_with_a_bad_goal_is_refused(tmp_path, line, message):
     (study := tmp_path / "study.toml").write_text(f'{line}\n[[kernels]]\ntarget = "matmul"')
     with pytest.raises(TunerError, match=f"study.toml: .*{message}"):

@@ -44,7 +44,7 @@ def _few_repeats(monkeypatch):
 def test_one_bit_on_any_input_of_the_full_gate_is_refused(when, where):
     assert verdict(when, bitwise=False).ok
     found = verdict(when)
-    assert found.status == "wrong"
+    assert (found.status, found.doubtful) == ("wrong", True)
     assert found.reason.startswith(where)
     assert "not the default's bits (--bitwise): output[0] is" in found.reason
 

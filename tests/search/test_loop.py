@@ -12,9 +12,10 @@ import pytest
 
 from tuner.bench.interface import Race, Unmeasurable
 from tuner.bench.replay import ReplayBench
+from tuner.core.goal import Goal
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.stats import interval
-from tuner.core.task import Task
+from tuner.core.task import Task, key_of
 from tuner.search.culprits import shared_values
 from tuner.search.loop import Budget, Listener, Search
 from tuner.search.sampler.exhaustive import ExhaustiveSampler, ExhaustiveScheduler
@@ -61,6 +62,23 @@ def test_the_race_overrules_a_lucky_trial():
     (result,) = search(Rigged(table([30, 10, 10.5]), true_us=[30, 11, 10], noise=0.01))
     assert result.config == {"B": 2}
     assert (result.latency_us, result.default_us, result.baseline_us) == pytest.approx((10, 30, 20), rel=0.02)
+
+
+@pytest.mark.parametrize(("objective", "winner", "joules"), [("time", 1, 7.0), ("energy", 2, 4.8)])
+def test_the_objective_decides_the_finals_and_both_figures_are_reported(objective, winner, joules):
+    class Metered(Rigged):
+        goal = Goal("sustained", objective)
+
+        def race(self, task, configs, rounds, baseline):
+            future, watts = super().race(task, configs, rounds, baseline), [0.5, 0.7, 0.4]
+            series = zip(configs, future.result().samples, strict=True)
+            used = {key_of(config): [us * watts[config["B"]] for us in own] for config, own in series}
+            future._result = replace(future.result(), joules=used, baseline_joules=[9.0] * rounds)
+            return future
+
+    (result,) = search(Metered(table([30, 10, 12])))
+    assert (result.config, result.latency_us) == ({"B": winner}, [30, 10, 12][winner])
+    assert (result.energy_j, result.default_energy_j, result.baseline_energy_j) == (joules, 15, 9)
 
 
 def test_finals_start_again_when_their_card_is_lost():

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -105,6 +105,7 @@ def _file(path: Path) -> Side:
         task = Task(file.kernel, file.gpu, entry.dtype, entry.shape)
         warning = str(noted) if (noted := entry.notes.get("warning")) else None
         result = Result(task, "ok", entry.config, latency, warning=warning, intervals=intervals)
+        result = replace(result, energy_j=recorded_time(entry.notes.get("energy_j")))
         results.append((file.template, result.for_goal(file.goal)))
     versions = {str(version) for entry in file.entries if (version := entry.notes.get("triton", file.triton))}
     return Side("file", str(path), results, sorted(versions))
@@ -135,7 +136,8 @@ class Change:
 
     @property
     def speedup(self) -> float | None:
-        before, after = (result and result.latency_us for result in (self.a, self.b))
+        """In time, or in energy where that is the objective."""
+        before, after = (result and result.cost for result in (self.a, self.b))
         return before / after if before and after else None
 
     @property
@@ -148,7 +150,7 @@ class Change:
     @property
     def noise_is_assumed(self) -> bool:
         return bool(self.speedup) and any(
-            result and "latency_us" not in result.intervals for result in (self.a, self.b)
+            result and result.cost_key not in result.intervals for result in (self.a, self.b)
         )
 
     @property
@@ -158,9 +160,9 @@ class Change:
             return "added" if b else "removed"
         if "failed" in (a.status, b.status):
             return "fixed" if b.status == "ok" else "broken" if a.status == "ok" else "failed"
-        if not (a.latency_us and b.latency_us):
+        if not (a.cost and b.cost):
             return "untimed"
-        old, new = (a.latency_us, _span(a, a.latency_us)), (b.latency_us, _span(b, b.latency_us))
+        old, new = (a.cost, _span(a, a.cost)), (b.cost, _span(b, b.cost))
         return "faster" if beyond_noise(*old, *new) else "slower" if beyond_noise(*new, *old) else "same"
 
     def is_regression(self, tolerance: float) -> bool:
@@ -173,7 +175,7 @@ class Change:
         task = self.either.task
         sides = {
             name: result
-            and {key: getattr(result, key) for key in ("status", "config", "latency_us", "warning")}
+            and {key: getattr(result, key) for key in ("status", "config", "latency_us", "energy_j", "warning")}
             | {"gpu": result.task.gpu, "interval_us": result.intervals.get("latency_us")}
             for name, result in (("a", self.a), ("b", self.b))
         }
@@ -231,5 +233,5 @@ def changes(a: Side, b: Side) -> list[Change]:
     )
 
 
-def _span(result: Result, latency: float) -> tuple[float, float]:
-    return result.intervals.get("latency_us", (latency * (1 - _ASSUMED_SPREAD), latency * (1 + _ASSUMED_SPREAD)))
+def _span(result: Result, cost: float) -> tuple[float, float]:
+    return result.intervals.get(result.cost_key, (cost * (1 - _ASSUMED_SPREAD), cost * (1 + _ASSUMED_SPREAD)))

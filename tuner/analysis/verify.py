@@ -20,13 +20,13 @@ from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Measurement
 from tuner.core.ranges import draw_shapes
-from tuner.core.result import Rejection, Result
+from tuner.core.result import Rejection, Result, energy_fields
 from tuner.core.shape_rules import ShapeRules
 from tuner.core.source_hash import same_source
 from tuner.core.space import facts_of
 from tuner.core.stats import interval
 from tuner.core.task import Config, Shape, Task, key_of, text_of
-from tuner.core.text import time_text
+from tuner.core.text import energy_text, time_text
 from tuner.formats.capture import split_target
 from tuner.formats.config_file import ConfigFile, Entry, RangeEntry, applicable_files, config_folders, read_config_file
 from tuner.workload.kernel_target import user_path
@@ -193,6 +193,9 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
         return _wrong(task, config, failure)
     ours, theirs = pending.samples(config), pending.samples(default)
     series = {"latency_us": ours, "default_us": theirs, "baseline_us": pending.race.baseline}
+    energy, energy_intervals = energy_fields(
+        pending.joules(config), pending.joules(default), pending.race.baseline_joules
+    )
     result = Result(
         task,
         "ok",
@@ -202,16 +205,22 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
         baseline_us=rounded_median(pending.race.baseline),
         timing=bench.timing,
         warning=pending.race.warning,
-        intervals={name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if samples},
+        intervals={name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if samples}
+        | energy_intervals,
         flops=problem.flops,
         traffic_bytes=pending.race.traffic_bytes,
         ceilings=pending.race.ceilings,
         baseline_name=pending.race.baseline_name,
         probes_us={name: round(median(samples), 3) for name, samples in pending.race.probes.items()},
+        **energy,
     )
+    figures = f"{result.latency_us} us against {result.default_us} us"
+    if bench.goal.objective == "energy":
+        ours, theirs = pending.joules(config), pending.joules(default)
+        figures = f"{energy_text(result.energy_j)} against {energy_text(result.default_energy_j)}"
     # An unwell card ranks configs wrongly, so it fails none for being slow.
     if default and loses(ours, theirs) and not result.warning:
-        reason = f"it loses to the default {text_of(default)}: {result.latency_us} us against {result.default_us} us"
+        reason = f"it loses to the default {text_of(default)}: {figures}"
         return Verified(replace(result, status="failed", reason=reason), "slower")
     return Verified(result, "ok")
 

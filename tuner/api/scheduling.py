@@ -79,6 +79,10 @@ def run_jobs(
             raise TunerError("a search's --max-configs is for ranges; for single shapes, give it to tuner export")
         if interpreted:
             observer.note("Running on Triton's interpreter: results are checked, but these are not GPU timings.")
+            if goal.timing != "cold":
+                observer.warn(
+                    f"--timing {goal.timing} has no effect on the interpreter, which has only the host's clock"
+                )
         queues = [(group, queue) for group, own in loaded.items() for queue in _queues(own, group.at_once)]
         try:
             _Scheduler(recording, budget, observer).run(queues)

@@ -48,6 +48,8 @@ class SearchOptions:
     timeout: float | None = None
     jobs: int | None = None
     max_configs: int | None = None
+    timing: str | None = None
+    objective: str | None = None
     bitwise: bool | None = None
     launches_only: bool = False
 

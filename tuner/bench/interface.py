@@ -63,6 +63,9 @@ class Race:
     baseline_name: str | None = None
     probes: dict[str, list[float]] = field(default_factory=dict)  # timings of fixed calls; they run with the baseline
     launches: dict[Key, list[Launch]] = field(default_factory=dict)  # by config
+    # Joules for each call, beside `samples` and `baseline`. They are empty where energy is not measured.
+    joules: dict[Key, list[float]] = field(default_factory=dict)
+    baseline_joules: list[float] = field(default_factory=list)
 
 
 class Unmeasurable(Exception):
@@ -89,7 +92,7 @@ def raise_if_all_mistaken(errors: Mapping[Task, Unmeasurable], tasks: int) -> No
 class Bench(ABC):
     """Calls return at once. A config's failure is a result; a future raises only `Unmeasurable` or `TunerError`."""
 
-    timing: str  # the regime: cold | interpreter | replay
+    timing: str  # the regime: cold | warm | sustained | interpreter | replay
     goal: Goal = USUAL_GOAL
     rounds: int  # timings of each entrant in the first race of the finals; 0 where another timing says nothing new
 

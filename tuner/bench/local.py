@@ -21,6 +21,7 @@ from tuner.gate.neighbours import neighbours
 
 # Enough to keep the card busy while the sampler thinks: a trial takes 4 to 7 ms.
 _CARD_QUEUE = 48
+_ROUNDS, _SUSTAINED_ROUNDS = 8, 2  # one sustained timing is already the mean of a tenth of a second
 _SPARE_BUILDS = 2  # queued beyond one per compiler, so that none idles between proposals
 
 
@@ -39,7 +40,7 @@ class LocalBench(Bench):
         self._pool, self._description, self._target = pool, description, description.target
         self._builds = pool.builds
         self.timing, self.goal = description.origin.timing, description.origin.goal
-        self.rounds = 8 if pool.on_card else 1
+        self.rounds = (_SUSTAINED_ROUNDS if self.timing == "sustained" else _ROUNDS) if pool.on_card else 1
         self._trials: set[Future[Measurement]] = set()
         self._unplanned = self._builds.unplanned
         self._compiling = 0  # trials that wait for a binary
@@ -118,13 +119,14 @@ class LocalBench(Bench):
         while True:
             entrants = [i for i in range(len(configs)) if i not in failures]
             error = self._baseline_errors.get(task) if baseline else None
-            race = await self._measure("race", task, [configs[i] for i in entrants], rounds, baseline and not error)
+            running = [configs[i] for i in entrants]
+            race = await self._measure("race", task, running, rounds, baseline and not error, self.goal)
             if isinstance(race, Race):
                 timed = dict(zip(entrants, race.samples, strict=True))
                 samples = [timed.get(i, []) for i in range(len(configs))]
                 return replace(race, samples=samples, failures=failures, baseline_error=error or race.baseline_error)
             for i in entrants:  # only running each alone shows whose fault it was
-                alone = await self._measure("race", task, [configs[i]], 4 * rounds, False)
+                alone = await self._measure("race", task, [configs[i]], 4 * rounds, False, self.goal)
                 if isinstance(alone, Measurement):
                     failures[i] = alone
             if failures.keys().isdisjoint(entrants):

@@ -120,6 +120,8 @@ def _resolved(pool: WorkerPool, job: Job, workload: Workload) -> Iterator[tuple[
         if not has_range(request.shape):
             yield request, dtype, stated, pool.ask("resolve", job.target, request.shape, dtype)
             continue
+        if job.goal.objective == "energy":
+            raise TunerError("a range's configs are chosen by their times, so --objective energy takes no range")
         if job.goal.bitwise:
             raise TunerError(
                 f"--bitwise is checked at each shape, so it takes no range such as {text_of(request.shape)}"

@@ -32,6 +32,9 @@ class PendingRace:
         """Empty for a config that failed in the race."""
         return [] if config is None else self.race.samples[self.position(config)]
 
+    def joules(self, config: Config | None) -> list[float]:
+        return [] if config is None else self.race.joules.get(key_of(config), [])
+
 
 def rounded_median(samples: Sequence[float]) -> float | None:
     return round(median(samples), 3) if samples else None

@@ -53,6 +53,18 @@ Timeout = Annotated[
     float | None,
     typer.Option("--timeout", metavar="SECONDS", help="For one run of one config.  [default: 10; 60 on cpu]"),
 ]
+Timing = Annotated[
+    str | None,
+    typer.Option(
+        "--timing",
+        metavar="cold|warm|sustained",
+        help="With L2 cold; in a CUDA graph with L2 warm; or under steady load, with energy.",
+    ),
+]
+Objective = Annotated[
+    str | None,
+    typer.Option("--objective", metavar="time|energy", help="What a winner has least of. Energy means sustained."),
+]
 Bitwise = Annotated[
     bool | None,
     typer.Option("--bitwise/--no-bitwise", help="Only configs whose results equal the default's bit for bit."),

@@ -4,14 +4,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from tuner.core.errors import TunerError
+from tuner.core.errors import TunerError, choices
+
+TIMINGS = ("cold", "warm", "sustained")
+OBJECTIVES = ("time", "energy")
 
 
 @dataclass(frozen=True, order=True)
 class Goal:
+    timing: str = "cold"
+    objective: str = "time"
     bitwise: bool = False  # only configs whose results equal the default's bit for bit
 
     def __post_init__(self) -> None:
+        for name, known in ("timing", TIMINGS), ("objective", OBJECTIVES):
+            if not isinstance(value := getattr(self, name), str) or value not in known:
+                raise TunerError(f"unknown {name} {value!r:.60}; {choices(str(value), known)}")
+        if self.objective == "energy" and self.timing != "sustained":
+            raise TunerError(f"--objective energy needs --timing sustained, not {self.timing}")
         if not isinstance(self.bitwise, bool):
             raise TunerError(f"bitwise must be true or false, not {self.bitwise!r:.60}")
 
@@ -20,9 +30,18 @@ class Goal:
         """The goal that a file's keys name. A key that is missing has its usual value."""
         return cls().changed(keys)
 
+    @classmethod
+    def recorded(cls, timing: str | None, objective: str, bitwise: bool) -> "Goal":
+        """The interpreter and a replay have one regime each, and their GPU's name keeps them apart from a card's."""
+        return cls(timing if timing in TIMINGS else "cold", objective, bitwise)
+
     def changed(self, keys: Mapping[str, Any]) -> "Goal":
-        """With the values of those keys that are fields and are not None."""
+        """With the values of those keys that are fields and are not None. Energy goes only with `sustained`."""
         given = {field.name: keys[field.name] for field in fields(self) if keys.get(field.name) is not None}
+        if given.get("objective") == "energy":
+            given.setdefault("timing", "sustained")
+        elif given.get("timing", "sustained") != "sustained":
+            given.setdefault("objective", "time")
         return Goal(**vars(self) | given)
 
     @property
@@ -37,7 +56,8 @@ class Goal:
 
     def __str__(self) -> str:
         """As flags."""
-        return "--bitwise" if self.bitwise else "--no-bitwise"
+        keys = {"timing": self.timing} | self.keys
+        return " ".join(f"--{name}" if value is True else f"--{name} {value}" for name, value in keys.items())
 
 
 USUAL_GOAL = Goal()

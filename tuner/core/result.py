@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from statistics import median
 from typing import Any, Literal
 
 from tuner.core.choice import Choice, Sample, held_out_loss
@@ -9,6 +10,7 @@ from tuner.core.dtypes import ITEMSIZE
 from tuner.core.explanation import Contender, Edge, Roofline
 from tuner.core.goal import Goal
 from tuner.core.measurement import Status
+from tuner.core.stats import interval
 from tuner.core.task import Config, Shape, Task
 
 FORMAT = 1
@@ -26,18 +28,19 @@ class Origin:
     source: str  # hash of the host function and of the code and data that it reaches
     harness: str  # hash of `inputs`, `reference` and `compare`, and of the versions of nvcc and CUTLASS if it uses them
     arch: str
-    timing: str  # cold | interpreter | replay
+    timing: str  # cold | warm | sustained | interpreter | replay
     triton: str
     torch: str
     driver: str
     compiler_options: str = USUAL_COMPILER_OPTIONS  # Triton's defaults that change a binary, as NAME=VALUE,...
     reference: str = ""  # hash of `inputs`, `reference` and `compare` alone; empty in the oldest records
     older_hashes: tuple[str, ...] = ()  # this template's `source` and `harness` as the oldest records hold them
+    objective: str = "time"
     bitwise: bool = False
 
     @property
     def goal(self) -> Goal:
-        return Goal(self.bitwise)
+        return Goal.recorded(self.timing, self.objective, self.bitwise)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,11 @@ class Result:
     contenders: list[Contender] = field(default_factory=list)  # the winner first
     edges: list[Edge] = field(default_factory=list)
     backward: list[str] = field(default_factory=list)  # the templates that its backward pass calls, as `module:name`
+    # Joules for each call, under `sustained`. The winner's has an interval too.
+    energy_j: float | None = None
+    default_energy_j: float | None = None
+    baseline_energy_j: float | None = None
+    objective: str = "time"
     bitwise: bool = False
     weight: float | None = None  # as it was asked for; None counts as 1
     # The result of a range has these in place of a config and its times.
@@ -86,11 +94,21 @@ class Result:
 
     @property
     def goal(self) -> Goal:
-        return Goal(self.bitwise)
+        return Goal.recorded(self.timing, self.objective, self.bitwise)
+
+    @property
+    def cost_key(self) -> str:
+        """The name of the figure that the winner was chosen by."""
+        return "energy_j" if self.objective == "energy" else "latency_us"
+
+    @property
+    def cost(self) -> float | None:
+        return self.energy_j if self.objective == "energy" else self.latency_us
 
     def for_goal(self, goal: Goal) -> "Result":
         """Labelled as a result of that goal."""
-        return replace(self, bitwise=goal.bitwise)
+        timing = self.timing if goal.timing == "cold" else goal.timing
+        return replace(self, timing=timing, objective=goal.objective, bitwise=goal.bitwise)
 
     @property
     def kernel(self) -> str:
@@ -144,7 +162,7 @@ class Result:
         tflops, gbps, found = self.ceilings.get("tflops"), self.ceilings.get("gbps"), []
         if self.flops and tflops:  # tensor cores are twice as fast in 8 bits as in float16
             found.append(Roofline(self.flops / (tflops * (2e6 if ITEMSIZE.get(self.dtype) == 1 else 1e6)), "compute"))
-        if self.traffic_bytes and gbps and self.timing != "warm":
+        if self.traffic_bytes and gbps and self.goal.timing == "cold":
             found.append(Roofline(self.traffic_bytes / (gbps * 1e3), "memory"))
         return max((each for each in found if each.least_us <= _MOST_SHARE * (self.latency_us or 0)), default=None)
 
@@ -163,3 +181,13 @@ def baseline_of(results: Sequence[Result]) -> str:
     """One name for the baseline of all these, which are results of one template."""
     names = {result.baseline_name for result in results if result.baseline_us and result.baseline_name}
     return names.pop() if len(names) == 1 else "the baseline"
+
+
+def energy_fields(
+    ours: Sequence[float], default: Sequence[float], baseline: Sequence[float]
+) -> tuple[dict[str, Any], dict[str, tuple[float, float]]]:
+    """These series of joules as a result's medians and intervals."""
+    named = {"energy_j": ours, "default_energy_j": default, "baseline_energy_j": baseline}
+    series = {name: [float(f"{joules:.5g}") for joules in own] for name, own in named.items() if own}
+    medians = {name: float(f"{median(own):.5g}") for name, own in series.items()}
+    return medians, {name: interval(own) for name, own in series.items()}

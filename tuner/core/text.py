@@ -30,3 +30,10 @@ def common_values(mappings: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
 def reading_order(task: Task) -> tuple[str, list[tuple[str, bool, Any]]]:
     """By dtype, then as the columns read, with numbers in their own order."""
     return task.dtype, [(name, isinstance(value, str), value) for name, value in task.shape.items()]
+
+
+def energy_text(joules: float | None) -> str:
+    if joules is None:
+        return ""
+    scale, unit = (1.0, "J") if joules >= 0.9995 else (1e3, "mJ") if joules >= 0.9995e-3 else (1e6, "uJ")
+    return f"{joules * scale:#.3g}".rstrip(".") + f" {unit}" if joules < 999.5 else f"{joules:,.0f} J"

@@ -153,6 +153,7 @@ def merged(old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run]) -> Co
             "latency_us": result.latency_us,
             "interval_us": list(result.intervals.get("latency_us", ())) or None,
             "baseline_us": result.baseline_us if result.probes_us else None,
+            "energy_j": result.energy_j,
             "probes_us": result.probes_us or None,
             "winner_us": None,  # only an entry that shares another shape's config has one
             "run_id": run.mlflow_id,

@@ -72,6 +72,8 @@ def limit_configs(
     before = _count_configs(file)
     shares: list[Share] = []
     if before > limit:
+        if file.goal.objective == "energy":
+            raise TunerError("--max-configs shares configs by their times, so it does not apply to --objective energy")
         shares, ranges, triton = _measure_shares(limit, target, store, note, latest, file)
         if (problem := next((s.warning for s in shares if s.warning), None)) and not options.allow_unwell:
             raise TunerError(f"the card is unwell ({problem}); try again, or pass --allow-unwell")
@@ -142,7 +144,9 @@ def _measure_shares(
 def _shared(entry: Entry, share: Share, triton: dict[str, str]) -> Entry:
     if share.config == entry.config:
         return entry
-    kept = {key: value for key, value in entry.notes.items() if key not in ("triton", "warning", "interval_us")}
+    kept = {
+        key: value for key, value in entry.notes.items() if key not in ("triton", "warning", "interval_us", "energy_j")
+    }
     measured = {"latency_us": share.latency_us, "winner_us": share.winner_us, "warning": share.warning}
     notes = kept | {key: value for key, value in measured.items() if value is not None} | triton
     return replace(entry, config=share.config, notes=notes)

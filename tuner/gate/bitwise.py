@@ -32,7 +32,8 @@ class BitwiseCheck:
         if (difference := first_difference(ours, theirs)) is None:
             return verdict
         what = "the default gives other bits on each run" if self._is_default else "not the default's bits"
-        return Measurement("wrong", f"{what} (--bitwise): {difference}")
+        # No hash covers the default, so a later search must compare again.
+        return Measurement("wrong", f"{what} (--bitwise): {difference}", doubtful=True)
 
     def _run(self, case: Case, call: Call, round_: int) -> tuple[Measurement, Results]:
         """The verdict, and a copy of all that the call returned or changed."""

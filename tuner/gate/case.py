@@ -67,6 +67,7 @@ class Case:
         self.indices = {label: t for label, t in reference.inputs.items() if t.dtype in (torch.int32, torch.int64)}
         self.has_gaps = has_gaps(reference.inputs.values())
         scratch = reference.uninitialised()
+        self.updates_inputs = not set(self.changed) <= set(scratch)  # a second call would see what the first wrote
         self._inputs = GuardedInputs(self._template, reference.arguments, [*self.changed, *scratch])
         self._layout = Layout(reference)
         read = [tensor for label, tensor in reference.inputs.items() if label not in scratch]

@@ -7,17 +7,18 @@ from itertools import islice
 from statistics import median
 from typing import Any
 
-from tuner.bench.interface import Bench, Race
+from tuner.bench.interface import Bench, Race, Unmeasurable
 from tuner.core.explanation import Contender, Launch
 from tuner.core.measurement import Measurement, Trial
-from tuner.core.result import Result
+from tuner.core.result import Result, energy_fields
 from tuner.core.stats import interval
 from tuner.core.task import Config, key_of
 from tuner.search.edges import edges
 from tuner.search.task_state import TaskState
 
 _STAGES = (8, 4, 2)  # the most finalists in each stage of the race, besides the default
-_REACH = 1.10  # a trial's timing is usually within 7%, so a config further behind than this will not win
+# A trial's timing is usually within 7%, so a config further behind than this will not win, unless it draws less power.
+_REACH = {"time": 1.10, "energy": 1.30}
 _TIE = 1.02
 _RIVALS = 2  # recorded beside the winner and the default
 _MAX_REFUSALS = 48  # by the full gate; a kernel with more has a fault that no config mends
@@ -30,6 +31,8 @@ class _Finalist:
     config: Config
     samples: list[float] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    joules: list[float] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)  # `samples` or `joules`, whichever the race is decided by
 
 
 @dataclass
@@ -38,6 +41,7 @@ class _Ranking:
     default: _Finalist | None
     entrants: list[_Finalist]
     baseline: list[float] = field(default_factory=list)
+    baseline_joules: list[float] = field(default_factory=list)
     probes: dict[str, list[float]] = field(default_factory=dict)
     last: Race = field(default_factory=lambda: Race([]))
     warning: str | None = None
@@ -47,7 +51,7 @@ def finals(bench: Bench, state: TaskState, reject: Reject) -> Generator[Future[A
     """Yields each future that it waits for, and is sent its result, so that many tasks' finals overlap."""
     task, refusals = state.problem.task, 0
     while ranked := state.ranked():
-        reach = _REACH * (ranked[0].measurement.latency_us or 0.0)
+        reach = _REACH[bench.goal.objective] * (ranked[0].measurement.latency_us or 0.0)
         close = [t for t in ranked[: _STAGES[0]] if (t.measurement.latency_us or 0.0) <= reach]
         default = [t for t in ranked if t.config == state.problem.default]
         if ranked[0].measurement.binary:  # only a race shows a compiled rival's occupancy, however far behind it is
@@ -55,7 +59,8 @@ def finals(bench: Bench, state: TaskState, reject: Reject) -> Generator[Future[A
         chosen = default if refusals >= _MAX_REFUSALS else [*close, *(t for t in default if t not in close)]
         if not chosen:
             break
-        finalists = [_Finalist(t.config, [] if bench.rounds else [t.measurement.latency_us or 0.0]) for t in chosen]
+        known = [[] if bench.rounds else [t.measurement.latency_us or 0.0] for t in chosen]
+        finalists = [_Finalist(t.config, own, costs=own) for t, own in zip(chosen, known, strict=True)]
         ranking = yield from _race(bench, state, finalists, reject)
         for finalist in ranking.order:
             if (
@@ -83,8 +88,8 @@ def _race(
     ranking, running, eliminated = _Ranking([], default, finalists), finalists, list[_Finalist]()
     for stage, limit in enumerate(_STAGES if bench.rounds else ()):
         if stage:
-            leader_high = interval(running[0].samples)[1]
-            kept = [e for i, e in enumerate(running) if i < limit and interval(e.samples)[0] <= leader_high]
+            leader_high = interval(running[0].costs)[1]
+            kept = [e for i, e in enumerate(running) if i < limit and interval(e.costs)[0] <= leader_high]
             eliminated = [e for e in running if e not in kept and e is not default] + eliminated
             running = [e for e in running if e in kept or e is default]
         if stage > 1 and len(kept) == 1:
@@ -97,10 +102,13 @@ def _race(
         for finalist, samples in zip(running, race.samples, strict=True):
             finalist.samples = finalist.samples + samples if samples else []
             finalist.launches = race.launches.get(key_of(finalist.config), [])
+            finalist.joules += race.joules.get(key_of(finalist.config), [])
+            finalist.costs = _costs(finalist, bench.goal.objective)
         ranking.baseline += race.baseline
+        ranking.baseline_joules += race.baseline_joules
         ranking.probes = {name: ranking.probes.get(name, []) + samples for name, samples in race.probes.items()}
         ranking.last, ranking.warning = race, ranking.warning or race.warning
-        running = sorted((finalist for finalist in running if finalist.samples), key=lambda e: median(e.samples))
+        running = sorted((finalist for finalist in running if finalist.samples), key=lambda e: median(e.costs))
         if not running:
             break
     # Those eliminated early still come before the default if they were ahead of it then.
@@ -112,10 +120,16 @@ def _race(
     return ranking
 
 
+def _costs(finalist: _Finalist, objective: str) -> list[float]:
+    if objective == "energy" and finalist.samples and not finalist.joules:
+        raise Unmeasurable("NVML's energy counter did not move during the finals")
+    return finalist.joules if objective == "energy" else finalist.samples
+
+
 def _beats(finalist: _Finalist, default: _Finalist) -> bool:
     """The default wins ties, so that noise never replaces it."""
-    rival = default.samples[: len(finalist.samples)]
-    return median(finalist.samples) * _TIE < median(rival) or interval(finalist.samples)[1] < interval(rival)[0]
+    rival = default.costs[: len(finalist.costs)]
+    return median(finalist.costs) * _TIE < median(rival) or interval(finalist.costs)[1] < interval(rival)[0]
 
 
 def _result(state: TaskState, winner: _Finalist, ranking: _Ranking) -> Result:
@@ -130,11 +144,13 @@ def _result(state: TaskState, winner: _Finalist, ranking: _Ranking) -> Result:
     series = {name: samples[: len(winner.samples)] for name, samples in series.items() if samples}
     medians: dict[str, Any] = {name: round(median(samples), 3) for name, samples in series.items()}
     intervals = {name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if len(samples) > 1}
+    rivals = default.joules if default and passed else [], ranking.baseline_joules
+    energy, energy_intervals = energy_fields(winner.joules, *(own[: len(winner.joules)] for own in rivals))
     return Result(
         state.problem.task,
         "ok",
         winner.config,
-        intervals=intervals,
+        intervals=intervals | energy_intervals,
         traffic_bytes=ranking.last.traffic_bytes,
         ceilings=ranking.last.ceilings,
         warning=ranking.warning,
@@ -144,6 +160,7 @@ def _result(state: TaskState, winner: _Finalist, ranking: _Ranking) -> Result:
         contenders=_contenders(state, winner, ranking),
         edges=edges(state.problem.domain, winner.config, state.ranked()),
         **medians,
+        **energy,
     )
 
 

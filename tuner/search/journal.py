@@ -43,7 +43,8 @@ _Line = tuple[int, int]  # its number, and where it starts
 def comparable(origin: Origin) -> tuple[str, ...]:
     """What two trials of a task must share for one to stand in for the other."""
     options = () if origin.compiler_options == USUAL_COMPILER_OPTIONS else (origin.compiler_options,)
-    return origin.template, origin.source, origin.harness, origin.triton, origin.timing, *options, *origin.goal.words
+    rest = [word for word in origin.goal.words if word != origin.timing]
+    return origin.template, origin.source, origin.harness, origin.triton, origin.timing, *options, *rest
 
 
 def stands_in(stored: Origin, current: Origin) -> bool:

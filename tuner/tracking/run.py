@@ -44,7 +44,7 @@ class Run:
         key = [origin.template, origin.source, origin.triton, origin.timing, self.result.task.key]
         if origin.compiler_options != USUAL_COMPILER_OPTIONS:  # so that runs recorded without them keep their slots
             key.append(origin.compiler_options)
-        key += origin.goal.words
+        key += [word for word in origin.goal.words if word != origin.timing]
         return hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
 
     def to_json(self) -> dict[str, Any]:

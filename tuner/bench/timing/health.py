@@ -51,6 +51,10 @@ class Health:
             return f"cuBLAS ran at {_LEAST_SHARE_OF_PEAK * self._slowest_us / now_us:.0%} of the card's peak"
         if now_us > _DRIFT * self._usual_us:
             return f"a fixed kernel ran {now_us / self._usual_us:.1f} times slower than before"
+        return self.reported()
+
+    def reported(self) -> str | None:
+        """What NVML says is wrong."""
         if self._handle and time.monotonic() - self._asked_at > _NVML_EVERY_S:
             self._reported = _ask(_throttling, self._handle) or _ask(_other_processes, self._handle)
             self._asked_at = time.monotonic()

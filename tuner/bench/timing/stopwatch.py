@@ -2,24 +2,39 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 
 from tuner.bench.cards import Card
 from tuner.bench.deadline import deadline
+from tuner.bench.timing.graph import Graph, GraphRecorder, WarmTimer
 from tuner.bench.timing.health import CANARY_SIZE, Health
+from tuner.bench.timing.sustained import SustainedTimer
 from tuner.bench.timing.timer import Call, ColdTimer, HostTimer
+
+_Timer = ColdTimer | HostTimer | WarmTimer
 
 _LARGE = 8192
 _PAUSES_S = (0.0, 0.01, 0.3, 1.0)  # before each further attempt
 _BATCH = 16  # timings queued before one wait for the card
 _FEW_ROUNDS, _CANARY_EVERY_S = 4, 0.025  # a canary beside every trial would double the cost of timing it
+_LEAST_SHARE = 0.01  # of a timing, that is left when the restoring of the inputs is taken out
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Each call's series, and what was wrong with the card."""
+
+    us: list[list[float]]
+    joules: list[list[float]]  # empty for a call whose energy is unknown
+    complaint: str | None
 
 
 class Stopwatch:
     def __init__(self, card: Card, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
+        self._card, self._timeout_s = card, timeout_s
         self._timer = HostTimer() if card.index is None else ColdTimer(card)
         self._health = None
         self._stays_unhealthy = False
@@ -40,11 +55,54 @@ class Stopwatch:
 
     def time(self, calls: Sequence[Call], restore: Call, rounds: int) -> tuple[list[list[float]], str | None]:
         """Each call's timings, and what was wrong with the card if it did not recover."""
+        return self._while_healthy(self._timer, calls, restore, rounds)
+
+    def time_in(self, regime: str, calls: Sequence[Call], restore: Call | None, rounds: int) -> Timings:
+        """As `time`, in any regime. With no `restore`, a call may follow itself.
+
+        A graph has to hold `restore` before each of its calls. So a graph of that alone is timed too, and subtracted.
+        """
+        if regime == "cold" or self._health is None or not calls:
+            us, complaint = self.time(calls, restore or _nothing, rounds)
+            return Timings(us, [[] for _ in calls], complaint)
+        steps = [partial(_in_turn, restore, call) for call in (*calls, _nothing)] if restore else calls
+        rough, complaint = self.time(steps, _nothing, 1)
+        graphs = [self._record(step, us) for step, (us,) in zip(steps, rough, strict=True)]
+        if regime == "warm":
+            us, complaint = self._while_healthy(self._warm_timer, graphs, _nothing, rounds)
+            joules: list[list[float]] = [[] for _ in graphs]
+        else:
+            windows = self._sustained_timer.time(graphs, rounds)
+            us = [[window.us for window in own] for own in windows]
+            joules = [[w.joules for w in own if w.joules] if all(w.joules for w in own) else [] for own in windows]
+            complaint = complaint or self._health.reported()  # the canary would only show the power cap
+        return Timings(_less_last(us), _less_last(joules), complaint) if restore else Timings(us, joules, complaint)
+
+    def _record(self, call: Call, rough_us: float) -> Graph:
+        with deadline(self._timeout_s * _BATCH):
+            return self._recorder.record(call, rough_us)
+
+    @cached_property
+    def _recorder(self) -> GraphRecorder:
+        return GraphRecorder()
+
+    @cached_property
+    def _warm_timer(self) -> WarmTimer:
+        assert isinstance(self._timer, ColdTimer)
+        return WarmTimer(self._card, self._timer)
+
+    @cached_property
+    def _sustained_timer(self) -> SustainedTimer:
+        return SustainedTimer(self._card, self._timeout_s)
+
+    def _while_healthy(
+        self, timer: _Timer, calls: Sequence[Call], restore: Call, rounds: int
+    ) -> tuple[list[list[float]], str | None]:
         if self._health is None or (rounds <= _FEW_ROUNDS and time.perf_counter() < self._healthy_until):
-            return self._rounds(calls, restore, rounds), None
+            return self._rounds(timer, calls, restore, rounds), None
         # Waiting before every timing of a card that stays unhealthy would stall the search.
         for pause in (*(() if self._stays_unhealthy else _PAUSES_S), None):
-            *timings, canary = self._rounds([*calls, self._canary], restore, rounds)
+            *timings, canary = self._rounds(timer, [*calls, self._canary], restore, rounds)
             complaint = self._health.complaint(canary)
             if complaint is None or pause is None:
                 break
@@ -53,13 +111,28 @@ class Stopwatch:
         self._healthy_until = 0.0 if complaint else time.perf_counter() + _CANARY_EVERY_S
         return timings, complaint
 
-    def _rounds(self, calls: Sequence[Call], restore: Call, rounds: int) -> list[list[float]]:
+    def _rounds(self, timer: _Timer, calls: Sequence[Call], restore: Call, rounds: int) -> list[list[float]]:
         timings: list[list[float]] = [[] for _ in calls]
         order = [(i + number) % len(calls) for number in range(rounds) for i in range(len(calls))]  # each goes first
         for start in range(0, len(order), _BATCH):
             batch = order[start : start + _BATCH]
             with deadline(self._timeout_s * len(batch)):
-                taken = self._timer.time([calls[i] for i in batch], restore)
+                taken = timer.time([calls[i] for i in batch], restore)
             for i, timing in zip(batch, taken, strict=True):
                 timings[i].append(timing)
         return timings
+
+
+def _nothing() -> None:
+    pass
+
+
+def _in_turn(first: Call, second: Call) -> None:
+    first()
+    second()
+
+
+def _less_last(series: list[list[float]]) -> list[list[float]]:
+    """The other series, each less the last one, round by round."""
+    *others, last = series
+    return [[max(a - b, _LEAST_SHARE * a) for a, b in zip(own, last, strict=False)] for own in others]

@@ -40,6 +40,8 @@ class Describer:
     def describe(self, target: str, to_run: bool = True, goal: Goal = USUAL_GOAL) -> Description:
         """Only a template that is `to_run` needs its compiler, whose version then counts in its `harness`."""
         template, on_card = load(target).template, bool(self._gpu.capability)
+        if goal.objective == "energy" and not on_card:
+            raise TunerError("--objective energy needs a card; Triton's interpreter has no energy to count")
         toolchain = toolchain_of(template.reach.cuda_files, self._gpu) if to_run else ()
         short = template.harness[:CODE_DIGITS]
         with_tools = source_hash(short, toolchain) if toolchain else short
@@ -49,13 +51,14 @@ class Describer:
             source=template.source,
             harness=with_tools + template.harness[CODE_DIGITS:],
             arch=self._gpu.arch,
-            timing="cold" if on_card else "interpreter",
+            timing=goal.timing if on_card else "interpreter",
             triton=triton.__version__,
             torch=str(torch.__version__),
             driver=driver_version() if on_card else "none",
             compiler_options=compiler_options(),
             reference=template.harness,
             older_hashes=(template.source[:CODE_DIGITS], short, with_tools),
+            objective=goal.objective,
             bitwise=goal.bitwise,
         )
         space = template.space.for_arch(self._gpu.arch)

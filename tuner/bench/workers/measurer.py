@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,8 +21,10 @@ from tuner.bench.cards import Card
 from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
 from tuner.bench.description import BackwardCall
 from tuner.bench.interface import BrokenTemplate, Race, Unmeasurable
+from tuner.bench.timing.graph import NotCapturable
 from tuner.bench.timing.probes import probes_for
-from tuner.bench.timing.stopwatch import Stopwatch
+from tuner.bench.timing.stopwatch import Stopwatch, Timings
+from tuner.bench.timing.sustained import energy_counter
 from tuner.bench.workers.backward_calls import backward_calls
 from tuner.bench.workers.loading import load, users_code
 from tuner.core.dtypes import dtype_name
@@ -42,6 +44,7 @@ from tuner.gate.tree import map_tensors
 # On an H100 a trial's time is within about 3% of its time in the finals. One this far behind gets no repeats.
 _CONTENDER = 1.08
 _REPEATS = 2
+_PROBE_ROUNDS = 8
 _BASELINE_START = 10  # times the deadline of a run, for the first call of a baseline, which may have to compile
 _CASES_SHARE_OF_MEMORY = 0.65  # one that does not fit is built again for each of its trials
 
@@ -54,7 +57,7 @@ class Measurer:
         self._on_card = card.index is not None
         self._device = torch.device(f"cuda:{card.index}" if self._on_card else "cpu")
         self._cases: OrderedDict[tuple[str, Task], Case] = OrderedDict()
-        self._best_us: dict[tuple[str, Task], float] = {}
+        self._best_us: dict[tuple[str, Task, Goal], float] = {}
         self._last_run_us = 0.0
         self._kernels = triton_jit.LoadedKernels(lambda: deadline(COMPILE_LIMIT_S))
         triton_jit.isolate_autotuners(partial(deadline, timeout_s) if self._on_card else None)
@@ -73,11 +76,19 @@ class Measurer:
         """Returns once the card is set up, with what is wrong with it."""
         return self._stopwatch.time([], lambda: None, 1)[1] if self._on_card else None
 
+    @cached_property
+    def _counts_energy(self) -> bool:
+        return energy_counter(self._card) is not None
+
     def prepare(self, target: str, task: Task) -> None:
         """Builds the inputs and expected results before any trial, so that a crash here is not blamed on a config."""
         self._case(target, task)
 
     def trial(self, target: str, task: Task, config: Config, binaries: Sequence[str], goal: Goal) -> Measurement:
+        if goal.objective == "energy" and not self._counts_energy:
+            raise TunerError(
+                f"--objective energy needs NVML's energy counter, and {self._card.gpu.name} gives none here"
+            )
         case = self._case(target, task)
         return self._or_failure(partial(self._gate_and_time, target, task, case, config, binaries, goal))
 
@@ -87,39 +98,61 @@ class Measurer:
         verdict = self._check_for(target, task, config, goal)(case, self._guarded_call(target, config), 0)
         if not verdict.ok:
             return verdict
-        timings, complaint, best_us = [self._last_run_us], None, self._best_us.get((target, task), math.inf)
+        timings, complaint, best_us = [self._last_run_us], None, self._best_us.get((target, task, goal), math.inf)
         if self._on_card:
-            calls = [self._bare_call(target, case, config)]
-            (timings,), complaint = self._stopwatch.time(calls, case.restore, 1)
+            screen = partial(self._screen, target, task, case, config, goal)
+            timings, complaint = screen(1)
             if timings[0] < _CONTENDER * best_us:
-                (more,), complaint = self._stopwatch.time(calls, case.restore, _REPEATS)
+                more, complaint = screen(_REPEATS)
                 timings += more
         latency = statistics.median(timings)
-        self._best_us[target, task] = min(best_us, latency)
+        self._best_us[target, task, goal] = min(best_us, latency)
         registers, spills = self._kernels.registers_and_spills(binaries)
         timed = replace(verdict, latency_us=round(latency, 3), samples=len(timings), doubtful=complaint is not None)
         return replace(timed, registers=registers, spills=spills)
 
+    def _screen(
+        self, target: str, task: Task, case: Case, config: Config, goal: Goal, rounds: int
+    ) -> tuple[list[float], str | None]:
+        """A trial's timings, and what was wrong with the card."""
+        try:
+            timed = self._time(_brief(goal), case, [self._bare_call(target, case, config)], rounds)
+        except NotCapturable as error:
+            if config == load(target).template.default_for(task.shape, getattr(torch, task.dtype), self._card.gpu):
+                raise Unmeasurable(f"with its default config, {error}") from None
+            raise
+        return timed.us[0], timed.complaint
+
+    def _time(self, regime: str, case: Case, calls: Sequence[Callable[[], object]], rounds: int) -> Timings:
+        restore = case.restore if regime == "cold" or case.updates_inputs else None
+        return self._stopwatch.time_in(regime, calls, restore, rounds)
+
     def race(
-        self, target: str, task: Task, configs: Sequence[Config], rounds: int, baseline: bool
+        self, target: str, task: Task, configs: Sequence[Config], rounds: int, baseline: bool, goal: Goal
     ) -> Race | Measurement:
         """The timings, or the failure of one of the calls."""
         case = self._case(target, task)
         calls = [self._bare_call(target, case, config) for config in configs]
         template = load(target).template
-        other, error = self._baseline_call(template, case) if baseline else (None, None)
+        other, error = self._baseline_call(template, case, goal) if baseline else (None, None)
         probes = self._probes if baseline else {}
 
         def run() -> Race:
             if self._on_card:  # a replaced process has yet to load the binaries
                 self._stopwatch.time(calls, case.restore, 1)
-            entrants = [*calls, *probes.values(), *([other] if other else [])]
-            timings, warning = self._stopwatch.time(entrants, case.restore, rounds)
-            theirs, ceilings = timings.pop() if other else [], self._stopwatch.ceilings
+            # Probes show the card's own speed, for which a brief timing does. Under load they would only take turns.
+            apart = goal.timing == "sustained" and bool(probes)
+            brief = self._stopwatch.time_in("warm", [*probes.values()], None, _PROBE_ROUNDS).us if apart else []
+            entrants = [*calls, *([] if apart else probes.values()), *([other] if other else [])]
+            timed = self._time(goal.timing, case, entrants, rounds)
+            timings, theirs = timed.us[: len(calls)], timed.us[-1] if other else []
+            ceilings = self._stopwatch.ceilings
             return replace(
-                Race(timings[: len(calls)], {}, theirs, case.traffic_bytes, warning, ceilings, baseline_error=error),
+                Race(timings, {}, theirs, case.traffic_bytes, timed.complaint, ceilings, baseline_error=error),
+                joules=dict(zip(map(key_of, configs), timed.joules, strict=False)),
+                baseline_joules=timed.joules[-1] if other else [],
                 baseline_name=self._baseline_name(template),
-                probes=dict(zip(probes, timings[len(calls) :], strict=True)),
+                probes=dict(zip(probes, brief or timed.us[len(calls) :], strict=False)),
                 launches={key_of(c): self._launches(case, call) for c, call in zip(configs, calls, strict=True)},
             )
 
@@ -235,7 +268,9 @@ class Measurer:
 
         return call
 
-    def _baseline_call(self, template: Template, case: Case) -> tuple[Callable[[], object] | None, str | None]:
+    def _baseline_call(
+        self, template: Template, case: Case, goal: Goal
+    ) -> tuple[Callable[[], object] | None, str | None]:
         """The baseline as a call that has run once, or else why there is none."""
         function, (args, kwargs) = template.baseline or template.reference, case.arguments
         doing = "the baseline failed" if template.baseline else "no `baseline=` is given, and timing `reference` failed"
@@ -254,6 +289,8 @@ class Measurer:
                     call()
                     if self._on_card:
                         torch.cuda.synchronize()
+                    if goal.timing != "cold":  # one that no graph can hold must not fail the race
+                        self._time(_brief(goal), case, [call], 1)
                 return call, None
             except TunerError as error:
                 self._exit_if_context_broken(error)
@@ -272,6 +309,8 @@ class Measurer:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise TunerError(f"cannot write compiled kernels: {error}") from None
             self._exit_if_context_broken(error)
+            if isinstance(error, NotCapturable):
+                return Measurement("crashed", str(error))
             if isinstance(error, OUT_OF_MEMORY):
                 return Measurement("out_of_resources", summary(error, 10_000)[:160], doubtful=True)
             return Measurement(triton_jit.status_of(error), summary(error))
@@ -285,3 +324,8 @@ class Measurer:
         except RuntimeError:
             print(str(error).partition("\n")[0], file=sys.stderr, flush=True)
             os._exit(1)
+
+
+def _brief(goal: Goal) -> str:
+    """The regime of trials. Sustained load takes too long for them, and `warm` is the same replay in a burst."""
+    return "warm" if goal.timing == "sustained" else goal.timing

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner.cli.commands.show import GpuFilter
-from tuner.cli.options import Bitwise, Json
+from tuner.cli.options import Bitwise, Json, Objective, Timing
 from tuner.cli.render.console import error, note, print_json, say
 from tuner.cli.render.progress import Progress
 from tuner.cli.render.ranges import range_lines
@@ -60,6 +60,8 @@ def export(
     ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite an existing file; do not merge.")] = False,
     allow_unwell: Annotated[bool, typer.Option("--allow-unwell", help="Include winners from an unwell card.")] = False,
+    timing: Timing = None,
+    objective: Objective = None,
     bitwise: Bitwise = None,
     as_json: Json = False,
 ) -> None:
@@ -70,7 +72,7 @@ def export(
     from tuner.api.export import export_kernel
     from tuner.api.records import called_by_backward, last_searched
 
-    flags = {"bitwise": bitwise}
+    flags = {"timing": timing, "objective": objective, "bitwise": bitwise}
     goal = None if set(flags.values()) == {None} else Goal.named_in(flags)
 
     def export_one(name: str) -> "Export":

@@ -33,6 +33,8 @@ def search(
         int | None,
         typer.Option("--max-configs", metavar="N", help="Cover the ranges with at most N configs.  [default: 32]"),
     ] = None,
+    timing: options.Timing = None,
+    objective: options.Objective = None,
     bitwise: options.Bitwise = None,
     seed: options.Seed = 0,
     sampler: options.Sampler = "surrogate",
@@ -67,6 +69,8 @@ def search(
         timeout=timeout,
         jobs=jobs,
         max_configs=max_configs,
+        timing=timing,
+        objective=objective,
         bitwise=bitwise,
         launches_only=launches_only,
     )

@@ -10,8 +10,9 @@ from tuner.analysis.compare import Change, Side
 from tuner.cli.render.columns import Column, Line, lines_of
 from tuner.cli.render.table import plain, print_lines
 from tuner.core.gpu import INTERPRETER
+from tuner.core.result import Result
 from tuner.core.task import text_of
-from tuner.core.text import common_values, ratio_text, time_text, value_text
+from tuner.core.text import common_values, energy_text, ratio_text, time_text, value_text
 
 _STYLES = {"faster": "green", "fixed": "green", "slower": "red", "broken": "red", "failed": "red", "same": "dim"}
 _WORDS = {"same": "within noise", "added": "only in B", "removed": "only in A", "failed": "failed in both"}
@@ -47,12 +48,16 @@ def _columns(changes: Sequence[Change], common: set[str]) -> list[Column]:
     verdicts = [(_WORDS.get(change.verdict, change.verdict), _STYLES.get(change.verdict, "")) for change in changes]
     return [
         Column(["shape"], [(plain(text_of(shape, " ")), "") for shape in shapes], left=True),
-        Column(["A"], [(time_text(change.a.latency_us if change.a else None), "") for change in changes]),
-        Column(["B"], [(time_text(change.b.latency_us if change.b else None), "") for change in changes]),
+        Column(["A"], [(_cost_text(change.a), "") for change in changes]),
+        Column(["B"], [(_cost_text(change.b), "") for change in changes]),
         Column(["speed-up"], [(ratio_text(change.speedup) if change.speedup else "", "") for change in changes]),
         Column(["verdict"], verdicts, left=True),
         Column(["config"], [(plain(edit), "cyan") for edit in edits], left=True),
     ]
+
+
+def _cost_text(result: Result | None) -> str:
+    return "" if result is None else (energy_text if result.objective == "energy" else time_text)(result.cost)
 
 
 def _markdown(columns: Sequence[Column]) -> Iterator[str]:

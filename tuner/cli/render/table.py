@@ -18,7 +18,7 @@ from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import FORMAT, Result, baseline_of
 from tuner.core.task import Config, Value, text_of
-from tuner.core.text import common_values, ratio_text, time_text, value_text
+from tuner.core.text import common_values, energy_text, ratio_text, time_text, value_text
 
 _NOISE = 0.02  # a speed-up closer to 1 than this gets no colour
 
@@ -159,12 +159,19 @@ def _figure_columns(rows: list[Row]) -> list[Column]:
     rejected = [len(row.result.rejected) + row.extra.get("rejected_omitted", 0) for row in rows]
     statuses = [_status(result) for result in results]
     plain_success = all(result.latency_us is not None and not result.warning for result in results)
+    baseline = plain(baseline_of(results).removeprefix("the "))
     columns = [
         Column(["time"], [(time_text(result.latency_us), "") for result in results]),
         _speedups("default", [(result.default_us, result.latency_us) for result in results]),
-        _speedups(
-            plain(baseline_of(results).removeprefix("the ")),
-            [(result.baseline_us, result.latency_us) for result in results],
+        _speedups(baseline, [(result.baseline_us, result.latency_us) for result in results]),
+        Column(["energy"], [(energy_text(result.energy_j), "") for result in results]),
+        replace(
+            _speedups("", [(result.default_energy_j, result.energy_j) for result in results]),
+            heading=["energy vs", "default"],
+        ),
+        replace(
+            _speedups("", [(result.baseline_energy_j, result.energy_j) for result in results]),
+            heading=["energy vs", baseline],
         ),
         Column(["vs", "recorded"], [_speedup((slow := row.extra.get("slowdown")) and 1 / slow) for row in rows]),
         Column(["trials"], [(str(result.trials or ""), "") for result in results]),
