@@ -136,6 +136,15 @@ def _check_left_alone(bmm):
     kernel = bmm.load()
     with V.set_graph_handler(object()):  # Inductor is timing a choice of its own
         assert bmm.bench.run(partial(bmm.launch, kernel)) == {}
+
+    def wrapper(tensors):  # stands for Inductor's host code, which is no host function to tune
+        kernel.run(*with_tensors(bmm.replay.recipe.args, tensors), *bmm.grid, stream=0)
+
+    settings = {"data": str(bmm.bench.folder / "data"), "max_bytes": 2**24, "max_shapes": 1}
+    with bmm.bench.hooked(bmm.bench.folder.with_name("session"), capture=settings) as events:
+        for _ in range(2):
+            wrapper(bmm.replay.tensors(CPU))
+    assert {event["name"] for event, _ in events if "name" in event} == {"triton_tem_fused_bmm"}
     # A template with another grid has rules of its own, which nothing here knows.
     kernel = bmm.load("    grid_m = ", "    if pid >= 6:\n        return\n    grid_m = ")
     assert reasons(kernel, (7, 2, 1)) == ["this version of torch derives its grid from its tiles in an unknown way"]

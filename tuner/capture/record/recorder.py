@@ -72,7 +72,8 @@ class Recorder:
             if state.samples >= _SAMPLES or (on_card and torch.cuda.is_current_stream_capturing()):
                 return site.run(*args, **kwargs)
             state.samples += 1
-            notice_launch()
+            if site.module != INDUCTOR:  # Inductor's host code has no tile to vary
+                notice_launch()
             recording = _LaunchRecorder(site, state, self._log, self._blobs, args, kwargs) if _claim(state) else None
             run = recording.start() if recording else partial(site.run, *args, **kwargs)
             result, time_us = timed(run, on_card, site.module != INDUCTOR)
