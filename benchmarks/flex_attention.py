@@ -59,4 +59,4 @@ def steps(on_card: bool) -> dict:
 
 if __name__ == "__main__":
     rival = Rival("max-autotune", "TORCHINDUCTOR_MAX_AUTOTUNE")
-    main(__file__, steps, 40, rival, targets={"forward": 1.35, "backward": 1.05})
+    main(__file__, steps, 32, rival, targets={"forward": 1.35, "backward": 1.05})
