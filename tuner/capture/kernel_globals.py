@@ -198,7 +198,7 @@ def _resolve(function: FunctionType, path: Path) -> Any:
             found = getattr(value, step) if isinstance(step, str) else value[step[0]]
         except Exception:
             break
-        if inspect.isroutine(found) and not isinstance(value, ModuleType | type):
+        if callable(found) and inspect.isroutine(found) and not isinstance(value, ModuleType | type):
             break
         value = found
     return value

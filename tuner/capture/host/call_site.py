@@ -48,7 +48,7 @@ class CallSite:
         self._passed_on = {i for i, name in enumerate(definition.parameters) if name in only_launched}
         self._keys: dict[Hashable, Callable[..., Hashable]] = {}
         self._described: tuple[Hashable, str] = None, ""
-        self._members: dict[type, tuple[list[str], list[str]]] = {}
+        self._members: dict[type, tuple[str, frozenset[str], list[str]]] = {}
 
     @cached_property
     def source(self) -> str:
@@ -168,11 +168,18 @@ class CallSite:
         return [*facts, self._of(kwargs, _MAX_DEPTH + 1), self._modes()]
 
     def _of(self, value: Any, depth: int) -> Hashable:
+        """Every call passes through here, so the usual types come first."""
+        if (kind := type(value)) in _AS_THEY_ARE:
+            return value  # type: ignore[no-any-return]
+        if depth and (kind is tuple or kind is list):
+            return tuple([item if type(item) in _AS_THEY_ARE else self._of(item, depth - 1) for item in value])
+        if depth and kind in self._members:
+            return self._of_object(value, depth)
         if isinstance(value, Tensor):
             needs_gradient = "requires_grad" in self._read and value.requires_grad
             return value.dtype, value.shape, value.stride(), value.data_ptr() & 15 == 0, needs_gradient
-        if type(value) in _AS_THEY_ARE or isinstance(value, Enum):
-            return value  # type: ignore[no-any-return]
+        if isinstance(value, Enum):
+            return value
         if not depth or isinstance(value, ModuleType):
             return type(value).__name__
         if isinstance(value, tuple | list):
@@ -193,11 +200,11 @@ class CallSite:
         if kind not in self._members:
             names = sorted(self._read | _names_in_methods(kind, self._names)[1])
             stored = _AS_THEY_ARE | {MemberDescriptorType, tuple, dict, Tensor}
-            self._members[kind] = names, [n for n in names if type(getattr(kind, n, ...)) in stored]
-        (names, of_class), own = self._members[kind], attributes_of(value)
-        found = {name: getattr(value, name, None) for name in of_class} | {n: own[n] for n in names if n in own}
-        code = "ctx" if isinstance(value, FunctionCtx | UnpackedContext) else _hash_of(kind)
-        return code, *[(name, self._of(item, depth - 1)) for name, item in found.items()]
+            code = "ctx" if isinstance(value, FunctionCtx | UnpackedContext) else _hash_of(kind)
+            self._members[kind] = code, frozenset(names), [n for n in names if type(getattr(kind, n, ...)) in stored]
+        (code, read, of_class), own = self._members[kind], attributes_of(value)
+        found = {n: getattr(value, n, None) for n in of_class} | {n: own[n] for n in sorted(read.intersection(own))}
+        return code, *[(n, v if type(v) in _AS_THEY_ARE else self._of(v, depth - 1)) for n, v in found.items()]
 
 
 @lru_cache(maxsize=1024)
