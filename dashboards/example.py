@@ -1,4 +1,4 @@
-"""A search on an H100, for those who have no GPU. To record it again, from a store that holds only that search:
+"""A search on an H100 and one on an H200, for those who have no GPU. To record them again, from a store of only those:
 
 tuner export matmul --format landscape -o dashboards/example.csv.gz
 tuner show matmul --json > dashboards/example.json

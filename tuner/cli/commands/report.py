@@ -22,7 +22,7 @@ def report(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="An .html file, or a folder.")
     ] = _OUTPUT,
-    example: Annotated[bool, typer.Option("--example", help="Report a search that was recorded on an H100.")] = False,
+    example: Annotated[bool, typer.Option("--example", help="Report searches from an H100 and an H200.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write one HTML page of charts, which works offline."""
