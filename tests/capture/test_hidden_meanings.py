@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -45,6 +46,8 @@ def _kernel(x, numbers, y, USE: tl.constexpr, BLOCK: tl.constexpr):
         row = tl.where(i < first, row, 0.0)
     elif USE == "row's sum":
         row /= tl.sum(tl.load(x + tl.arange(0, 4)[None, :] + 0 * i[:, None]), 1)
+    elif USE == "shared sum":
+        row /= tl.sum(tl.load(x + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < 4, other=0.0))
     elif USE == "draws by position":
         row *= tl.rand(7, i)
     tl.store(y + i, row)
@@ -134,6 +137,7 @@ def rounds_up(x, numbers, _):
         (in_kernel, "each entry", 1, None),
         (in_kernel, "masked length", N, None),
         (in_kernel, "row's sum", 0, None),
+        (in_kernel, "shared sum", 0, None),
         (in_kernel, "draws by position", 0, None),
         (in_loop, "carried sum", N, None),
         (rounds_up, "", N, None),
@@ -165,6 +169,20 @@ def tells_a_callback(x, note):
 def test_what_a_builtin_method_is_given_is_a_result(bench):
     recorded = Recorded(bench, "tells_a_callback", lambda: tells_a_callback(data(N), [].append))
     assert "is 32, where the function as written gives 16" in recorded.verdict({"BLOCK": 32}).reason
+
+
+def draws_for_each_tile(x, generator):
+    BLOCK = 16
+    torch.rand(N // BLOCK, generator=generator) if generator else np.random.rand(N // BLOCK)
+    _scale[(N // BLOCK,)](x, x, N, BLOCK)
+
+
+def test_no_pin_leaves_a_random_generator_in_another_state(bench):
+    recorded = Recorded(bench, "draws_for_each_tile", lambda: draws_for_each_tile(data(N), None))
+    assert recorded.verdict({"num_warps": 2}).ok
+    assert "the next random numbers" in recorded.verdict({"BLOCK": 32}).reason
+    units = bench.capture(lambda: draws_for_each_tile(data(N), torch.Generator()), launches_only=False)
+    assert "it uses a Generator" in units["draws_for_each_tile"].launches[0].reason
 
 
 SETTINGS, ENABLED, OPTIONS = {"negate": False}, set(), SimpleNamespace(negate=False)

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.autograd.function import FunctionCtx
 from triton.runtime.autotuner import Autotuner
@@ -144,9 +145,10 @@ def _launch(on_card: bool, kernel: Any, run: Run, args: Args, kwargs: Kwargs) ->
 
 @contextmanager
 def _same_random_state(device: torch.device) -> Iterator[None]:
-    state = random.getstate()
+    state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
         random.setstate(state)
+        np.random.set_state(numpy_state)

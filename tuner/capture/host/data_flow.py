@@ -13,6 +13,7 @@ from functools import cache, wraps
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from torch import Generator
 from triton.runtime.jit import KernelInterface
 
 from tuner.backends.torch_objects import forward_of, takes_context, with_forward
@@ -100,6 +101,10 @@ class Trace:
         self._followed += 1
         return definition_of(function) if self._followed <= _MAX_FOLLOWED else None
 
+    def note_use(self, value: Any) -> None:
+        if any(value is each for each in self.missing):
+            self.failure = self.failure or uses_missing(type(value).__name__)
+
     @contextmanager
     def guarded(self) -> Iterator[None]:
         try:
@@ -132,6 +137,8 @@ class Frame:
             for name, value in zip(self.definition.bindings[number], values, strict=True):
                 self._values[name] = self._variable(name, value, flows.get(name) or Flow(), number)
                 self.data.holds(name, value)
+                if isinstance(value, Generator):  # torch would refuse its stand-in with a long message
+                    self._trace.note_use(value)
             self.data.executed(statement, self.definition.bindings[number])
             self._note(number, values if all(map(_is_constant, values)) else _UNSET)
 
@@ -140,8 +147,7 @@ class Frame:
             label, node = self.definition.reads[number], self.definition.nodes[number]
             known = self._values.get(label)
             self.data.holds(label, value)
-            if any(value is each for each in self._trace.missing):
-                self._trace.failure = self._trace.failure or uses_missing(type(value).__name__)
+            self._trace.note_use(value)
             if not is_measure(node) and (known is None or (type(value) is int and known.value != value)):
                 owner = self._values.get(label.partition(".")[0]) or Flow()
                 self._values[label] = self._variable(label, value, _made_of([owner]), number)

@@ -338,7 +338,8 @@ class _Function:
         if name in ("load", "gather") or name.startswith("atomic_"):
             address = keywords.get("pointer", first)
             self._uses._loads += [address] if name == "load" else []
-            return _Value(fixed=False, loaded=address.pointers, axes=address.axes)
+            axes = frozenset(sides & address.starts for sides in address.axes)  # a block at a fixed place is no tile
+            return _Value(fixed=False, loaded=address.pointers, axes=axes)
         if name == "cdiv" and len(args) == 2:
             return self._divided(call, ast.FloorDiv(), *args)
         if name in ("make_block_ptr", "make_tensor_descriptor"):

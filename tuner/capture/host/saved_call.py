@@ -141,14 +141,19 @@ class _CallPickler(CodePickler):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Autotuner):  # a subclass would need its library, and a replay never benchmarks
             return _autotuner, (value.fn, value.arg_names, value.configs, value.keys, value.early_config_prune)
+        if isinstance(value, torch.Generator):  # the gate could not see what is drawn from it
+            return self._left_out(value)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented and not isinstance(value, type | FunctionType | ModuleType | MethodType):
             try:
                 self.dispatch_table.get(type(value), lambda v: v.__reduce_ex__(pickle.HIGHEST_PROTOCOL))(value)
             except Exception:  # it matters only if the function uses it
-                self.missing.append(value)
-                return _Missing, (type(value).__name__,)
+                return self._left_out(value)
         return reduced
+
+    def _left_out(self, value: Any) -> Any:
+        self.missing.append(value)
+        return _Missing, (type(value).__name__,)
 
 
 class _Unpickler(pickle.Unpickler):

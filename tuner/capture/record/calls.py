@@ -1,6 +1,7 @@
 """Records one call of a host function: its code and arguments before it runs, and what may vary in it after."""
 
 import gc
+import pickle
 import random
 import weakref
 from collections import Counter
@@ -11,6 +12,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -77,7 +79,7 @@ class CallRecorder:
         device = next(iter(self.tensors.values())).device
         with no_dispatch_modes():
             states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-            return [random.getstate(), *(state.tolist() for state in states)]
+            return [random.getstate(), pickle.dumps(np.random.get_state()), *(state.tolist() for state in states)]
 
     def _storages_in(self, roots: Mapping[str, Any]) -> "weakref.WeakSet[Any]":
         found: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 from tuner.backends.launch_hooks import Args, Kwargs, in_dispatch_mode
@@ -89,7 +90,7 @@ class CallReplay(Replay):
             inputs = {id(tensor): label for label, tensor in call.tensors.items()}
             made, facts = described({_RESULT: result, "ctx": self._contexts, **changes()}, inputs)
             if self._recipe.draws:
-                draws = torch.rand(1, device=_device_of(tensors)), torch.rand(1), random.random()
+                draws = torch.rand(1, device=_device_of(tensors)), torch.rand(1), random.random(), np.random.rand()
                 made["the next random number"], facts["the next random numbers"] = draws[0], repr(draws[1:])
         facts |= {
             f"{n}, which changes the results when it is smaller,": str(config.get(n) or self.default[n])
@@ -192,6 +193,7 @@ def _with_margins(tensors: Tensors) -> Tensors:
 
 def _seed(device: torch.device) -> None:
     random.seed(0)
+    np.random.seed(0)
     torch.default_generator.manual_seed(0)
     if device.type == "cuda":
         torch.cuda.manual_seed(0)
