@@ -105,3 +105,27 @@ def divides_a_loaded_length(x, length):
 
 def test_a_literal_that_divides_data_stays(bench):
     assert not Recorded(bench, "divides_a_loaded_length", lambda: divides_a_loaded_length(data(), ints(64))).call.tiles
+
+
+class SavesAResult(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        doubled, width = torch.empty_like(x), 16
+        _scale[(triton.cdiv(N, width),)](x, doubled, N, width)
+        ctx.save_for_backward(doubled)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+def test_a_forward_that_saves_what_its_kernel_wrote_is_tuned(bench):
+    x = data().requires_grad_()
+    recorded = Recorded(bench, "SavesAResult.forward", lambda: SavesAResult.apply(x))
+    assert recorded.verdict({"width": 64}).ok
+    bench.pin(recorded.unit, width=64)
+    SEEN.clear()
+    bench.run(lambda: SavesAResult.apply(x).sum().backward())
+    assert SEEN == [64]
+    torch.testing.assert_close(x.grad, 2 * x)

@@ -90,6 +90,8 @@ def _attributes(value: Any) -> Mapping[str, Any]:
         return {name: getattr(value, name, None) for name in ("func", "args", "keywords", "__func__", "__self__")}
     if isinstance(value, UnpackedContext):
         return attributes_of(value)
+    if isinstance(value, FunctionCtx):  # autograd's own keeps what is saved outside its `__dict__`
+        return {**vars(value), "to_save": getattr(value, "to_save", None)}
     if isinstance(value, ModuleType | type):
         return vars(value) if _is_users(value) else {}
     if _holds_state(value) or "__wrapped__" in getattr(value, "__dict__", ()):
