@@ -1,5 +1,7 @@
 """More ways in which host code arrives at a tile. Each function doubles its input."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 import triton
@@ -105,6 +107,21 @@ def divides_a_loaded_length(x, length):
 
 def test_a_literal_that_divides_data_stays(bench):
     assert not Recorded(bench, "divides_a_loaded_length", lambda: divides_a_loaded_length(data(), ints(64))).call.tiles
+
+
+@dataclass
+class Output:
+    hidden: torch.Tensor
+
+
+def returns_an_object(x):
+    y, width = torch.empty_like(x), 16
+    _scale[(triton.cdiv(N, width),)](x, y, N, width)
+    return Output(y)
+
+
+def test_a_result_inside_an_object_is_seen(bench):
+    assert Recorded(bench, "returns_an_object", lambda: returns_an_object(data())).verdict({"width": 64}).ok
 
 
 class SavesAResult(torch.autograd.Function):

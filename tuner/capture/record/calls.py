@@ -68,7 +68,7 @@ class CallRecorder:
         finally:
             thread.call = outer
         self._draws = draws != self._random_states()
-        self._after = self._storages_in(roots | {"result": result, "contexts": self.trace.contexts})
+        self._after = self._storages_in(roots, {"result": result, "contexts": self.trace.contexts})
         return result
 
     def _autocast(self) -> torch.dtype | None:
@@ -81,10 +81,13 @@ class CallRecorder:
             states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
             return [random.getstate(), pickle.dumps(np.random.get_state()), *(state.tolist() for state in states)]
 
-    def _storages_in(self, roots: Mapping[str, Any]) -> "weakref.WeakSet[Any]":
+    def _storages_in(
+        self, roots: Mapping[str, Any], results: Mapping[str, Any] | None = None
+    ) -> "weakref.WeakSet[Any]":
+        """Of the `results` every attribute counts, as it does for the gate."""
         found: weakref.WeakSet[Any] = weakref.WeakSet()
         with self._noting_failure():
-            objects = reachable(roots, self._site.attributes_named)
+            objects = *reachable(roots, self._site.attributes_named), *reachable(results or {}, into_code=False)
             found.update(v.untyped_storage() for _, v in objects if isinstance(v, Tensor) and v.layout is torch.strided)
         return found
 
