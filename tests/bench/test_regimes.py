@@ -79,13 +79,17 @@ def card(stream, monkeypatch):  # noqa: F811
         def elapsed_time(self, end):
             return (end.at - self.at) / 1e3
 
+    def sleep(seconds):
+        stream.host += seconds * 1e6
+
     fakes = {"CUDAGraph": Graph, "Event": Event, "Stream": object, "graph_pool_handle": object, "stream": nullcontext}
     for name, fake in (fakes | {"set_sync_debug_mode": str}).items():
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setattr(graph, "spin", stream.launch)
-    monkeypatch.setattr(sustained, "time", SimpleNamespace(perf_counter=lambda: stream.host / 1e6))
+    monkeypatch.setattr(sustained, "time", SimpleNamespace(perf_counter=lambda: stream.host / 1e6, sleep=sleep))
     monkeypatch.setattr(sustained, "EnergyMeter", lambda card: simulated)
-    simulated.time = stopwatch.Stopwatch(CARD, timeout_s=60).time_in
+    watch = stopwatch.Stopwatch(CARD, timeout_s=60)
+    simulated.time, simulated.cool_down = watch.time_in, watch.cool_down
     return simulated
 
 
@@ -103,6 +107,14 @@ def test_sustained_is_at_the_power_cap_and_each_call_has_its_own_energy(card):
     timed = card.time("sustained", [card.kernel(400, watts=700), card.kernel(800, watts=200)], None, 3)
     assert timed.us == [pytest.approx([500] * 3), pytest.approx([1000] * 3)]
     assert timed.joules == [pytest.approx([0.35] * 3), pytest.approx([0.2] * 3)]
+
+
+def test_only_the_first_trial_after_a_load_waits_for_the_clocks(card):
+    card.time("sustained", [card.kernel(400)], None, 1)
+    end = card.stream.host
+    card.cool_down()
+    card.cool_down()
+    assert card.stream.host - end == pytest.approx(100_000)
 
 
 def test_a_call_that_outlasts_the_counters_interval(card):

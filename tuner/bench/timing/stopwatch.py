@@ -78,6 +78,10 @@ class Stopwatch:
             complaint = complaint or self._health.reported()  # the canary would only show the power cap
         return Timings(_less_last(us), _less_last(joules), complaint) if restore else Timings(us, joules, complaint)
 
+    def cool_down(self) -> None:
+        """A brief timing just after sustained load would run at that load's clocks."""
+        self._sustained_timer.cool_down()
+
     def _record(self, call: Call, rough_us: float) -> Graph:
         with deadline(self._timeout_s * _BATCH):
             return self._recorder.record(call, rough_us)

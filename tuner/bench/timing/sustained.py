@@ -20,9 +20,8 @@ from tuner.bench.cards import Card
 from tuner.bench.deadline import deadline
 from tuner.bench.timing.graph import Graph, timed_event
 
-WINDOWS_IN_A_TURN = 2  # after one more, in which the clocks follow the change of graph
 _WARM_UP_S = 1.0
-_STILL_WARM_S = 0.1  # a shorter pause needs no new warm-up
+_STILL_WARM_S = 0.1  # an H200's clocks were back to normal 0.08 s after the load
 _LEAST_WINDOW_S, _MOST_WINDOW_S = 0.07, 1.0
 _BATCH_US, _QUEUED = 4000.0, 2  # replays are queued in batches, and the host stays this many ahead
 _POLL_S = 0.0005
@@ -92,22 +91,28 @@ class SustainedTimer:
         with self._meter.watching():
             if time.perf_counter() > self._warm_until:
                 self._load(graphs[0], _WARM_UP_S)
-            for turn in range(math.ceil(rounds / WINDOWS_IN_A_TURN)):
+            for turn in range(rounds):
                 for i in range(len(graphs))[:: -1 if turn % 2 else 1]:
-                    spans[i] += self._turn(graphs[i])
+                    spans[i].append(self._turn(graphs[i]))
         with deadline(self._timeout_s * _QUEUED):
             torch.cuda.synchronize()
         self._warm_until = time.perf_counter() + _STILL_WARM_S
-        return [[span.window() for span in own[:rounds]] for own in spans]
+        return [[span.window() for span in own] for own in spans]
 
-    def _turn(self, graph: Graph) -> Iterator["_Span"]:
+    def cool_down(self) -> None:
+        """Waits until the clocks have recovered from the last load."""
+        time.sleep(max(0.0, self._warm_until - time.perf_counter()))
+
+    def _turn(self, graph: Graph) -> "_Span":
+        """One window in which the clocks follow the change of graph, and one that counts.
+
+        At its cap an H200 slowed by up to 15% for two windows, about every 2 s. That must not hit all of a graph's.
+        """
         _, before = self._load(graph, _LEAST_WINDOW_S)
-        for _ in range(WINDOWS_IN_A_TURN):
-            start = timed_event()
-            calls, after = self._load(graph, _LEAST_WINDOW_S)
-            watts = (after.joules - before.joules) / (after.at - before.at) if before and after else None
-            yield _Span(start, timed_event(), calls, watts)
-            before = after
+        start = timed_event()
+        calls, after = self._load(graph, _LEAST_WINDOW_S)
+        watts = (after.joules - before.joules) / (after.at - before.at) if before and after else None
+        return _Span(start, timed_event(), calls, watts)
 
     def _load(self, graph: Graph, seconds: float) -> tuple[int, Reading | None]:
         """Replays the graph for this long, and then until the count moves. Returns the calls made, and that reading."""

@@ -115,6 +115,8 @@ class Measurer:
         self, target: str, task: Task, case: Case, config: Config, goal: Goal, rounds: int
     ) -> tuple[list[float], str | None]:
         """A trial's timings, and what was wrong with the card."""
+        if goal.timing == "sustained":
+            self._stopwatch.cool_down()
         try:
             timed = self._time(_brief(goal), case, [self._bare_call(target, case, config)], rounds)
         except NotCapturable as error:
