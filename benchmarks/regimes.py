@@ -1,4 +1,4 @@
-"""Tunes `matmul` and `cutlass_matmul` in each timing regime, and prints their speed and energy against cuBLAS.
+"""Tunes `matmul` and `cutlass_matmul` in bf16 in each timing regime, and prints speed and energy against cuBLAS.
 
 Every figure is from the finals of the search in its own regime, where cuBLAS takes turns with the finalists.
 """
@@ -63,7 +63,9 @@ def main() -> None:
             by_regime = {}
             for regime in options.timing or TIMINGS:
                 start, shapes = time.perf_counter(), options.shape or SHAPES
-                found = tuner.tune(target, shapes=shapes, gpu=options.gpu, trials=options.trials, timing=regime)
+                found = tuner.tune(
+                    target, shapes=shapes, dtypes="bfloat16", gpu=options.gpu, trials=options.trials, timing=regime
+                )
                 print(f"{target}, {regime}: {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
                 by_regime[regime] = list(found)
                 kept += found
