@@ -78,7 +78,7 @@ def test_the_example_is_a_whole_report_of_an_h100(cli, page, tmp_path):
     cli("report", "--example")
     section, charts = opened(page, tmp_path / "report.html")
     assert "H100" in section.locator("h1").inner_text() and "over cuBLAS" in section.inner_text()
-    assert page.locator("section", has_text="H200").locator(".why").count() == 23
+    assert section.locator(".why").count() == page.locator("section", has_text="H200").locator(".why").count() == 23
     assert list(charts) == ["speedups", "roofline", "convergence", "importance", "heatmap"]
 
 
