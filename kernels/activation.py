@@ -21,6 +21,7 @@ def _inputs(N: int, dtype: torch.dtype, device: torch.device, kind: str = "gelu"
     shape=lambda x, kind: {"N": x.numel(), "kind": check_kind("activation", kind)},
     inputs=_inputs,
     reference=lambda x, kind: ACTIVATIONS[kind](x),
+    cache_launches=True,
 )
 def activation(x: torch.Tensor, kind: str = "gelu", *, config: dict[str, Any]) -> torch.Tensor:
     """`gelu`, `gelu_tanh` (its approximation) or `silu` of each element."""

@@ -104,6 +104,7 @@ def _default(HQ: int, HKV: int, SQ: int, D: int, dtype: torch.dtype, gpu: Any) -
     baseline_name="flash SDPA",
     exact=("D",),
     flops=_flops,
+    cache_launches=True,
 )
 def attention(
     query: torch.Tensor,

@@ -58,6 +58,7 @@ def _bmm_inputs(
     baseline=torch.bmm,
     baseline_name="cuBLAS",
     flops=lambda B, M, N, K: 2 * B * M * N * K,
+    cache_launches=True,
 )
 def bmm(a: torch.Tensor, b: torch.Tensor, *, config: dict[str, Any]) -> torch.Tensor:
     """`torch.bmm(a, b)`, for a [B, M, K] and a [B, K, N] tensor. Float32 operands keep their full precision."""
@@ -108,6 +109,7 @@ def _grouped_reference(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor) -> 
     baseline=lambda a, b, offs: torch.nn.functional.grouped_mm(a, b, offs=offs),
     baseline_name="grouped_mm",
     flops=lambda M, N, K: 2 * M * N * K,
+    cache_launches=True,
 )
 def grouped_gemm(a: torch.Tensor, b: torch.Tensor, offs: torch.Tensor, *, config: dict[str, Any]) -> torch.Tensor:
     """`a[offs[g - 1] : offs[g]] @ b[g]` for each group, stacked, as `torch.nn.functional.grouped_mm` gives it.

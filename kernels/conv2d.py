@@ -94,7 +94,11 @@ def _convolve(
 
 
 _template = partial(
-    tuner.template, shapes="../studies/resnet50_conv.toml", exact=("R", "S", "stride", "dilation"), flops=_flops
+    tuner.template,
+    cache_launches=True,
+    shapes="../studies/resnet50_conv.toml",
+    exact=("R", "S", "stride", "dilation"),
+    flops=_flops,
 )
 
 

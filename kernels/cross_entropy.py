@@ -115,6 +115,7 @@ def _outputs(logits: Tensor, target: Tensor, ignore_index: int, reduction: str) 
     inputs=_inputs,
     reference=_reference,
     outputs=_outputs,
+    cache_launches=True,
 )
 def cross_entropy(
     logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean", *, config: dict[str, Any]

@@ -127,6 +127,7 @@ def _run_vllm(x: Tensor, w1: Tensor, w2: Tensor, shares: Tensor, ids: Tensor, co
     exact=("E", "N", "K", "top_k"),  # a config belongs to one model, as vLLM's files do
     vary=("hidden_states",),
     flops=lambda M, N, K, top_k: 6 * M * top_k * N * K,
+    cache_launches=True,
 )
 def fused_moe(
     hidden_states: Tensor,

@@ -64,6 +64,7 @@ def _reference(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, resid
     shape=_shape,
     inputs=_inputs,
     reference=_reference,
+    cache_launches=True,
 )
 def layernorm(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-5, residual: Tensor | None = None,

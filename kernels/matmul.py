@@ -95,6 +95,7 @@ def _default(M: int, dtype: torch.dtype) -> dict[str, Any]:
     baseline=_cublas,
     baseline_name="cuBLAS",
     flops=lambda M, N, K: 2 * M * N * K,
+    cache_launches=True,
 )
 def matmul(
     a: torch.Tensor,

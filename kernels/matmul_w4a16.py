@@ -125,6 +125,7 @@ def _default(M: int, N: int, K: int, group_size: int, dtype: torch.dtype, gpu: A
     exact=("group_size",),
     vary=("x",),
     flops=lambda M, N, K: 2 * M * N * K,
+    cache_launches=True,
 )
 def matmul_w4a16(
     x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, codebook: str = "int4", *, config: dict[str, Any]

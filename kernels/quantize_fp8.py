@@ -150,6 +150,7 @@ def _reference(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
     reference=_reference,
     outputs=_outputs,
     exact=("block_rows", "block_cols"),
+    cache_launches=True,
 )
 def quantize_fp8(x: Tensor, block: Block = None, *, config: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """`x / scale` in float8_e4m3fn, and the scales: the largest magnitude over 448, of each row or each `block`."""

@@ -174,6 +174,7 @@ def _launch(
     shape=_shape,
     inputs=_inputs,
     reference=lambda x, op, dim: _OPS[op](x.flatten(), 0) if dim is None else _OPS[op](x, dim),
+    cache_launches=True,
 )
 def reduce(x: Tensor, op: str = "sum", dim: int | None = -1, *, config: dict[str, Any]) -> Tensor:
     """`x.sum(dim)`, `x.amax(dim)` or `x.argmax(dim)`. With `dim=None`, over all the elements."""

@@ -47,6 +47,7 @@ def _reference(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -
     shape=lambda x, weight, eps, residual: norm_shape("rmsnorm", x, weight, None, residual),
     inputs=_inputs,
     reference=_reference,
+    cache_launches=True,
 )
 def rmsnorm(
     x: Tensor, weight: Tensor, eps: float = 1e-6, residual: Tensor | None = None, *, config: dict[str, Any]

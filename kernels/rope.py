@@ -90,6 +90,7 @@ def _default(B: int, H: int, S: int, D: int) -> dict[str, Any]:
     inputs=_inputs,
     reference=_reference,
     exact=("D",),
+    cache_launches=True,
 )
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, *, config: dict[str, Any]) -> Tensor:
     """Rotates each pair of `x`, which is [B, H, S, D], by an angle from [S, D/2] or [B, S, D/2].

@@ -51,6 +51,7 @@ def _inputs(M: int, N: int, dtype: torch.dtype, device: torch.device, log: bool 
     shape=_shape,
     inputs=_inputs,
     reference=lambda x, dim, log: x.log_softmax(dim) if log else x.softmax(dim),
+    cache_launches=True,
 )
 def softmax(x: torch.Tensor, dim: int = -1, log: bool = False, *, config: dict[str, Any]) -> torch.Tensor:
     """`x.softmax(dim)`, or `x.log_softmax(dim)`. Any `dim` but the last costs two copies."""

@@ -30,6 +30,7 @@ def _inputs(M: int, N: int, dtype: torch.dtype, device: torch.device, kind: str 
     shape=_shape,
     inputs=_inputs,
     reference=lambda gate, up, kind: ACTIVATIONS[kind](gate) * up,
+    cache_launches=True,
 )
 def swiglu(gate: Tensor, up: Tensor, kind: str = "silu", *, config: dict[str, Any]) -> Tensor:
     """`silu(gate) * up`, or GeGLU with `gelu` or `gelu_tanh`. The halves of one tensor are read in place."""

@@ -61,3 +61,7 @@ def test_the_finalists_have_their_occupancy_and_the_probes_their_times(cli):
     for launch in launches if "H100" in result["gpu"] else ():
         expected = resident_blocks(launch["registers"], 32 * launch["warps"], launch["shared_bytes"])
         assert launch["blocks_per_sm"] == expected
+
+
+def test_cached_calls_of_every_built_in_kernel(python):
+    assert "NOT CACHED" not in python(Path(__file__).with_name("cached_calls.py")).stdout

@@ -16,6 +16,7 @@ from tuner.core.task import Config, Shape
 
 Function = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+HostCall = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # the host function with its config, given `Arguments`
 RESERVED = ("config", "dtype", "device")
 CELL = "<cell>"  # stands for the file of a template that was defined in a notebook or at a prompt
 
@@ -50,6 +51,7 @@ class Template:
     outputs: Function | None = None
     backward: Backward | None = None  # in neither hash, so that registering one leaves configs and trials valid
     baseline_name: str | None = None
+    cache_launches: bool = False
     # Only a captured kernel has these. Each takes the dimensions that it names.
     first: Function | None = None  # the configs to try before any proposal
     first_are_authors: bool = False  # and not guesses
@@ -137,6 +139,10 @@ class Template:
 def file_of(function: Function) -> Path:
     """The file that defines a function, beside which its space and its configs are found."""
     return Path.cwd() / CELL if is_interactive(function) else Path(inspect.getfile(inspect.unwrap(function))).resolve()
+
+
+def host_call(function: Function, config: Config) -> HostCall:
+    return lambda args, kwargs: function(*args, **kwargs, config=config.copy())  # host functions often pop from it
 
 
 def call_with(function: Function, offered: Mapping[str, Any], role: str) -> Any:

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import is_grad_enabled
@@ -19,7 +19,7 @@ from tuner.core.gpu import Gpu
 from tuner.core.settings import config_dir, config_dir_mark
 from tuner.core.space import Space, facts_of
 from tuner.core.task import Config, Shape, text_of
-from tuner.core.template import CELL, Function, Template, check_shape, file_of
+from tuner.core.template import CELL, Function, HostCall, Template, check_shape, file_of, host_call
 from tuner.formats.space import read_space
 from tuner.runtime.autograd import Autocast, backward_of, call_with_backward, loses_gradient
 from tuner.runtime.calls import KERNELS, Reads, ReadTracker, is_traced, leading_tensor
@@ -40,6 +40,7 @@ _PLAIN = _DISTINCT | {bool, float}
 _TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _UNTRACKED = nullcontext()
 
+_T = TypeVar("_T")
 _Key = tuple[Any, ...]
 _Given = Mapping[str, Any] | None
 
@@ -56,8 +57,9 @@ class Kernel:
         self._arity = len(parameters) if all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) else -1
         self._exported: dict[tuple[Gpu, str | None], ExportedConfigs] = {}
         self._by_shape: dict[_Key, Config] = {}
-        self._by_call: dict[_Key, Config] = {}
-        self._reads = Reads.SIZES  # the most that `shape` has ever read
+        self._by_call: dict[_Key, HostCall | None] = {}
+        # The most that `shape` has ever read. Cached launches depend on layouts, whatever it reads.
+        self._reads = Reads.LAYOUTS if template.cache_launches else Reads.SIZES
         self._warned_of_gradient = False
         self.autocast: Autocast | None = None
         # Its name in a compiled graph. It is the same in each run of a program, so that the graph stays cached.
@@ -100,28 +102,25 @@ class Kernel:
             else:
                 break
         else:
-            chosen = self._by_call.get(key := tuple(facts)) or self._learn(key, args, kwargs, config)
-            if requires_grad and is_grad_enabled():
-                return self._call_in_autograd(args, kwargs, chosen)
-            if kwargs:
-                return self._function(*args, **kwargs, config=chosen.copy())
-            return self._function(*args, config=chosen.copy())  # host functions often pop from it
+            facts.append(requires_grad := requires_grad and is_grad_enabled())
+            host = self._by_call.get(key := tuple(facts)) or self._learn(key, args, kwargs, config)
+            return self._call_in_autograd(host, args, kwargs) if requires_grad else host(args, kwargs)
         if is_traced(leading_tensor((*args, *kwargs.values()))):  # by torch.export, or in a compiled backward pass
             from tuner.runtime.compiled import call
 
             return call(self.handle, args, kwargs, config)
-        chosen = self._config(args, kwargs, config)
+        host = host_call(self._function, self._config(args, kwargs, config))
         if is_grad_enabled() and any(tensor.requires_grad for tensor in leaves_of((args, kwargs))):
-            return self._call_in_autograd(args, kwargs, chosen)
-        return self._function(*args, **kwargs, config=chosen.copy())
+            return self._call_in_autograd(host, args, kwargs)
+        return host(args, kwargs)
 
-    def _call_in_autograd(self, args: tuple[Any, ...], kwargs: dict[str, Any], config: Config) -> Any:
+    def _call_in_autograd(self, host: HostCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call in which an argument requires a gradient."""
-        template, forward = self.template, functools.partial(self._function, config=config.copy())
+        template = self.template
         if template.backward is not None:
-            is_bound = not kwargs and len(args) == self._arity
-            return call_with_backward(template, forward, (args, kwargs) if is_bound else template.bind(args, kwargs))
-        returned = forward(*args, **kwargs)
+            arguments = (args, kwargs) if not kwargs and len(args) == self._arity else template.bind(args, kwargs)
+            return call_with_backward(template, lambda *args, **kwargs: host(args, kwargs), arguments)
+        returned = host(args, kwargs)
         if not self._warned_of_gradient and loses_gradient((args, kwargs), returned):
             self._warned_of_gradient = True
             warnings.warn(
@@ -195,21 +194,27 @@ class Kernel:
             wanted = [(check_shape(shape), name) for shape in listed for name in names]
         return precompile(self.template, functools.partial(self.choose, gpu=gpu), wanted, place)
 
-    def _learn(self, key: _Key, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given) -> Config:
-        """A new call's config, which is remembered if the key holds all that `shape` read.
+    def _learn(self, key: _Key, args: tuple[Any, ...], kwargs: dict[str, Any], given: _Given) -> HostCall:
+        """A new call's host function with its config, which is remembered if the key holds all that `shape` read.
 
-        A key starts with the `Reads` that it was made for.
+        A key starts with the `Reads` that it was made for, and ends with whether the call needs a gradient.
         """
         if key[0] is Reads.MORE or not torch._C._is_torch_function_enabled():  # without it, no read is tracked
-            return self._config(args, kwargs, given)
+            return host_call(self._function, self._config(args, kwargs, given))
         if len(self._by_call) >= _TRACKED_AT_ONCE and key not in self._by_call:
-            _remember(self._by_call, key, {})
-            return self._config(args, kwargs, given)
-        config = self._config(args, kwargs, given, tracker := ReadTracker())
+            _remember(self._by_call, key, None)
+            return host_call(self._function, self._config(args, kwargs, given))
+        host = host_call(self._function, self._config(args, kwargs, given, tracker := ReadTracker()))
         if tracker.reads > key[0]:
             self._reads = tracker.reads
-            return config
-        return _remember(self._by_call, key, config)
+            return host
+        # Without a backward pass, autograd follows the host function's own operators, so it has to run.
+        if self.template.cache_launches and (self.template.backward is not None or not key[-1]):
+            from tuner.backends.launch_cache import cached
+
+            host = cached(host)
+        _remember(self._by_call, key, host)
+        return host
 
     def _config(
         self,
@@ -264,11 +269,10 @@ def forget_configs() -> None:
                 vars(kernel.template).pop(name, None)
 
 
-def _remember(configs: dict[_Key, Config], key: _Key, config: Config) -> Config:
-    if len(configs) >= _MAX_REMEMBERED:
-        configs.clear()
-    configs[key] = config
-    return config
+def _remember(known: dict[_Key, _T], key: _Key, value: _T) -> None:
+    if len(known) >= _MAX_REMEMBERED:
+        known.clear()
+    known[key] = value
 
 
 def template(
@@ -290,6 +294,7 @@ def template(
     flops: Function | None = None,
     features: Mapping[str, str] | None = None,
     outputs: Function | None = None,
+    cache_launches: bool = False,
 ) -> Callable[[Function], Kernel]:
     """Make a host function tunable. It takes its config as the keyword argument `config`.
 
@@ -311,6 +316,8 @@ def template(
         flops: maps the dimensions to the floating-point operations of one call.
         features: derived numbers that help the sampler, written as rules are.
         outputs: stands in for the reference while `torch.compile` traces a call, if that reads tensor values.
+        cache_launches: lets a call like earlier ones skip the host function, and repeat its allocations, torch
+            operators and Triton launches. The function must do nothing else, and depend only on its arguments.
 
     Example:
         @tuner.template(
@@ -358,6 +365,7 @@ def template(
             vary=None if vary is None else _listed(vary),
             flops=flops,
             outputs=outputs,
+            cache_launches=bool(cache_launches),
         )
         return Kernel(made)
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from tuner.backends import meta_device, triton_jit
+from tuner.backends.launch_cache import cached_in_gate
 from tuner.backends.occupancy import launches_of
 from tuner.bench.cards import Card
 from tuner.bench.deadline import COMPILE_LIMIT_S, deadline
@@ -175,7 +176,18 @@ class Measurer:
         return launches
 
     def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape], goal: Goal) -> Measurement:
-        template, dtype, call = load(target).template, getattr(torch, task.dtype), self._guarded_call(target, config)
+        cached = load(target).template.cache_launches
+        verdict = self._full_gate(target, task, config, neighbours, goal, cached)
+        if cached and not verdict.ok and self._full_gate(target, task, config, neighbours, goal, cached=False).ok:
+            # No hash covers that option, so a later search must check again.
+            return replace(verdict, reason=f"{verdict.reason} (it passed without `cache_launches`)", doubtful=True)
+        return verdict
+
+    def _full_gate(
+        self, target: str, task: Task, config: Config, neighbours: Sequence[Shape], goal: Goal, cached: bool
+    ) -> Measurement:
+        template, dtype = load(target).template, getattr(torch, task.dtype)
+        call = self._guarded_call(target, config, cached)
         allowed = partial(serves, template.space, config, task.dtype, self._card.gpu)
         blame = partial(self._blame_unless_default_fails, target, dtype)
         arguments = template, task.shape, dtype, self._device, call, self._seed, neighbours, allowed, blame
@@ -256,8 +268,9 @@ class Measurer:
         function, (args, kwargs) = load(target).template.function, case.arguments
         return lambda: function(*args, **kwargs, config=dict(config))
 
-    def _guarded_call(self, target: str, config: Config) -> Callable[..., Any]:
+    def _guarded_call(self, target: str, config: Config, cached: bool = False) -> Callable[..., Any]:
         function = load(target).template.function
+        function = cached_in_gate(function) if cached else function
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with deadline(self._timeout_s):
