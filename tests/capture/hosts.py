@@ -1,5 +1,6 @@
 """Host functions as people write them, with no thought of a tuner. Their constants' names give nothing away."""
 
+import array
 import functools
 import threading
 from types import SimpleNamespace
@@ -62,6 +63,11 @@ def on_any_device(x, launches=False):
         return 2 * x
     _scale[(1,)](x, x, len(x), BLOCK=128)
     return x
+
+
+def into(x, out):
+    width = 16
+    _scale[(triton.cdiv(len(x), width),)](x, out, len(x), BLOCK=width)
 
 
 def literal(x):
@@ -330,6 +336,16 @@ def in_global_list(x):
     y, BLOCK = torch.empty_like(x), 16
     _scale[(triton.cdiv(len(x), BLOCK),)](x, y, len(x), BLOCK=BLOCK)
     PAGES.append(BLOCK)
+    return y
+
+
+SIZES = array.array("i")
+
+
+def in_global_array(x):
+    y, BLOCK = torch.empty_like(x), 16
+    _scale[(triton.cdiv(len(x), BLOCK),)](x, y, len(x), BLOCK=BLOCK)
+    SIZES.append(BLOCK)
     return y
 
 

@@ -105,6 +105,7 @@ MEANINGFUL = {
     "Cache.fill": (lambda: hosts.Cache().fill(data()), "self.layout.page is 32"),
     "in_global": (lambda: hosts.in_global(data()), "the global LAST is '32'"),
     "in_global_list": (lambda: hosts.in_global_list(data()), "PAGES"),
+    "in_global_array": (lambda: hosts.in_global_array(data()), "SIZES"),
     "on_result": (lambda: hosts.on_result(data()), "the result.page is 32"),
     "in_returned_closure": (lambda: hosts.in_returned_closure(data()), "BLOCK[0] is 32"),
     "chunk_longer_than_the_data": (lambda: hosts.chunk_longer_than_the_data(data(), SHORT), "when it is smaller"),
@@ -211,6 +212,14 @@ def test_a_pin_holds_only_while_what_the_function_reads_does(bench, monkeypatch)
     hosts.SEEN.clear()
     bench.run(program)
     assert hosts.SEEN == [64, 32]
+
+
+def test_a_pin_does_not_serve_a_call_whose_arguments_alias_in_another_way(bench):
+    bench.pin(Recorded(bench, "into", lambda: hosts.into(data(), data())).unit, width=64)
+    x = data()
+    hosts.SEEN.clear()
+    bench.run(lambda: (hosts.into(x, data()), hosts.into(x, x)))
+    assert hosts.SEEN == [64, 16]
 
 
 def test_a_pin_that_fails_gives_way_to_the_function_as_written(bench):

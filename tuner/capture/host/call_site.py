@@ -122,15 +122,16 @@ class CallSite:
         names, parts = [f"v{position}" for position in range(len(args))], []
         for position, (name, value) in enumerate(zip(names, args, strict=True)):
             if isinstance(value, Tensor):
-                parts.append(f"{name}.dtype, {name}.shape, {name}.stride(), {name}.data_ptr() & 15 == 0")
+                parts.append(f"{name}.dtype, {name}.shape, {name}.stride(), (p{name} := {name}.data_ptr()) & 15 == 0")
                 parts += [f"{name}.requires_grad"] * ("requires_grad" in self._read)
             elif self._is_datum(position, value):
                 parts.append(f"{name} == 0, {name} == 1")
             elif value is not None:
                 parts.append(name if type(value) in _AS_THEY_ARE else f"of({name}, {_MAX_DEPTH})")
-        parts += [f"{name}.device" for name, value in zip(names, args, strict=True) if isinstance(value, Tensor)][:1]
+        if tensors := [name for name, value in zip(names, args, strict=True) if isinstance(value, Tensor)]:
+            parts += [f"{tensors[0]}.device", f"aliases([{', '.join(f'p{name}' for name in tensors)}])"]
         function: Callable[..., Hashable] = eval(
-            f"lambda {', '.join(names)}: (0, {', '.join(parts)})", {"of": self._of}
+            f"lambda {', '.join(names)}: (0, {', '.join(parts)})", {"of": self._of, "aliases": _aliases}
         )
         return function
 
@@ -165,6 +166,7 @@ class CallSite:
             (value == 0, value == 1) if self._is_datum(i, value) else self._of(value, _MAX_DEPTH)
             for i, value in enumerate(args)
         ]
+        facts += _aliases([value.data_ptr() for value in args if isinstance(value, Tensor)])
         return [*facts, self._of(kwargs, _MAX_DEPTH + 1), self._modes()]
 
     def _of(self, value: Any, depth: int) -> Hashable:
@@ -205,6 +207,11 @@ class CallSite:
         (code, read, of_class), own = self._members[kind], attributes_of(value)
         found = {n: getattr(value, n, None) for n in of_class} | {n: own[n] for n in sorted(read.intersection(own))}
         return code, *[(n, v if type(v) in _AS_THEY_ARE else self._of(v, depth - 1)) for n, v in found.items()]
+
+
+def _aliases(addresses: list[int]) -> tuple[int, ...]:
+    """Which tensors start at one address, as with `out=x`, if any do. A tile may be right only while none does."""
+    return () if len(set(addresses)) == len(addresses) else tuple(map(addresses.index, addresses))
 
 
 @lru_cache(maxsize=1024)

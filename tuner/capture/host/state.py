@@ -1,12 +1,13 @@
 """What outlives a host function's call: what it returns, and what it leaves in its arguments, closure and globals."""
 
 import gc
+from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from operator import is_
+from operator import is_, setitem
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -143,7 +144,10 @@ def _accessors(value: Any) -> tuple[Callable[[], dict[Any, Any]], Callable[[Any]
     """Functions that read and write a container's contents as a dict."""
     if isinstance(value, dict):
         return partial(dict, value), partial(_refill, value)
-    if isinstance(value, list | deque | bytearray):
+    if isinstance(value, array | bytearray):
+        saved = value[:]
+        return lambda: {"": saved if value == saved else value[:]}, lambda _: setitem(value, slice(None), saved)
+    if isinstance(value, list | deque):
         return lambda: dict(enumerate(value)), lambda old: (value.clear(), value.extend(old.values()))
     if isinstance(value, set):
         return partial(dict.fromkeys, value), partial(_refill, value)
