@@ -68,7 +68,8 @@ def test_a_landscape_needs_no_store_and_is_never_overwritten(cli, page, tmp_path
     assert "no results" in cli("report", code=2).stderr
     assert "no web page" in cli("report", "found.csv.gz", "-o", "found.csv.gz", code=2).stderr
     assert "press the camera" in cli("report", "found.csv.gz", "-o", "out.png", code=2).stderr
-    cli("report", "found.csv.gz", "-o", "out/page.html")
+    cli("report", "found.csv.gz", "-o", "out/page.v2")
+    (tmp_path / "out/page.v2").rename(tmp_path / "out/page.html")
     _, charts = opened(page, tmp_path / "out/page.html")
     assert list(charts) == ["speedups", "convergence", "importance", "heatmap"]
     assert "2.00x over the median config" in charts["speedups"].text_content()

@@ -16,6 +16,8 @@ from tuner.formats.landscape import read_landscape
 from tuner.tracking.selection import matching_gpus
 from tuner.workload.kernel_target import user_path
 
+_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".pdf")
+
 
 def write_report(
     source: str | None, gpu: str | None, output: Path, example: bool = False, observer: Observer = SILENT
@@ -24,7 +26,7 @@ def write_report(
     path = output_path(output)
     if output.is_dir() or not (output.suffix or output.exists()):
         path = output_path(output / "report.html")
-    elif path.suffix.lower() not in (".html", ".htm"):
+    elif (suffix := path.suffix.lower()) in _PICTURES or (output.exists() and suffix not in (".html", ".htm")):
         raise TunerError(
             f"{output} is no web page; name an .html file or a folder with -o. For a PNG, press the camera on a chart"
         )
