@@ -62,7 +62,7 @@ def test_the_guides_template_ships_its_configs_and_runs_on_the_runtime_alone(pyt
     (package / "__init__.py").touch()
     (package / "double.py").write_text(re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)[1])
     (package.parent / "pyproject.toml").write_text(re.search(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[1])
-    source = runpy.run_path(package / "double.py")["double"].template.source
+    source = runpy.run_path(str(package / "double.py"))["double"].template.source
     entry = Entry("float32", {"n": 4096}, {"BLOCK": 1024, "num_warps": 2})
     file = ConfigFile("double", "cpu-interpreter", [entry], source, template="my_kernels.double:double")
     write_config_file(config_path(package / "configs", file.kernel, file.gpu), file)
