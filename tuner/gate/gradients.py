@@ -38,13 +38,19 @@ class BackwardPass:
         self._omitted: set[str] = set()  # the arguments that got None in the last run
         self._results: dict[str, torch.dtype] = {}
 
-    def probe(self, case: Case) -> None:
-        """Runs it on a case of the template itself, to learn which results take a gradient, and in which dtypes."""
+    def probe(self, case: Case) -> bool:
+        """Runs it on a case of the template itself, to learn which results take a gradient, and in which dtypes.
+
+        False if no argument can have a gradient, as when all are integers.
+        """
         if case.changed:
             raise TunerError(f"{self._template.name} changes {case.changed[0]}, so it cannot have a backward pass")
+        if not _tracked(self._template, case.arguments)[1]:
+            return False
         case.check(self._probe)
         if not self._results:
             raise TunerError(f"no result of {self._template.name} is differentiable")
+        return True
 
     def _probe(self, *args: Any, **kwargs: Any) -> Any:
         arguments, inputs = _tracked(self._template, (args, kwargs))
