@@ -76,6 +76,17 @@ def test_a_reference_that_uses_autograd_is_the_baseline(pool):
     assert bench.trial(task, CONFIGS[0]).result().ok
 
 
+def test_a_far_slower_reference_does_not_race_and_its_full_gate_is_foreseen(pool):
+    bench, task = open_bench(pool, "awkward.py:slow_reference")
+    for _ in range(3):
+        race = bench.race(task, CONFIGS, 8, baseline=True).result()
+        assert ([len(samples) for samples in race.samples], race.baseline) == ([8, 8], [])
+        assert "times slower than the kernel" in race.baseline_error
+    assert bench.check_seconds() > 1
+    bench, task = open_bench(pool, "awkward.py:slow_baseline")  # the user chose this one
+    assert len(bench.race(task, CONFIGS, 1, baseline=True).result().baseline) == 1
+
+
 @pytest.mark.parametrize("name", ["helped", "helped_with_reset"])
 def test_a_helper_kernel_may_keep_its_autotuner(pool, name):
     bench, task = open_bench(pool, f"awkward.py:{name}")

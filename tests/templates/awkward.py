@@ -42,6 +42,20 @@ crashes = template("crashes", baseline=lambda x: ctypes.string_at(0))(double)
 faults = template("faults", baseline=lambda x: x[torch.tensor([10**6], device=x.device)])(double)
 hangs = template("hangs", baseline=lambda x: time.sleep(600))(double)
 autograd = template("autograd", reference=by_backward)(double)
+slow_calls = itertools.count()
+
+
+def slowly(x):
+    """Fails from its sixth run on: two make the expected results, and three find that it is too slow to race."""
+    assert next(slow_calls) < 5
+    for _ in range(1000):
+        x = -x
+    time.sleep(0.05)
+    return 2 * x
+
+
+slow_reference = template("slow_reference", reference=slowly)(double)
+slow_baseline = template("slow_baseline", baseline=lambda x: time.sleep(0.05))(double)
 
 
 @triton.jit

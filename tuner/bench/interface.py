@@ -116,5 +116,9 @@ class Bench(ABC):
     def check(self, task: Task, config: Config) -> Future[Measurement]:
         """The full gate, on this shape and on the neighbours that the config would serve."""
 
+    def check_seconds(self) -> float:
+        """About how long one full gate of every task will take, as far as slow references are the cause."""
+        return 0.0
+
     def anticipate(self, task: Task, config: Config) -> None:  # noqa: B027
         """This config may well be checked soon, so what that needs can be compiled now."""

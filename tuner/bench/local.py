@@ -1,6 +1,7 @@
 """A bench on this machine's card, or on Triton's interpreter."""
 
 import asyncio
+import statistics
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -23,6 +24,7 @@ from tuner.gate.neighbours import neighbours
 _CARD_QUEUE = 48
 _ROUNDS, _SUSTAINED_ROUNDS = 8, 2  # one sustained timing is already the mean of a tenth of a second
 _SPARE_BUILDS = 2  # queued beyond one per compiler, so that none idles between proposals
+_GATE_CASES = 20  # one full gate of a looping reference took as long as building this many of its cases
 
 
 def still_holds(trial: Trial, description: Description, gpu: Gpu, timeout_s: float) -> bool:
@@ -45,6 +47,7 @@ class LocalBench(Bench):
         self._unplanned = self._builds.unplanned
         self._compiling = 0  # trials that wait for a binary
         self._prepared: dict[Task, asyncio.Task[None]] = {}
+        self._case_s: dict[Task, float] = {}  # to build one case; 0 unless the reference is slow
         self._baseline_errors: dict[Task, str] = {}  # where it crashed or hung a race, and is not run again
 
     def capacity(self) -> Capacity:
@@ -86,6 +89,10 @@ class LocalBench(Bench):
             await self._prepare(task)
 
         return self._pool.submit(wait())
+
+    def check_seconds(self) -> float:
+        # The median, since the first case also pays for loading libraries, and some tasks have no case yet.
+        return _GATE_CASES * len(self._prepared) * statistics.median_low([*self._case_s.values()] or [0.0])
 
     def anticipate(self, task: Task, config: Config) -> None:
         self._pool.submit(self._build_for_check(task, config))
@@ -162,7 +169,7 @@ class LocalBench(Bench):
         async def prepare() -> None:
             await asyncio.shield(asyncio.wrap_future(self._pool.started))
             try:
-                await self._pool.measurer.call("prepare", self._target, task)
+                self._case_s[task] = await self._pool.measurer.call("prepare", self._target, task)
             except WorkerDied as death:
                 raise Unmeasurable(f"while its inputs and reference were built, {death}") from None
             except TunerError as error:

@@ -26,14 +26,26 @@ _FLOOR, _SUM_FLOOR, _FP8_FLOOR = 2.6, 2.1, 1.3
 _MIN_SAMPLES = 16
 # What a float32 probability loses when it is computed again as exp(x - logsumexp), with x up to 4,096.
 _RECOMPUTED = 2.0**-12
+# Simulated errors change how the elements are weighted in the norm. This share of it keeps a provisional one tighter.
+_PROVISIONAL_NORM = 0.7
 
 
 class Truth:
-    """Builds an `Expected` for each result. `dtypes` names the results that the kernel gives in a narrower dtype."""
+    """Builds an `Expected` for each result. `dtypes` names the results that the kernel gives in a narrower dtype.
+
+    A `provisional` one simulates no rounding, which is most of the cost. Its allowances are therefore tighter than
+    the real ones, so they can pass a result but not refuse it.
+    """
 
     def __init__(
-        self, reference: Reference, dtypes: Mapping[str, torch.dtype], variation: Variation | None, has_derived: bool
+        self,
+        reference: Reference,
+        dtypes: Mapping[str, torch.dtype],
+        variation: Variation | None,
+        has_derived: bool,
+        provisional: bool = False,
     ) -> None:
+        self._provisional = provisional
         self._reference, self._variation, self._has_derived = reference, variation, has_derived
         self._dtypes = {label: dtypes.get(label, tensor.dtype) for label, tensor in reference.tensors.items()}
         given = [tensor.dtype for tensor in reference.inputs.values()]
@@ -62,6 +74,10 @@ class Truth:
             return truth, errors, []
         trace, precision = runs.trace, self._precision
         count = self._count_runs(errors) if trace.computes else 0
+        if self._provisional:
+            self._sampled = count  # the floors are those that go with a simulation
+            trace.products.clear()
+            return truth, errors, []
         for seed in range(count):
             if results := runs.run(Rounded(trace, precision, seed)):
                 self._sampled += 1
@@ -132,7 +148,8 @@ class Truth:
         minimum = max(least(dtype, precision), torch.finfo(error.dtype).tiny)
         typical.clamp_(min=minimum)
         whole = torch.linalg.vector_norm(torch.maximum(error, error.sign().mul_(minimum), out=error).div_(typical))
-        return Close(truth, typical, finite, float(whole), each=not gross)
+        share = _PROVISIONAL_NORM if self._provisional else 1.0
+        return Close(truth, typical, finite, share * float(whole), each=not gross)
 
     def _saturation_error(self, truth: Tensor) -> float:
         """What any element may lose if these are gradients through a softmax or the like, on large inputs.

@@ -13,7 +13,7 @@ from tuner.core.measurement import Measurement
 from tuner.core.task import Shape, text_of
 from tuner.core.template import Arguments, Function, Template
 from tuner.gate.allowance import Truth
-from tuner.gate.derived import Derived
+from tuner.gate.derived import Dependents, Derived
 from tuner.gate.expected import Expected
 from tuner.gate.guards import Block, GuardedAllocations, GuardedInputs, PoisonedAllocations
 from tuner.gate.layout import Layout
@@ -39,10 +39,12 @@ class Case:
         seed: int,
         variation: Variation | None = None,
         dtypes: Mapping[str, torch.dtype] | None = None,
+        dependents: Dependents | None = None,
     ) -> None:
         self._template, self._shape, self._dtype, self._device = template, shape, dtype, device
         self._seed, self._variation = seed, variation
         self.dtypes = dict(dtypes or {})  # of the results that the kernel gives narrower than the reference does
+        self._dependents = {} if dependents is None else dependents
         self._timed = self._has_derived = False
         self._build()
 
@@ -63,6 +65,7 @@ class Case:
 
     def _build(self) -> None:
         reference = self._run_reference()
+        self.is_slow = self._provisional = reference.is_slow
         self.changed, self.operators = list(reference.changed), reference.operators
         self.indices = {label: t for label, t in reference.inputs.items() if t.dtype in (torch.int32, torch.int64)}
         self.has_gaps = has_gaps(reference.inputs.values())
@@ -93,7 +96,7 @@ class Case:
         self._expected: dict[str, Expected] = {}
         self.has_scores = False  # whether the reference exponentiates a product
         if judged:
-            truth = Truth(reference, self.dtypes, self._variation, self._has_derived)
+            truth = Truth(reference, self.dtypes, self._variation, self._has_derived, self._provisional)
             self._expected, self.has_scores = {label: truth.expected[label] for label in judged}, truth.has_scores
         self._given = {label: tensor.dtype for label, tensor in reference.tensors.items()}
         held = [*(t for expected in self._expected.values() for t in expected.held), *tensors_in(self._own)]
@@ -120,7 +123,8 @@ class Case:
         run = partial(Reference, template, dtype=self._dtype, device=self._device)
         if self._variation is None:
             return run(arguments)
-        derived = Derived(template, self._make_inputs, arguments, free_tensors(template, arguments))
+        free = free_tensors(template, arguments)
+        derived = Derived(template, self._make_inputs, arguments, free, self._dependents)
         self._has_derived = bool(derived.storages)
         if self._variation.unused is not None:
             return with_unused_filled(run(arguments), self._variation.unused, derived.storages)
@@ -147,6 +151,10 @@ class Case:
             inputs.repair()
             raise
         verdict = self._judge(returned, allocations.blocks, round_)
+        if verdict.status == "wrong" and self._provisional and self._expected and self._checksum() == self._checksums:
+            self._provisional = False
+            self._expect_again()
+            verdict = self._judge(returned, allocations.blocks, round_)  # the same results, or a race could hide
         if verdict.ok:
             return verdict, False
         # An earlier stray store may have hit the expected values, and a timing run may have left the inputs damaged.
@@ -195,8 +203,10 @@ class Case:
         dtypes = {label: dtype for label, dtype in floats.items() if dtype.itemsize < self._given[label].itemsize}
         if floats and dtypes != self.dtypes:
             self.dtypes = dtypes
-            reference = Reference(self._template, self._inputs.pristine, self._dtype, self._device)
-            self._expect(reference)
+            self._expect_again()
+
+    def _expect_again(self) -> None:
+        self._expect(Reference(self._template, self._inputs.pristine, self._dtype, self._device))
 
 
 def _compared(returned: Any, changed: dict[str, Tensor]) -> Any:

@@ -18,16 +18,31 @@ from tuner.gate.reference import labelled
 from tuner.gate.storage import Copies, bits, flat, has_memory
 from tuner.gate.tree import tensors_in
 
+# The labels of the derived arguments, by all the labels and whether each is free.
+Dependents = dict[tuple[tuple[str, bool], ...], set[str]]
+
 
 class Derived:
-    """Finds which `arguments` change when the `free` ones do. `make` runs `inputs` again with the same seed."""
+    """Finds which `arguments` change when the `free` ones do. `make` runs `inputs` again with the same seed.
+
+    `known` holds the answers for other seeds of this shape, and gets this one.
+    """
 
     def __init__(
-        self, template: Template, make: Callable[[], Arguments], arguments: Arguments, free: Collection[Tensor]
+        self,
+        template: Template,
+        make: Callable[[], Arguments],
+        arguments: Arguments,
+        free: Collection[Tensor],
+        known: Dependents,
     ) -> None:
         self._template, self._make = template, make
         self._tensors = labelled(template, arguments)
-        self._labels = self._find(free) if free and len(self._tensors) > 1 else set()
+        storages = {tensor.untyped_storage() for tensor in free}
+        key = tuple((label, tensor.untyped_storage() in storages) for label, tensor in self._tensors.items())
+        if key not in known:
+            known[key] = self._find(free) if free and len(self._tensors) > 1 else set()
+        self._labels = known[key]
         self.storages = {self._tensors[label].untyped_storage() for label in self._labels}
 
     def _find(self, free: Collection[Tensor]) -> set[str]:

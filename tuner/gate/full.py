@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,10 +13,11 @@ import torch
 
 from tuner.core.errors import TunerError, summary
 from tuner.core.measurement import Measurement
-from tuner.core.task import Shape, text_of
+from tuner.core.task import Key, Shape, key_of, text_of
 from tuner.core.template import Template
 from tuner.gate import operators
 from tuner.gate.case import Call, Case
+from tuner.gate.derived import Dependents
 from tuner.gate.gradients import BackwardPass, Limit
 from tuner.gate.poison import ROUNDS
 from tuner.gate.reference import OUT_OF_MEMORY
@@ -34,6 +36,11 @@ _NARROW_VARY = "if such values cannot occur, narrow `vary=`"
 
 Blame = Callable[[Case, Exception], Measurement | None]
 Check = Callable[[Case, Call, int], Measurement]
+Keep = Callable[[Hashable, Callable[[], Case]], Case]  # gives the case of that key, which it may have kept
+
+
+def _keep_none(key: Hashable, build: Callable[[], Case]) -> Case:
+    return build()
 
 
 def full_gate(
@@ -48,21 +55,25 @@ def full_gate(
     blame: Blame = lambda case, error: None,
     limit: Limit = nullcontext,
     check: Check = Case.check,
+    keep: Keep = _keep_none,
+    gradients: bool = True,
 ) -> Measurement:
     """The first failure, or `ok`.
 
     When a neighbour cannot be made, its dimensions are tried one at a time, wherever `allowed` holds. When the call
     raises at a neighbour, `blame` gives the failure, or None if no config could be expected to serve that shape.
     Each run of the template's backward pass, if it has one, lies inside `limit()`. `check` judges each run of
-    the forward pass.
+    the forward pass, and `keep` gives its cases, which are the same for every config. Without `gradients`, only the
+    forward pass is judged.
     """
     gate = partial(_Gate, shape=shape, dtype=dtype, device=device, seed=seed, allowed=allowed)
-    verdict = _first_failure(gate(template, call=call, blame=blame, check=check).verdicts(neighbours))
-    if not verdict.ok or template.backward is None:
+    verdict = _first_failure(gate(template, call=call, blame=blame, check=check, keep=keep).verdicts(neighbours))
+    if not verdict.ok or template.backward is None or not gradients:
         return verdict
     backward = BackwardPass(template, call, limit)
     try:
-        backward.probe(Case(template, shape, dtype, device, seed))
+        if not backward.probe(Case(template, shape, dtype, device, seed)):
+            return verdict
         # The forward pass works at the neighbours, so an error there is the backward's refusal, whatever the config.
         verdict = _gradient_gate(backward, partial(gate, call=backward, blame=lambda case, error: None), neighbours)
     except (*OUT_OF_MEMORY, OSError):
@@ -114,8 +125,10 @@ class _Gate:
         allowed: Callable[[Shape], bool],
         blame: Blame,
         check: Check = Case.check,
+        keep: Keep = _keep_none,
     ) -> None:
-        self._allowed, self._blame, self._check_once = allowed, blame, check
+        self._allowed, self._blame, self._check_once, self._keep = allowed, blame, check, keep
+        self._dependents: dict[Key, Dependents] = defaultdict(dict)  # by shape
         self._template, self._shape, self._dtype, self._device, self._call = template, shape, dtype, device, call
         self._first_seed, self._seeds = seed + 1, count(seed + 1)
         self._indices: dict[str, torch.Tensor] = {}
@@ -151,7 +164,8 @@ class _Gate:
 
     def _case(self, shape: Shape, variation: Variation | None = None, seed: int | None = None) -> Case:
         seed = next(self._seeds) if seed is None else seed
-        return Case(self._template, shape, self._dtype, self._device, seed, variation, self._dtypes)
+        arguments = self._dtype, self._device, seed, variation, self._dtypes, self._dependents[key_of(shape)]
+        return self._keep((key_of(shape), seed, variation), partial(Case, self._template, shape, *arguments))
 
     def _check(self, case: Case, round_: int) -> Measurement:
         verdict = self._check_once(case, self._call, round_)

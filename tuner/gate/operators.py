@@ -89,6 +89,8 @@ def map_operands(function: Callable[[Tensor], Tensor], operator: Operator, opera
 
 
 def written_by(operator: Operator, operands: Operands) -> list[Tensor]:
+    if not operator.written:
+        return []
     given = dict(zip(operator.parameters, operands[0], strict=False)) | operands[1]
     return tensors_in([given.get(name) for name in operator.written])
 

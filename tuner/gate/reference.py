@@ -1,5 +1,6 @@
 """Running a template's reference on copies of the inputs, and naming its results."""
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,8 @@ from tuner.gate.tree import leaves, map_tensors, tensors_in
 
 OUTPUT = "output"
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+# A reference is slow with more operators than this, as when it loops over experts, or if one run takes this long.
+_MANY_OPERATORS, _SLOW_S = 500, 0.5
 
 
 @contextmanager
@@ -42,10 +45,12 @@ class Reference:
         copied = Copies().of(arguments)
         after = labelled(template, copied)
         native = Native({tensor.untyped_storage() for tensor in after.values()})
+        start = time.perf_counter()
         with blamed_on("reference", template):
             self.returned = self.call(copied, native)
         self.operators, self.allocates_empty = native.operators, native.filled
         differing = [label for label, was in self.inputs.items() if not torch.equal(bits(was), bits(after[label]))]
+        self.is_slow = native.count > _MANY_OPERATORS or time.perf_counter() - start > _SLOW_S
         # A write may leave these values as they were, as `relu_` leaves positive ones.
         quiet = native.written - {after[label].untyped_storage() for label in differing}
         self.changed = {label: t for label, t in after.items() if label in differing or t.untyped_storage() in quiet}
@@ -173,11 +178,13 @@ class Native(Initialised):
     def __init__(self, watched: set[UntypedStorage], marked: bool = False) -> None:
         super().__init__(marked)
         self.operators: set[str] = set()
+        self.count = 0
         self.written: set[UntypedStorage] = set()
         self._watched = watched
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.operators.add(operator.name)
+        self.count += 1
         self.written |= self._watched & {tensor.untyped_storage() for tensor in written_by(operator, (args, kwargs))}
         try:
             return super().run(operator, args, kwargs)

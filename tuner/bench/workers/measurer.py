@@ -38,6 +38,7 @@ from tuner.core.task import Config, Shape, Task, key_of
 from tuner.core.template import Template
 from tuner.gate.bitwise import BitwiseCheck
 from tuner.gate.case import Case
+from tuner.gate.case_cache import CaseCache
 from tuner.gate.full import Check, full_gate
 from tuner.gate.reference import OUT_OF_MEMORY
 from tuner.gate.tree import map_tensors
@@ -48,6 +49,10 @@ _REPEATS = 2
 _PROBE_ROUNDS = 8
 _BASELINE_START = 10  # times the deadline of a run, for the first call of a baseline, which may have to compile
 _CASES_SHARE_OF_MEMORY = 0.65  # one that does not fit is built again for each of its trials
+_GATE_CASES_SHARE = 0.25  # the most of memory, within that share, for the full gate's cases of slow references
+# A gain over a reference that is this many times slower says nothing of the kernel. A kernel counts as taking at least
+# `_LEAST_US`, since a few eager operators take 20 times as long as the briefest launch.
+_FAR_SLOWER, _LEAST_US = 20, 25.0
 
 T = TypeVar("T")
 
@@ -58,6 +63,9 @@ class Measurer:
         self._on_card = card.index is not None
         self._device = torch.device(f"cuda:{card.index}" if self._on_card else "cpu")
         self._cases: OrderedDict[tuple[str, Task], Case] = OrderedDict()
+        self._gate_cases = CaseCache()
+        self._slow_s: dict[tuple[str, Task], float] = {}  # what a case took to build, where the reference is slow
+        self._slowdowns: dict[tuple[str, Task], float] = {}  # of a reference that is the baseline
         self._best_us: dict[tuple[str, Task, Goal], float] = {}
         self._last_run_us = 0.0
         self._kernels = triton_jit.LoadedKernels(lambda: deadline(COMPILE_LIMIT_S))
@@ -77,13 +85,20 @@ class Measurer:
         """Returns once the card is set up, with what is wrong with it."""
         return self._stopwatch.time([], lambda: None, 1)[1] if self._on_card else None
 
+    def ceilings(self) -> dict[str, float]:
+        return self._stopwatch.ceilings
+
     @cached_property
     def _counts_energy(self) -> bool:
         return energy_counter(self._card) is not None
 
-    def prepare(self, target: str, task: Task) -> None:
-        """Builds the inputs and expected results before any trial, so that a crash here is not blamed on a config."""
+    def prepare(self, target: str, task: Task) -> float:
+        """Builds the inputs and expected results before any trial, so that a crash here is not blamed on a config.
+
+        Returns the seconds that this took if the reference is slow, and else 0.
+        """
         self._case(target, task)
+        return self._slow_s.get((target, task), 0.0)
 
     def trial(self, target: str, task: Task, config: Config, binaries: Sequence[str], goal: Goal) -> Measurement:
         if goal.objective == "energy" and not self._counts_energy:
@@ -137,12 +152,17 @@ class Measurer:
         case = self._case(target, task)
         calls = [self._bare_call(target, case, config) for config in configs]
         template = load(target).template
-        other, error = self._baseline_call(template, case, goal) if baseline else (None, None)
+        wanted = baseline and not self._too_slow(target, task)
+        rival, failure = self._baseline_call(template, case, goal) if wanted else (None, None)
         probes = self._probes if baseline else {}
 
         def run() -> Race:
             if self._on_card:  # a replaced process has yet to load the binaries
                 self._stopwatch.time(calls, case.restore, 1)
+            if rival and calls and not template.baseline and (target, task) not in self._slowdowns:
+                self._slowdowns[target, task] = self._slowdown(rival, calls, case)
+            error = failure or (self._too_slow(target, task) if baseline else None)
+            other = None if error else rival
             # Probes show the card's own speed, for which a brief timing does. Under load they would only take turns.
             apart = goal.timing == "sustained" and bool(probes)
             brief = self._stopwatch.time_in("warm", [*probes.values()], None, _PROBE_ROUNDS).us if apart else []
@@ -161,6 +181,22 @@ class Measurer:
 
         return self._or_failure(run)
 
+    def _slowdown(self, reference: Callable[[], object], calls: Sequence[Callable[[], object]], case: Case) -> float:
+        """How many times slower it is than the fastest call. One slow timing may be chance, so it takes two."""
+        least = math.inf
+        for _ in range(2):
+            (*ours, theirs), _ = self._stopwatch.time([*calls, reference], case.restore, 1)
+            least = min(least, theirs[0] / max(min(ours)[0], _LEAST_US))
+            if least <= _FAR_SLOWER:
+                break
+        return least
+
+    def _too_slow(self, target: str, task: Task) -> str | None:
+        """Why the reference does not race, if it has been found far slower."""
+        if self._slowdowns.get((target, task), 0.0) <= _FAR_SLOWER:
+            return None
+        return f"`reference` is over {_FAR_SLOWER} times slower than the kernel, so it is not raced; give a `baseline=`"
+
     def _baseline_name(self, template: Template) -> str:
         if template.baseline_name and not self._on_card and template.identity.startswith("tuner.kernels."):
             return "torch"  # the built-in kernels name a GPU library, which torch does not call on the CPU
@@ -175,16 +211,26 @@ class Measurer:
             torch.cuda.synchronize()
         return launches
 
-    def check(self, target: str, task: Task, config: Config, neighbours: Sequence[Shape], goal: Goal) -> Measurement:
+    def check(
+        self, target: str, task: Task, config: Config, neighbours: Sequence[Shape], goal: Goal, gradients: bool = True
+    ) -> Measurement:
         cached = load(target).template.cache_launches
-        verdict = self._full_gate(target, task, config, neighbours, goal, cached)
-        if cached and not verdict.ok and self._full_gate(target, task, config, neighbours, goal, cached=False).ok:
+        gate = partial(self._full_gate, target, task, config, neighbours, goal, gradients)
+        verdict = gate(cached)
+        if cached and not verdict.ok and gate(cached=False).ok:
             # No hash covers that option, so a later search must check again.
             return replace(verdict, reason=f"{verdict.reason} (it passed without `cache_launches`)", doubtful=True)
         return verdict
 
     def _full_gate(
-        self, target: str, task: Task, config: Config, neighbours: Sequence[Shape], goal: Goal, cached: bool
+        self,
+        target: str,
+        task: Task,
+        config: Config,
+        neighbours: Sequence[Shape],
+        goal: Goal,
+        gradients: bool,
+        cached: bool,
     ) -> Measurement:
         template, dtype = load(target).template, getattr(torch, task.dtype)
         call = self._guarded_call(target, config, cached)
@@ -192,7 +238,10 @@ class Measurer:
         blame = partial(self._blame_unless_default_fails, target, dtype)
         arguments = template, task.shape, dtype, self._device, call, self._seed, neighbours, allowed, blame
         check = self._check_for(target, task, config, goal)
-        gate = partial(full_gate, *arguments, limit=partial(deadline, self._timeout_s), check=check)
+        limit = partial(deadline, self._timeout_s)
+        gate = partial(full_gate, *arguments, limit=limit, check=check, gradients=gradients)
+        if (target, task) in self._slow_s:
+            gate = partial(gate, keep=lambda key, build: self._gate_cases.get((target, task, key), build))
         return self._or_failure(lambda: self._freeing_memory(gate))
 
     def _check_for(self, target: str, task: Task, config: Config, goal: Goal) -> Check:
@@ -243,15 +292,25 @@ class Measurer:
     def _case(self, target: str, task: Task) -> Case:
         key, template = (target, task), load(target).template
         if key not in self._cases:
-            dtype = getattr(torch, task.dtype)
+            dtype, start = getattr(torch, task.dtype), time.monotonic()
             self._cases[key] = self._freeing_memory(
                 partial(Case, template, task.shape, dtype, self._device, self._seed)
             )
-            budget = _CASES_SHARE_OF_MEMORY * self._card.memory_bytes
-            while len(self._cases) > 1 and sum(case.nbytes for case in self._cases.values()) > budget:
-                self._cases.popitem(last=False)
+            if self._cases[key].is_slow:
+                self._slow_s[key] = time.monotonic() - start
+            self._trim_cases()
         self._cases.move_to_end(key)
         return self._cases[key]
+
+    def _trim_cases(self) -> None:
+        """The trials' cases come first, and the full gate's get what is left."""
+        memory = self._card.memory_bytes
+        while True:
+            left = _CASES_SHARE_OF_MEMORY * memory - sum(case.nbytes for case in self._cases.values())
+            if left >= 0 or len(self._cases) == 1:
+                break
+            self._cases.popitem(last=False)
+        self._gate_cases.resize(min(left, _GATE_CASES_SHARE * memory))
 
     def _freeing_memory(self, work: Callable[[], T]) -> T:
         """If it runs out of memory, drops the cached cases and runs it again."""
@@ -260,6 +319,7 @@ class Measurer:
                 return work()
             except OUT_OF_MEMORY:
                 self._cases.clear()
+                self._gate_cases.resize(0)
         raise Unmeasurable(
             f"too large: its inputs and reference do not fit in the free memory of {self._card.gpu.name}"
         )
