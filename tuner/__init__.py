@@ -8,13 +8,13 @@ from tuner.core.errors import NoValidConfig, TunerError
 
 if TYPE_CHECKING:
     from tuner.backends.cuda import CudaSource
-    from tuner.capture.pin.pinning import pin
+    from tuner.capture.pin.pinning import pin, pin_report
     from tuner.interactive import check, tune
     from tuner.runtime.device import gpu_of
     from tuner.runtime.kernel import template
 
 __version__ = "0.2.0"
-__all__ = ["CudaSource", "NoValidConfig", "TunerError", "check", "gpu_of", "pin", "template", "tune"]
+__all__ = ["CudaSource", "NoValidConfig", "TunerError", "check", "gpu_of", "pin", "pin_report", "template", "tune"]
 
 # These import torch or the tuning libraries, which takes seconds, so each is loaded when it is first used.
 _LAZY = {
@@ -23,6 +23,7 @@ _LAZY = {
     "tune": "tuner.interactive",
     "gpu_of": "tuner.runtime.device",
     "pin": "tuner.capture.pin.pinning",
+    "pin_report": "tuner.capture.pin.pinning",
     "template": "tuner.runtime.kernel",
 }
 

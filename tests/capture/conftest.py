@@ -93,9 +93,9 @@ class Bench:
             task = Task(kernel.name, INTERPRETER.name, launch.dtype, launch.shape)
             save_pin(origin, Result(task, "ok", launch.recording.default | changes), pytest.fail)
 
-    def run(self, program):
+    def run(self, program, **options):
         """How many launches had each outcome: `hit`, or why they missed."""
-        with self.hooked(next(self._sessions), pins={"folders": [*map(str, pin_folders())]}) as events:
+        with self.hooked(next(self._sessions), pins={"folders": [*map(str, pin_folders())], **options}) as events:
             program()
         outcomes = {}
         for facts, launches in events:

@@ -64,7 +64,7 @@ def test_capture_search_and_run(cli, python, tmp_path):
 
     assert CliRunner().invoke(app, ["export", str(tmp_path / name), "-o", str(tmp_path / "exported")]).exit_code == 0
     done = python("-c", PINNED_FROM_INSIDE, TRAIN, TUNER_STORE=str(tmp_path / "empty"), **INTERPRET)
-    assert json.loads(done.stdout)["benchmarks"] == 2
+    assert json.loads(done.stdout)["benchmarks"] == 0
     assert "2 pins hit, by 2 launches; 6 launches missed" in done.stderr
     assert "missed: row_sums, 3 launches: shapes that were not tuned" in done.stderr
 

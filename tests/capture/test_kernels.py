@@ -71,7 +71,7 @@ def test_heuristics_on_both_sides_of_a_subclassed_autotuner(bench):
     assert bench.run(lambda: [launch(kernel), launch(kernel)]) == {"hit": 2}
     assert (autotuner.best_config.kwargs, autotuner.cache) == ({"BLOCK": 128}, {})
     assert bench.run(lambda: launch(kernel, 95)) == {"shapes that were not tuned": 1}
-    assert autotuner.best_config.kwargs == {"BLOCK": 32}
+    assert (autotuner.best_config.kwargs, autotuner.cache) == ({"BLOCK": 64}, {})
 
 
 def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench):

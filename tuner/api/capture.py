@@ -9,14 +9,15 @@ from pathlib import Path
 from tuner.api.options import check_positive
 from tuner.capture.event_log import read_events, write_failed
 from tuner.capture.pin.files import pin_folders
-from tuner.capture.pin.pinning import PinReport
-from tuner.capture.record.assembly import assembled, put_in_place, scratch_folder
+from tuner.capture.pin.pinning import PinSession
+from tuner.capture.pin.report import PinReport
+from tuner.capture.record.assembly import assembled, check_destination, put_in_place, scratch_folder
 from tuner.capture.session import Session
 from tuner.core.errors import TunerError
 from tuner.core.files import write_atomically
 from tuner.core.result import Result
 from tuner.export.changes import changes_table
-from tuner.formats.capture import CHANGES, DATA, INDEX, SUFFIX, Capture, CapturedKernel, read_capture, split_target
+from tuner.formats.capture import CHANGES, DATA, INDEX, Capture, CapturedKernel, read_capture, split_target
 from tuner.formats.space import read_changes
 from tuner.workload.kernel_target import user_path
 
@@ -41,11 +42,8 @@ def capture_program(
     """
     check_positive("--max-shapes", max_shapes, whole=True)
     folder = folder.resolve()
-    if not folder.name.endswith(SUFFIX):
-        raise TunerError(f"a capture's name must end in {SUFFIX}, as in -o {folder.name or 'train'}{SUFFIX}")
     try:
-        if folder.exists() and not (folder.is_dir() and ((folder / INDEX).is_file() or not any(folder.iterdir()))):
-            raise TunerError(f"{folder} exists and is not a capture; it was left alone")
+        check_destination(folder, "-o")
         with scratch_folder(folder) as scratch:
             settings = {"data": str(scratch / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
             with Session(capture=settings, launches_only=launches_only) as session:
@@ -134,13 +132,14 @@ def reasons_of(kernels: Iterable[CapturedKernel]) -> Iterator[str]:
             yield f"left alone: {kernel.name}{part if kernel.recorded else ''}: {reason}"
 
 
-def run_pinned(command: Sequence[str]) -> tuple[int, PinReport]:
+def run_pinned(command: Sequence[str], exact: bool = False, misses: Path | None = None) -> tuple[int, PinReport]:
     """Runs a program with the pins of `$TUNER_CONFIG_DIR` and the store. Returns its exit code, and the pins' use.
+
+    `exact` and `misses` are as in `tuner.pin`.
 
     Example:
         >>> exit_code, report = run_pinned(["python", "train.py"])
         >>> report.pins_hit
     """
-    folders = pin_folders()
-    with Session(pins={"folders": [*map(str, folders)]}) as session:
-        return session.run(command), PinReport.of(session, folders)
+    with PinSession(pin_folders(), exact, misses) as pinned:
+        return pinned.session.run(command, pinned.scratch), pinned.finish()

@@ -64,6 +64,7 @@ def capture_function(target: Any, examples: Any, space: Any, reference: Any, par
             raise TunerError(f"cannot tune {site.name} on example {number}: {error}") from None
         dtype = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch.")
         about = {"name": site.name, "module": site.module, "source": site.source, "function": True, "dtype": dtype}
+        about |= site.sizes(args, kwargs)._asdict()
         events.append((about | {"shape": site.shape(args, kwargs), "recording": asdict(recording)}, 1))
     capture, shapes = assembled(events), [event.get("shape") for event, _ in events]
     capture.functions[0].launches.sort(key=lambda call: shapes.index(call.shape))

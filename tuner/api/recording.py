@@ -11,10 +11,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Self
 
 from tuner.api.observer import Observer
+from tuner.api.pin_writer import PinWriter
 from tuner.bench.description import Description
 from tuner.bench.device_group import DeviceGroup
 from tuner.bench.problems import Workload
-from tuner.capture.pin.files import save_pin
 from tuner.core import settings
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Trial
@@ -80,6 +80,8 @@ class Recording:
         bench, listener = group.bench(description), _Listener(self, description, group.gpu)
         search = Search(bench, problems, studies, _before_ranges(budget, workload), listener)
         search.recall(stored)
+        if description.captured:
+            listener.pins = PinWriter(description, search.states(), self.warn)
         found, tried = list[Result](), list[Trial]()
 
         def cover_ranges() -> list[Trial]:
@@ -91,6 +93,8 @@ class Recording:
             return tried
 
         results = search.run(cover_ranges if workload.ranges else None, budget.deadline)
+        if listener.pins:
+            listener.pins.add_evidence(bench, results)
         self._observer.tried(list({(t.task, key_of(t.config)): t for t in [*tried, *search.trials()]}.values()))
         return results + found, refused | studies.by_task
 
@@ -154,6 +158,7 @@ class _Listener(Listener):
     recording: Recording
     description: Description
     gpu: Gpu
+    pins: PinWriter | None = None
 
     def trial(self, trial: Trial) -> None:
         self.recording.add(self.description, trial)
@@ -161,8 +166,8 @@ class _Listener(Listener):
     def result(self, result: Result) -> None:
         origin = self.description.origin
         self.recording.record(origin, result.for_goal(origin.goal))
-        if self.description.captured:
-            save_pin(origin, result, self.recording.warn)
+        if self.pins:
+            self.pins.save(result)
 
     def note(self, text: str) -> None:
         self.recording.note(text)

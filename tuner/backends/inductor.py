@@ -18,6 +18,10 @@ _SPLIT_GRID = "MixOrderReductionGrid"  # follows RSPLIT_SIZE, by which the host 
 _OPTIONS = ("debug", "sanitize_overflow", "enable_fp_fusion", "launch_pdl", "enable_reflect_ftz")
 
 
+def as_config(config: Any) -> Config:
+    return {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
+
+
 class GeneratedKernel:
     def __init__(self, autotuner: Any) -> None:
         self._autotuner, self._meta = autotuner, autotuner.inductor_meta
@@ -27,7 +31,7 @@ class GeneratedKernel:
         hints = autotuner.triton_meta["configs"][0]
         # The arguments that the binary takes for multiples of 16.
         self.aligned = sorted(autotuner.fn.arg_names[path[0]] for path, hint in hints.items() if hint)
-        self._authors = list(autotuner.configs or [result.config for result in autotuner.compile_results])
+        self.own_configs = list(autotuner.configs or [result.config for result in autotuner.compile_results])
 
     def why_untunable(self) -> str | None:
         autotuner, meta, kind = self._autotuner, self._meta, self._autotuner.heuristic_type.name
@@ -62,16 +66,13 @@ class GeneratedKernel:
         autotuner = self._autotuner
         if not autotuner.launchers:
             autotuner.precompile()
-        self._authors = [launcher.config for launcher in autotuner.launchers] + self._authors
+        self.own_configs = [launcher.config for launcher in autotuner.launchers] + self.own_configs
         if len(autotuner.launchers) > 1:
             autotuner.autotune_to_one_config(*args)
 
     def configs(self) -> list[Config]:
         """The config that ran, then all that Inductor considered."""
-        return [
-            {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
-            for config in (self._best(), *self._authors)
-        ]
+        return [*map(as_config, (self._best(), *self.own_configs))]
 
     def compile_options(self) -> dict[str, Any]:
         autotuner, best = self._autotuner, self._best()

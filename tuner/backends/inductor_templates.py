@@ -160,7 +160,7 @@ class TemplateKernel(GeneratedKernel):
         return None
 
     def _best(self) -> Any:
-        return self._authors[0]  # a template has one config
+        return self.own_configs[0]  # a template has one config
 
 
 def is_template(autotuner: Any) -> bool:

@@ -17,6 +17,8 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from tuner.backends.launch_hooks import Args, Kwargs, Run
 
+PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # tuning goes on to the next config
+
 
 class _Stop(Exception):
     """Ends a dry run before it launches, or writes its made-up timings to Triton's disk cache."""
@@ -27,6 +29,7 @@ class SkippedTuning:
 
     def __init__(self, autotuner: Any, run: Run) -> None:
         self._autotuner, self._run = autotuner, run
+        self.skips_all = False  # if so, `run` takes the first config of each new key
         # Kept on the autotuner, beside its cache, so that a forked child inherits both.
         self._skipped: dict[Hashable, Any] = vars(autotuner).setdefault("_tuner_skipped", {})
         self._alternatives: dict[Hashable, list[Any]] = vars(autotuner).setdefault("_tuner_alternatives", {})
@@ -40,11 +43,13 @@ class SkippedTuning:
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """The author's launch. It does not tune a skipped key: that would zero a sum later than the program expects."""
+        if self.skips_all:
+            self.skip(args, kwargs, list)
         while self._skipped:
             self._autotuner.cache.setdefault(*self._skipped.popitem())
         try:
             return self._run(*args, **kwargs)
-        except (OutOfResources, CompileTimeAssertionFailure, PTXASError):  # tuning passes over such a config
+        except PASSED_OVER:
             for key, others in self._alternatives.items():
                 if others and self._autotuner.cache.get(key) is self._autotuner.best_config:
                     self._autotuner.cache[key] = others.pop(0)

@@ -33,13 +33,14 @@ def install(module: ModuleType, folder: str, settings: dict[str, Any]) -> None:
 
 
 def watch_functions(folder: str, settings: dict[str, Any]) -> None:
-    """Intercepts the calls of host functions: in a capture all, and else those that may have pins."""
+    """Intercepts the calls of host functions: where launches are recorded all, and else those that may have pins."""
     _forget()
     if "capture" in settings:
         names, wanted = None, not settings.get("launches_only")
     else:
         places = (place for each in settings["pins"]["folders"] for place in Path(each).glob("*/"))
-        wanted = bool(names := {place.name.partition("-")[0] for place in places})
+        names = None if settings["pins"].get("misses") else {place.name.partition("-")[0] for place in places}
+        wanted = names != set()
     if wanted:
         entry.watch(lambda *function: _handler(Path(folder), settings).route_calls(*function), names)
 

@@ -6,19 +6,20 @@ gated and timed is the one that a pin runs. What Inductor generates and caches i
 
 import pickle
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-from tuner.backends.inductor import GeneratedKernel
+from tuner.backends.inductor import GeneratedKernel, as_config
 from tuner.backends.inductor_templates import GRID_ARGUMENTS, TemplateKernel, direct_launch, is_template
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run
 from tuner.capture.inductor_text import TemplateText, texts_in
 from tuner.capture.inductor_tiles import Tiles
 from tuner.capture.kernel_text import ExpressionGrid, KernelText
-from tuner.capture.launcher import Launcher, Recipe
+from tuner.capture.launch_key import Sizes, digest
+from tuner.capture.launcher import Launcher, Recipe, most_like
 from tuner.capture.pickling import pickle_recipe
-from tuner.capture.site import ID, MAX_SHOWN, LaunchInfo, Site, Untunable, digest
+from tuner.capture.site import ID, MAX_SHOWN, LaunchInfo, Site, Untunable
 from tuner.capture.spaces import inductor_space
 from tuner.core.task import Config, Shape
 from tuner.formats.capture import INDUCTOR
@@ -31,7 +32,7 @@ def site_of(kernel: Any, run: Run) -> Site:
 class InductorSite(Site):
     """A pointwise kernel or a reduction. Its blocks are parameters already."""
 
-    _kind = GeneratedKernel
+    _kind, tunes = GeneratedKernel, True
 
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
@@ -57,6 +58,9 @@ class InductorSite(Site):
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
         sizes = self._integers(args)
         return dict(list(sizes.items())[-MAX_SHOWN:]) | {ID: digest(repr(sizes), 10)}
+
+    def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
+        return Sizes.of(tuple(self._integers(args).values()), ())
 
     def prepare(self, args: Args) -> None:
         if reason := self._generated.why_untunable():
@@ -87,6 +91,11 @@ class InductorSite(Site):
         launcher = kernel.launcher(blocks, config["num_warps"], config["num_stages"])
         return lambda args, kwargs: launcher(*args, **kwargs)
 
+    def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
+        """Inductor itself runs one config at all sizes."""
+        config = fastest[0] if fastest else as_config(most_like(winner, self._generated.own_configs)[0])
+        return self.pinned(config, args, kwargs)
+
     def _integers(self, args: Args) -> dict[str, int]:
         sizes = {self.arg_names[index]: args[index] for index in self._sizes if index < len(args)}
         return {name: value for name, value in sizes.items() if type(value) is int}
@@ -101,7 +110,7 @@ class InductorSite(Site):
 class TemplateSite(InductorSite):
     """FlexAttention or a matrix product. It is recorded and pinned as a kernel that takes its tiles as parameters."""
 
-    _kind = TemplateKernel
+    _kind, tunes = TemplateKernel, False
 
     @cached_property
     def _template(self) -> TemplateText:
@@ -120,6 +129,12 @@ class TemplateSite(InductorSite):
         tiles = self._tiles(args)
         shown = tiles.sizes or dict(zip(("grid_x", "grid_y", "grid_z"), args[-GRID_ARGUMENTS:], strict=True))
         return {**shown, ID: digest(repr((self._integers(args), tiles.axes)), 10)}
+
+    def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
+        return Sizes.of((*self._integers(args).values(), *args[-GRID_ARGUMENTS:]), ())
+
+    def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
+        return Site.authors(self, fastest, winner, args, kwargs)  # its text holds its one config
 
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         return dict(zip(self.arg_names, args, strict=False)) | kwargs

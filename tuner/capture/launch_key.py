@@ -1,11 +1,12 @@
 """Which properties of its arguments tell one launch of a kernel from another."""
 
+import hashlib
 import re
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -37,6 +38,42 @@ def facts(value: Any, role: Role) -> Hashable:
     if (isinstance(value, float) and role is not Role.CONSTANT) or (callable(value) and role is Role.GRID):
         return "any"
     return value if isinstance(value, Hashable) else stable_text(value)
+
+
+class Sizes(NamedTuple):
+    """A launch or a call, split into its sizes and all else that counts of it."""
+
+    family: str  # a hash of all else: dtypes, layouts, constants and globals
+    sizes: list[int]
+
+    @classmethod
+    def of(cls, varying: Hashable, fixed: object) -> "Sizes":
+        """Each integer among the `varying` facts is a size."""
+        sizes: list[int] = []
+        return cls(digest(stable_text((_without_sizes(varying, sizes), fixed)), 10), sizes)
+
+
+def _without_sizes(facts: Any, sizes: list[int]) -> Hashable:
+    if type(facts) is int:
+        sizes.append(facts)
+        return "size"
+    if type(facts) is not tuple:
+        return facts  # type: ignore[no-any-return]
+    if len(facts) < 3 or type(facts[1]) is not Size:
+        return tuple([_without_sizes(each, sizes) for each in facts])
+    dtype, shape, strides, *others = facts
+    dense = _is_contiguous(shape, strides)
+    sizes += shape if dense else [*shape, *strides]
+    return dtype, len(shape), dense or tuple(min(stride, 2) for stride in strides), *others
+
+
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    step = 1
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
 
 
 def key_function(values: Sequence[Any], roles: Sequence[Role]) -> Callable[..., Hashable]:
@@ -73,3 +110,7 @@ def stable_text(value: Any) -> str:
     if callable(value) and hasattr(value, "arg_names"):  # a kernel, passed to another
         return f"{value.fn.__name__}-{code_hash(value)[:8]}"
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def digest(text: str, length: int = 16) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]

@@ -57,12 +57,26 @@ class Launcher:
 
         return launch
 
-    def load(self, config: Config, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Compiles and loads the kernel without launching it, so that a failure does no harm. Returns its config."""
+    def checked(self, config: Config) -> Any:
+        """As `triton_config`, for values that may come from an edited file."""
         known = {*self.kernel.arg_names, *LAUNCH_OPTIONS, *(name for own in self.configs for name in own.kwargs)}
         for name in config.keys() - known:
             raise TunerError(f"the kernel has no parameter {name}")
-        chosen = self.triton_config(config)
+        return self.triton_config(config)
+
+    def ranked(self, preferred: Sequence[Config]) -> list[Any]:
+        """The author's configs: the `preferred` in their order, and then those most like the first of them."""
+        wanted = [{k: v for k, v in config.items() if v is not None} for config in preferred]
+
+        def place(own: Any) -> int:
+            values = {name: as_value(value) for name, value in own.all_kwargs().items()}
+            same = (at for at, each in enumerate(wanted) if all(each.get(k, v) == v for k, v in values.items()))
+            return next(same, len(wanted))
+
+        return sorted(most_like(self.triton_config(preferred[0]).all_kwargs(), self.configs), key=place)
+
+    def load(self, chosen: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compiles and loads the kernel without launching it, so that a failure does no harm. Returns the config."""
         compiled = copy.copy(chosen)
         if not _has_descriptor([*args, *kwargs.values()]):  # whose block is all that a hook changes of a binary
             compiled.pre_hook = None
@@ -86,6 +100,16 @@ def most_like(values: dict[str, Any], configs: Iterable[Any], names: Iterable[st
         return sum(constants), sum(options)
 
     return sorted(configs, key=distance)
+
+
+def changed_tiles(config: Config, authors: Sequence[Config]) -> list[tuple[int, int]]:
+    """Each integer constant that differs, with the author's value, from their config that differs in the fewest."""
+
+    def changes(own: Config) -> list[tuple[int, int]]:
+        pairs = ((value, own.get(n)) for n, value in config.items() if n.rpartition(".")[2] not in LAUNCH_OPTIONS)
+        return [(a, b if type(b) is int and b > 0 else 1) for a, b in pairs if type(a) is int and a > 0 and a != b]
+
+    return min(map(changes, authors or [{}]), key=len)
 
 
 def _distance(ours: Any, theirs: Any) -> float:

@@ -1,8 +1,7 @@
 """A launch site: one kernel object of a running program, as the recorder and the pinner see it."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run
 from tuner.capture.arguments import first_tensor
+from tuner.capture.launch_key import Sizes
 from tuner.capture.launcher import Recipe
 from tuner.capture.spaces import Proposal, Traits
 from tuner.core.errors import summary
@@ -17,6 +17,7 @@ from tuner.core.task import Config, Shape
 
 ID = "id"  # the dimension that hashes everything by which launches are told apart
 MAX_SHOWN = 4  # other dimensions, which are there only for people to read
+NOT_TUNED = "shapes that were not tuned"
 
 
 class Untunable(Exception):
@@ -43,6 +44,7 @@ class Site(ABC):
     module: str
     arg_names: list[str]
     interpreted: bool
+    tunes = False  # whether an autotuner chooses among several configs
 
     def __init__(self, kernel: Any, run: Run) -> None:
         self.kernel = kernel
@@ -62,6 +64,13 @@ class Site(ABC):
         """The launch's dimensions and its `id`, which is the same in every process."""
 
     @abstractmethod
+    def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
+        """By these a launch with no pin finds the nearest that has one."""
+
+    def never_tune(self) -> None:  # noqa: B027 (most kernels have no autotuner)
+        """From now on `run` times no config."""
+
+    @abstractmethod
     def prepare(self, args: Args) -> None:
         """Called before a launch is recorded. Raises `Untunable` if this kind of kernel is left alone."""
 
@@ -74,15 +83,24 @@ class Site(ABC):
     def info(self, args: Args, kwargs: Kwargs) -> LaunchInfo:
         """Called after a recorded launch. Raises `Untunable`."""
 
-    def find_pin(self, pins: Mapping[str, Config], args: Args, kwargs: Kwargs) -> str:
-        """The id of the pin that serves this launch. Raises `Untunable` with the reason if there is none."""
-        if (id := str(self.shape(args, kwargs)[ID])) not in pins:
-            raise Untunable("shapes that were not tuned")
+    def find_pin(self, pins: Mapping[str, Config], id: str, args: Args, kwargs: Kwargs) -> str:
+        """The id of this launch's own pin. Raises `Untunable` with the reason if there is none."""
+        if id not in pins:
+            raise Untunable(NOT_TUNED)
         return id
 
     @abstractmethod
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
         """Launches this shape with that config. Raises if the kernel does not compile or load with it."""
+
+    def allows(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the author's pruner keeps this config for this launch."""
+        return True
+
+    def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
+        """Launches with no autotuning: with the `fastest` of the author's configs, or else one like the `winner`."""
+        run = self.run
+        return lambda args, kwargs: run(*args, **kwargs)
 
     def leading_tensor(self, args: Args, kwargs: Kwargs) -> Tensor:
         return first_tensor(self.named(args, kwargs))
@@ -90,7 +108,3 @@ class Site(ABC):
     def named(self, args: Args, kwargs: Kwargs) -> Kwargs:
         names = [*self.arg_names, *(f"arg{index}" for index in range(len(self.arg_names), len(args)))]
         return dict(zip(names, args, strict=False)) | kwargs
-
-
-def digest(text: str, length: int = 16) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, thread
-from tuner.backends.triton_autotuner import SkippedTuning
+from tuner.backends.triton_autotuner import PASSED_OVER, SkippedTuning
 from tuner.capture.kernel_globals import KernelGlobals
-from tuner.capture.launch_key import Role, facts, key_function, stable_text
+from tuner.capture.launch_key import Role, Sizes, digest, facts, key_function, stable_text
 from tuner.capture.launcher import (
     LAUNCH_OPTIONS,
     Launcher,
@@ -25,7 +26,7 @@ from tuner.capture.launcher import (
     pruned,
     with_heuristics,
 )
-from tuner.capture.site import ID, MAX_SHOWN, LaunchInfo, Site, Untunable, digest
+from tuner.capture.site import ID, MAX_SHOWN, NOT_TUNED, LaunchInfo, Site, Untunable
 from tuner.capture.spaces import triton_space
 from tuner.core.source_hash import code_hash
 from tuner.core.task import Config, Shape
@@ -86,11 +87,28 @@ class PlainSite(Site):
         shown = list(dict.fromkeys([*getattr(self.kernel, "keys", ()), *self.arg_names]))
         shown = [name for name in shown if type(known.get(name)) is int and name.lower() not in ("size", ID, *RESERVED)]
         shape |= {name: known[name] for name in shown[:MAX_SHOWN]}
-        id, now = digest(stable_text(sorted(known.items())), 10), self._globals(named)
-        first = self._first_globals.helpers
-        replaced = [] if now.helpers[: len(first)] == first else now.helpers  # `source` has the first ones
-        others = [*now.values, *replaced, *map(stable_text, self._heuristic_facts(named))]
+        id, others = digest(stable_text(sorted(known.items())), 10), self._other_values(named)
         return shape | {ID: f"{id}-{digest(repr(others), 6)}" if others else id}
+
+    def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
+        named = self.named(args, kwargs)
+        varying, fixed = [], []
+        for name, value in sorted(named.items()):
+            if (role := self._role(name)) is Role.CONSTANT and not isinstance(value, Tensor):
+                fixed.append((name, facts(value, role)))
+            elif role is not Role.DATUM or type(value) is not int:
+                varying.append((name, facts(value, role)))
+        return Sizes.of(tuple(varying), (fixed, self._other_values(named)))
+
+    def family(self, args: Args, kwargs: Kwargs) -> str:
+        """With the kernel, as a host function's pin names a launch."""
+        return f"{self.source}-{self.sizes(args, kwargs).family}"
+
+    def _other_values(self, named: Kwargs) -> list[str]:
+        """What the kernel reads besides its arguments."""
+        now, first = self._globals(named), self._first_globals.helpers
+        replaced = [] if now.helpers[: len(first)] == first else now.helpers  # `source` has the first ones
+        return [*now.values, *replaced, *map(stable_text, self._heuristic_facts(named))]
 
     def _globals(self, named: Kwargs) -> KernelGlobals:
         """With those of the functions and objects that are passed as constants."""
@@ -107,12 +125,11 @@ class PlainSite(Site):
     def _heuristic_facts(self, named: Kwargs) -> tuple[Hashable, ...]:
         return ()
 
-    def find_pin(self, pins: Mapping[str, Config], args: Args, kwargs: Kwargs) -> str:
+    def find_pin(self, pins: Mapping[str, Config], id: str, args: Args, kwargs: Kwargs) -> str:
         """A pin whose id has no hash of the globals, though the kernel reads some, is from a capture that kept none.
 
         It is used if the source fixes their values, or if its constants are the author's, which suit any values.
         """
-        id = str(self.shape(args, kwargs)[ID])
         if id in pins:
             return id
         bare = id.partition("-")[0]
@@ -123,9 +140,7 @@ class PlainSite(Site):
                 return bare
             raise Untunable("its pin does not say which values of its globals it was tuned for; capture it again")
         tuned = any(other.partition("-")[0] == bare for other in pins)
-        raise Untunable(
-            "tuned for other values of its globals or heuristics" if tuned else "shapes that were not tuned"
-        )
+        raise Untunable("tuned for other values of its globals or heuristics" if tuned else NOT_TUNED)
 
     def _is_authors(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
         own = [config.all_kwargs() for config in self._launcher(args, kwargs).configs] or [{}]
@@ -151,7 +166,7 @@ class PlainSite(Site):
 
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
         launcher = self._launcher(args, kwargs)
-        return launcher.bound(launcher.load(config, self.run, args, kwargs), self.run)
+        return launcher.bound(launcher.load(launcher.checked(config), self.run, args, kwargs), self.run)
 
     def _launcher(self, args: Args, kwargs: Kwargs) -> Launcher:
         return Launcher(self.kernel)
@@ -171,6 +186,7 @@ class AutotunedSite(PlainSite):
         resets = kernel.reset_to_zero or kernel.user_defined_pre_hook
         self._integers = Role.SIZE if constants or resets else Role.DATUM
         self._has_hooks = bool(resets or kernel.user_defined_post_hook)  # so tuning may change what a launch is given
+        self.tunes = len(kernel.configs) > 1
         self._tuning = SkippedTuning(kernel, run)
         self.run = self._tuning.run
 
@@ -232,9 +248,28 @@ class AutotunedSite(PlainSite):
         return LaunchInfo(recipe, default, authors, self._given(args, kwargs), space)
 
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
-        autotuner, launcher = self.kernel, self._launcher(args, kwargs)
-        chosen = launcher.load(config, autotuner.fn.run, args, kwargs)
-        launch = launcher.bound(chosen)
+        launcher = self._launcher(args, kwargs)
+        return self._route(
+            launcher, launcher.load(launcher.checked(config), self.kernel.fn.run, args, kwargs), args, kwargs
+        )
+
+    def allows(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
+        ours, pruner = self._launcher(args, kwargs).triton_config(config), self.kernel.early_config_prune
+        kept = pruned(pruner if self.tunes else None, [*self.kernel.configs, ours], self.arg_names, args, kwargs)
+        return any(each.all_kwargs() == ours.all_kwargs() for each in kept)
+
+    def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
+        launcher = self._launcher(args, kwargs)
+        for config in launcher.ranked(fastest or [winner]):
+            with suppress(*PASSED_OVER):
+                return self._route(launcher, launcher.load(config, self.kernel.fn.run, args, kwargs), args, kwargs)
+        return super().authors(fastest, winner, args, kwargs)
+
+    def never_tune(self) -> None:
+        self._tuning.skips_all = True
+
+    def _route(self, launcher: Launcher, chosen: Any, args: Args, kwargs: Kwargs) -> Route:
+        autotuner, launch = self.kernel, launcher.bound(chosen)
         self._tuning.skip(args, kwargs, partial(most_like, chosen.all_kwargs()))
 
         def route(args: Args, kwargs: Kwargs) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tuner.bench.cards import Card, find_cards, interpreter_card
+from tuner.capture.pin.files import with_nearby
 from tuner.core.choice import held_out_loss
 from tuner.core.errors import TunerError
 from tuner.core.files import keep_copy, locked
@@ -14,6 +15,7 @@ from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import USUAL_COMPILER_OPTIONS
 from tuner.core.task import Key, key_of, text_of
+from tuner.formats.capture import CAPTURED
 from tuner.formats.config_file import (
     ConfigFile,
     Entry,
@@ -76,7 +78,7 @@ def export_configs(latest: LatestRuns, directory: Path, options: Options) -> lis
             why = "whose shapes have failed since" if failed else "which were gated against an earlier reference"
             problem = f"dropped {len(dropped)} of the entries of {path}, {why}"
         backup = back_up(path, problem, options)
-        write_config_file(path, file)
+        write_config_file(path, with_nearby(file) if latest.origin.template.startswith(CAPTURED) else file)
     return [written_file(path, file, new, backup, details)]
 
 

@@ -66,6 +66,7 @@ class Call:
     kept: dict[str, str]  # why each of the other tiles stays
     required: list[str]  # without a value for these, an autotuner would run
     ambiguous: dict[str, list[str]]  # keywords of several kernels, with the names to use for them
+    families: list[str] = field(default_factory=list)  # of its launches, each after its kernel's `source` and a hyphen
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Launch:
     time_us: Annotated[float, _NotNegative] | None = None  # of one launch
     recording: Recording | None = None
     reason: str | None = None  # why there is no recording
+    family: str | None = None  # equal for launches that differ only in their sizes
+    sizes: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.recording:
@@ -147,6 +150,7 @@ class Capture:
     path: list[str]  # the program's `sys.path`, for what a recipe holds by name
     kernels: list[CapturedKernel]  # hottest first
     functions: list[CapturedKernel] = field(default_factory=list)  # the host functions that launch them
+    autotuned: bool = True  # whether the authors' autotuners timed their configs, so that each default is their choice
 
     def __post_init__(self) -> None:
         _require(len({each.name for each in self.units}) == len(self.units), "two kernels have one name")

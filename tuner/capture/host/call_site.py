@@ -23,8 +23,8 @@ from tuner.capture.host.modes import Modes
 from tuner.capture.host.state import reachable
 from tuner.capture.kernel_globals import KernelGlobals, function_of, values_read
 from tuner.capture.kernel_text import is_shared
-from tuner.capture.launch_key import stable_text
-from tuner.capture.site import ID, MAX_SHOWN, digest
+from tuner.capture.launch_key import Sizes, digest, stable_text
+from tuner.capture.site import ID, MAX_SHOWN
 from tuner.capture.triton_sites import module_of
 from tuner.core import syntax
 from tuner.core.source_hash import code_hash
@@ -152,10 +152,19 @@ class CallSite:
         return shape | {ID: self.id(args, kwargs)}
 
     def id(self, args: Args, kwargs: Kwargs) -> str:
-        """The same in every process. A service may ask with each request, so the globals are described only once."""
+        """The same in every process."""
+        return digest(f"({stable_text(self._facts(args, kwargs))}, {self._globals_text()})", 10)
+
+    def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
+        *positional, keywords, modes = self._facts(args, kwargs)
+        aliases = positional[len(args) :]
+        return Sizes.of((*positional[: len(args)], keywords), (aliases, modes, self._globals_text()))
+
+    def _globals_text(self) -> str:
+        """A service may ask with each request, so the globals are described only once."""
         if (reading := self._read_globals()) != self._described[0]:
             self._described = reading, stable_text([*self._globals().values, *self._global_modes()])
-        return digest(f"({stable_text(self._facts(args, kwargs))}, {self._described[1]})", 10)
+        return self._described[1]
 
     def attributes_named(self, kind: type) -> frozenset[str]:
         """Those that the function, its helpers and the methods that they name may use of such an object."""

@@ -2,8 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
+from tuner.capture.pin.nearby import NOTE, Nearby, Pin
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import keep_copy, locked
@@ -44,20 +47,28 @@ def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> lis
     return [file for file in files.values() if file.gpu == gpu and (file.template or "").startswith(CAPTURED)]
 
 
-def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Config]:
+class Pins:
     """One kernel's pins, by the `id` of their shapes. Only files of the best one's goal count."""
-    files = [file for file in pin_files(folders, gpu, name) if file.source == source]
-    files = [file for file in files if file.goal == files[0].goal]
-    return {str(entry.shape.get("id")): entry.config for file in reversed(files) for entry in file.entries}
+
+    def __init__(self, folders: Sequence[Path], name: str, source: str, gpu: str) -> None:
+        files = [file for file in pin_files(folders, gpu, name) if file.source == source]
+        files = [file for file in files if file.goal == files[0].goal]
+        self.by_id = {str(entry.shape.get("id")): Pin(entry) for file in reversed(files) for entry in file.entries}
+        self.configs = {id: pin.entry.config for id, pin in self.by_id.items()}
+        self.bitwise = any(file.goal.bitwise for file in files)
+
+    @property
+    def gain_nothing(self) -> bool:
+        """Whether the author's values won at every shape."""
+        notes = [pin.entry.notes for pin in self.by_id.values()]
+        return all(each.get("latency_us") and each["latency_us"] == each.get("default_us") for each in notes)
 
 
-def gains_nothing(folders: Sequence[Path], name: str, source: str, gpu: str) -> bool:
-    """Whether the author's values won at every shape."""
-    notes = [entry.notes for file in pin_files(folders, gpu, name) if file.source == source for entry in file.entries]
-    return all(each.get("latency_us") and each["latency_us"] == each.get("default_us") for each in notes)
+def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Config]:
+    return Pins(folders, name, source, gpu).configs
 
 
-def save_pin(origin: Origin, result: Result, warn: Callable[[str], None]) -> None:
+def save_pin(origin: Origin, result: Result, warn: Callable[[str], None], nearby: Nearby | None = None) -> None:
     """Replaces the store's pin for this shape. A failed shape loses its pin, and a winner with a warning gets none."""
     task = result.task
     if result.warning and result.config:
@@ -69,10 +80,40 @@ def save_pin(origin: Origin, result: Result, warn: Callable[[str], None]) -> Non
         ids = task.shape.get("id"), str(task.shape.get("id")).partition("-")[0]
         entries = [entry for entry in old if entry.shape.get("id") not in ids]
         if result.config is not None:
-            notes = {"latency_us": result.latency_us, "default_us": result.default_us, "probes_us": result.probes_us}
+            notes: dict[str, Any] = {
+                "latency_us": result.latency_us,
+                "default_us": result.default_us,
+                "probes_us": result.probes_us,
+            }
+            notes |= {NOTE: asdict(nearby)} if nearby else {}
             entries.append(Entry(task.dtype, task.shape, result.config, notes))
         labels = origin.source, origin.triton, origin.arch, origin.template
         write_config_file(path, ConfigFile(task.kernel, task.gpu, entries, *labels, origin.goal.keys))
+
+
+def revert_pin(name: str, source: str, gpu: str, id: str) -> None:
+    """Gives the store's pin the author's config. With no pin, its shape might take a neighbour's winner."""
+
+    def reverted(entry: Entry) -> list[Entry]:
+        notes = entry.notes | {"latency_us": entry.notes.get("default_us")}
+        return [replace(entry, config=config, notes=notes) for config in Nearby.of(entry).authors[:1]]
+
+    path = stored_path(name, source, gpu)
+    with locked(path.parent):
+        file = read_config_file(path)
+        entries = [new for old in file.entries for new in (reverted(old) if old.shape.get("id") == id else [old])]
+        write_config_file(path, replace(file, entries=entries))
+
+
+def with_nearby(file: ConfigFile) -> ConfigFile:
+    """An exported file of pins, with what the store's pins know that serves other shapes."""
+    stored = Pins([store_folder()], file.kernel.partition("-")[0], str(file.source), file.gpu).by_id
+
+    def completed(entry: Entry) -> Entry:
+        notes = pin.entry.notes if (pin := stored.get(str(entry.shape.get("id")))) else {}
+        return replace(entry, notes=entry.notes | {NOTE: notes[NOTE]}) if NOTE in notes else entry
+
+    return replace(file, entries=[*map(completed, file.entries)])
 
 
 def _pins_to_keep(path: Path, goal: Goal, warn: Callable[[str], None]) -> list[Entry]:

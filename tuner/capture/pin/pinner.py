@@ -1,66 +1,90 @@
-"""Runs in the pinned program: launches each known shape with its winner, and all else as the author would."""
+"""Runs in the pinned program: launches each tuned shape with its winner, and others from the nearest tuned one."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, hide_from_dynamo
+from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, hide_from_dynamo, offer_launches, thread
 from tuner.backends.torch_objects import versions
 from tuner.capture.event_log import EventLog
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.definition import Definition
 from tuner.capture.host.entry import notice_launch, release
 from tuner.capture.host.overrides import Overridden
-from tuner.capture.pin.files import gains_nothing, pin_files, pins_of
-from tuner.capture.site import Site, Untunable
+from tuner.capture.launcher import changed_tiles
+from tuner.capture.pin.files import Pins, pin_files
+from tuner.capture.pin.nearby import Pin, nearest
+from tuner.capture.pin.report import AUTHORS, WINNER
+from tuner.capture.site import ID, NOT_TUNED, Site, Untunable
 from tuner.capture.triton_sites import site_of
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
-from tuner.core.task import Config, text_of
+from tuner.core.task import Config, Shape, text_of
 from tuner.formats.capture import INDUCTOR
 from tuner.runtime.device import gpu_of
 
 # A service that sees a new length with each request must not grow for ever.
 _MAX_REMEMBERED = 4096
+_MAX_NAMED = 256  # missed shapes of each kernel
+
+_Counter = Callable[..., int]  # gives an outcome's place in the event log
 
 
 class _Decision(NamedTuple):
-    counter: int  # in the event log
-    pinned: Route | None
+    counter: int
+    route: Route | None  # None runs it as the author would
+
+
+_Settle = Callable[[_Decision], None]  # replaces the decision for the later calls of a shape
 
 
 class Pinner:
-    def __init__(self, session: Path, folders: list[str]) -> None:
-        self._log = EventLog(session)
+    releases = True  # whether a function that gains nothing gets its own code back
+
+    def __init__(
+        self, session: Path, folders: list[str], exact: bool = False, misses: dict[str, Any] | None = None
+    ) -> None:
+        """`misses` holds the arguments of a recorder for the launches that have no pin of their own."""
+        self._log, self._exact, self._recorder = EventLog(session), exact, None
+        if misses:
+            recorder = import_module("tuner.capture.record.recorder").Recorder
+            self._recorder = recorder(**misses | {"session": Path(misses["session"])})
         self._folders = [Path(folder) for folder in folders]
-        self._pins = cache(partial(pins_of, self._folders))
+        self._pins = cache(partial(Pins, self._folders))
         self._counter = cache(self._log.add)  # equal outcomes share one
-        self._released: dict[str, int] = {}  # by their kernels' source, the counters of functions that run as written
+        # These go by a kernel's source.
+        self._released: dict[str, int] = {}  # the counter of its host function, which runs as written
+        self._callers: dict[str, Pin] = {}  # the nearest pin of its host function, which has missed
+        self._named: dict[str, set[str]] = defaultdict(set)
+
+    def serve(self, site: Site | CallSite, id: str, pinned: Route, authors: Route) -> Route:
+        """The route of a shape that has a pin. A subclass may also run the author's config, to compare the two."""
+        return pinned
 
     def route(self, site: Site) -> Route:
-        counts, key, run = self._log.counts, site.key, site.run
+        counts, key, run, callers = self._log.counts, site.key, site.run, self._callers
         decided: dict[Hashable, _Decision] = {}
         always: _Decision | None = None  # for a kernel with no pins, no key is computed
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             nonlocal always
             try:
-                found = always or decided.get(facts := key(args, kwargs))
+                if (found := always) is None or (callers and site.tunes and site.source in callers):
+                    found = decided.get(facts := key(args, kwargs))
                 if found is None:
                     if len(decided) >= _MAX_REMEMBERED:
                         decided.clear()
-                    notice_launch()
-                    gpu = (INTERPRETER if site.interpreted else gpu_of(site.leading_tensor(args, kwargs))).name
-                    counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
-                    if pins := self._pins(site.name, site.source, gpu):
-                        outcome, pinned = _decide(site, pins, args, kwargs)
-                        found = decided[facts] = _Decision(counter(**outcome), pinned)
-                    elif site.source in self._released:
-                        found = always = _Decision(self._released[site.source], None)
+                    found, for_all = self._decide(site, args, kwargs)
+                    if for_all:
+                        always = found
                     else:
-                        found = always = _Decision(counter(miss=self._why_none(site, gpu)), None)
+                        decided[facts] = found
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return run(*args, **kwargs)
             counts[found[0]] += 1
@@ -68,9 +92,89 @@ class Pinner:
 
         return launch
 
+    def _decide(self, site: Site, args: Args, kwargs: Kwargs) -> tuple[_Decision, bool]:
+        """Also says whether the decision holds for every shape."""
+        notice_launch()
+        gpu = (INTERPRETER if site.interpreted else gpu_of(site.leading_tensor(args, kwargs))).name
+        counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
+        if (pins := self._pins(site.name, site.source, gpu)).configs:
+            return self._decide_shape(site, pins, counter, args, kwargs), False
+        if site.source in self._released:
+            return _Decision(self._released[site.source], None), True
+        if site.tunes and (caller := self._callers.get(site.source)):
+            route = site.authors([], _values_for(site, caller), args, kwargs)
+            outcome = self._miss(site, NOT_TUNED, site.shape(args, kwargs), AUTHORS, caller)
+            return _Decision(counter(**outcome), self._recorded(site, route)), False
+        return _Decision(counter(miss=self._why_none(site, gpu)), self._recorded(site, None)), True
+
+    def _decide_shape(self, site: Site, pins: Pins, counter: _Counter, args: Args, kwargs: Kwargs) -> _Decision:
+        shape = site.shape(args, kwargs)
+        try:
+            id = site.find_pin(pins.configs, str(shape[ID]), args, kwargs)
+        except Untunable as reason:
+            route, served, near = self._from_nearest(site, pins, shape, args, kwargs)
+            return _Decision(counter(**self._miss(site, str(reason), shape, served, near)), self._recorded(site, route))
+        config, fastest = pins.configs[id], pins.by_id[id].nearby.authors
+        try:
+            pinned = site.pinned(config, args, kwargs)
+        except Exception as error:
+            return _Decision(counter(miss=_failure(config, error)), self._recorded(site, None))
+        return _Decision(counter(hit=id), self.serve(site, id, pinned, _lazy(partial(site.authors, fastest, config))))
+
+    def _from_nearest(
+        self, site: Site, pins: Pins, shape: Shape, args: Args, kwargs: Kwargs
+    ) -> tuple[Route | None, str | None, Pin | None]:
+        """The route of a launch with no pin, what it takes from the nearest pin, and that pin."""
+        if self._exact or pins.bitwise:
+            return None, None, None
+        near, has_evidence = self._nearest(site, pins, shape, args, kwargs)
+        winner = near.entry.config
+        with suppress(Exception):  # it may not compile for these arguments
+            if has_evidence and site.allows(winner, args, kwargs):
+                return site.pinned(winner, args, kwargs), WINNER, near
+        with suppress(Exception):
+            route = site.authors(near.nearby.authors, winner, args, kwargs)
+            return route, AUTHORS if site.tunes else None, near
+        return None, None, None
+
+    def _nearest(self, site: Site | CallSite, pins: Pins, shape: Shape, args: Args, kwargs: Kwargs) -> tuple[Pin, bool]:
+        """Also says whether its winner may run here. A recording needs the author's results, so there it may not."""
+        family, sizes = site.sizes(args, kwargs)
+        dtype = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch.")
+        near = nearest(pins.by_id.values(), family, dtype, shape)
+        if self._recorder or not (evidence := near.nearby.evidence) or family != near.nearby.family:
+            return near, False
+        # Inductor's limits on its tiles hold at any size.
+        tiles = [] if site.module == INDUCTOR else changed_tiles(evidence.config, near.nearby.authors)
+        return near, evidence.covers(sizes, tiles)
+
+    def _miss(
+        self, site: Site | CallSite, reason: str, shape: Shape, served: str | None = None, near: Pin | None = None
+    ) -> dict[str, str]:
+        """The outcome to log."""
+        outcome, named = {"miss": reason} | ({"served": served} if served else {}), self._named[site.source]
+        if (text := _shape_text(shape)) not in named and len(named) >= _MAX_NAMED:
+            return outcome
+        named.add(text)
+        return outcome | {"shape": text} | ({"nearest": _shape_text(near.entry.shape)} if served and near else {})
+
+    def _recorded(self, site: Site, route: Route | None) -> Route | None:
+        if self._recorder is None:
+            return route
+        if route is not None:
+            site = copy.copy(site)
+            site.run = lambda *args, **kwargs: route(args, kwargs)
+        return self._recorder.route(site)  # type: ignore[no-any-return]
+
+    def _why_none(self, site: Site | CallSite, gpu: str) -> str:
+        files = pin_files(self._folders, gpu, site.name) if site.module != INDUCTOR else ()
+        edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
+        return "edited since it was tuned" if edited else "not tuned on this card"
+
     def route_calls(self, function: FunctionType, definition: Definition, launches: bool) -> Run:
-        """A call with no pin runs as it is written, and its launches take their own pins."""
+        """The launches of a call that runs as it is written take their own pins."""
         counts, site = self._log.counts, CallSite(function, definition)
+        written = self._recorder.route_calls(function, definition, launches) if self._recorder else function
         decided: dict[Hashable, _Decision] = {}
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -83,20 +187,52 @@ class Pinner:
             except Exception:  # these are no real tensors
                 return function(*args, **kwargs)
             counts[found[0]] += 1
-            return found[1](args, kwargs) if found[1] else function(*args, **kwargs)
+            return found[1](args, kwargs) if found[1] else written(*args, **kwargs)
 
         hide_from_dynamo(call)
         return call
 
-    def _decide_call(
-        self, site: CallSite, args: Args, kwargs: Kwargs, settle: Callable[[_Decision], None]
-    ) -> _Decision:
+    def _decide_call(self, site: CallSite, args: Args, kwargs: Kwargs, settle: _Settle) -> _Decision:
         gpu = gpu_of(site.leading_tensor(args, kwargs)).name
         counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
-        pins, id = self._pins(site.name, site.source, gpu), site.id(args, kwargs)
-        if id not in pins:
-            return _Decision(counter(miss="shapes that were not tuned" if pins else self._why_none(site, gpu)), None)
-        pinned, hit = Overridden(site.function, site.definition, pins[id]), counter(hit=id)
+        if not (pins := self._pins(site.name, site.source, gpu)).configs:
+            # To record misses, every host function is intercepted. One that never had a pin does not count.
+            is_counted = not self._recorder or pin_files(self._folders, gpu, site.name)
+            return _Decision(counter(miss=self._why_none(site, gpu)) if is_counted else 0, None)
+        shape = site.shape(args, kwargs)
+        if (pin := pins.by_id.get(id := str(shape[ID]))) is not None:
+            return self._pinned_call(site, pin, counter(hit=id), counter, settle, pins if self.releases else None, id)
+        missed = counter(**self._miss(site, NOT_TUNED, shape))
+        if self._exact or pins.bitwise:
+            return _Decision(missed, None)
+        near, has_evidence = self._nearest(site, pins, shape, args, kwargs)
+        self._callers |= {launch.partition("-")[0]: near for launch in near.nearby.launches}
+        if not has_evidence:
+            return _Decision(missed, None)
+
+        def first_call(args: Args, kwargs: Kwargs) -> Any:
+            """The host code may branch on a size, so the winner waits until it has made the tuned shapes' launches."""
+            settle(_Decision(missed, None))
+            result, launches = _with_launches(site.function, args, kwargs)
+            if launches == set(near.nearby.launches):
+                served = counter(**self._miss(site, NOT_TUNED, shape, WINNER, near))
+                settle(self._pinned_call(site, near, served, counter, settle))
+            return result
+
+        return _Decision(missed, first_call)
+
+    def _pinned_call(
+        self,
+        site: CallSite,
+        pin: Pin,
+        hit: int,
+        counter: _Counter,
+        settle: _Settle,
+        pins: Pins | None = None,
+        id: str | None = None,
+    ) -> _Decision:
+        """With `pins` that gain nothing, the function is released. A shape's own pin comes with its `id`."""
+        pinned = Overridden(site.function, site.definition, pin.entry.config)
 
         def first_call(args: Args, kwargs: Kwargs) -> Any:
             """If the pin fails before the call has changed a tensor, the function as written can take over."""
@@ -105,7 +241,7 @@ class Pinner:
             try:
                 result = pinned(args, kwargs)
             except Exception as error:
-                failure = f"its pin {text_of(pins[id])} fails: {summary(error, 200)}"
+                failure = _failure(pin.entry.config, error)
                 settle(missed := _Decision(counter(miss=failure), None))
                 self._log.counts[hit] -= 1
                 self._log.counts[missed.counter] += 1
@@ -113,10 +249,10 @@ class Pinner:
                     error.add_note(f"tuner: {site.name}: {failure}")
                     raise
             else:
-                pinned.observe = None
-                settle(_Decision(hit, pinned))
-                tunes = any(len(getattr(each.kernel, "configs", ())) > 1 for each in launched)
-                if not tunes and gains_nothing(self._folders, site.name, site.source, gpu):
+                pinned.observe, own = None, next(iter(pin.nearby.authors), {})
+                authors = _lazy(lambda *_: Overridden(site.function, site.definition, own))
+                settle(_Decision(hit, pinned if id is None else self.serve(site, id, pinned, authors)))
+                if pins and pins.gain_nothing and not self._recorder and not any(each.tunes for each in launched):
                     self._released |= {each.source: hit for each in launched}
                     release(site.function)
                 return result
@@ -124,19 +260,48 @@ class Pinner:
 
         return _Decision(hit, first_call)
 
-    def _why_none(self, site: Site | CallSite, gpu: str) -> str:
-        files = pin_files(self._folders, gpu, site.name) if site.module != INDUCTOR else ()
-        edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
-        return "edited since it was tuned" if edited else "not tuned on this card"
+
+def _with_launches(function: Run, args: Args, kwargs: Kwargs) -> tuple[Any, set[str]]:
+    """What the function returns, and its launches as `Nearby` names them."""
+    launches = set()
+
+    def observe(kernel: Any, run: Run, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            launches.add(site_of(kernel, run).family(args, kwargs))
+        except Exception:
+            launches.add("unknown")
+        return run(*args, **kwargs)
+
+    offer_launches()
+    outer, thread.call = thread.call, observe
+    try:
+        return function(*args, **kwargs), launches
+    finally:
+        thread.call = outer
 
 
-def _decide(site: Site, pins: dict[str, Config], args: Args, kwargs: Kwargs) -> tuple[dict[str, str], Route | None]:
-    """The outcome to log, and the pinned launch if there is one."""
-    try:
-        id = site.find_pin(pins, args, kwargs)
-    except Untunable as reason:
-        return {"miss": str(reason)}, None
-    try:
-        return {"hit": id}, site.pinned(pins[id], args, kwargs)
-    except Exception as error:
-        return {"miss": f"its pin {text_of(pins[id])} fails: {summary(error, 200)}"}, None
+def _values_for(site: Site, caller: Pin) -> Config:
+    """What the pin of a host function says of one kernel's autotuner."""
+    config = next(iter(caller.nearby.authors), caller.entry.config)
+    parts = ((*name.rpartition("."), value) for name, value in config.items())
+    return {name: value for kernel, _, name, value in parts if kernel in ("", site.name)}
+
+
+def _lazy(make: Callable[[Args, Kwargs], Route]) -> Route:
+    """A route that is made at its first launch."""
+    made: list[Route] = []
+
+    def route(args: Args, kwargs: Kwargs) -> Any:
+        if not made:
+            made.append(make(args, kwargs))
+        return made[0](args, kwargs)
+
+    return route
+
+
+def _shape_text(shape: Shape) -> str:
+    return text_of({name: value for name, value in shape.items() if name != ID} or shape)
+
+
+def _failure(config: Config, error: Exception) -> str:
+    return f"its pin {text_of(config)} fails: {summary(error, 200)}"

@@ -1,35 +1,54 @@
-"""`tuner.pin()`, and the report of which pins a program used."""
+"""`tuner.pin()` and `tuner.pin_report()`, and the session that they share with `tuner run`."""
 
 import atexit
+import json
 import os
 import sys
-import warnings
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tuner.capture import boot
-from tuner.capture.event_log import read_events
-from tuner.capture.pin.files import pin_files, pin_folders
-from tuner.capture.session import Session, ignoring_broken_stderr
+from tuner.capture.pin.files import pin_folders
+from tuner.capture.pin.misses import MissCapture
+from tuner.capture.pin.report import PinReport
+from tuner.capture.session import Session
 from tuner.core.errors import TunerError
-from tuner.core.goal import Goal
 
-_MAX_LISTED = 8
 _own_sessions: dict[str, dict[str, Any]] = {}  # the settings of the one that `pin` started, by its folder
 
 
-def pin(folder: str | os.PathLike[str] | None = None) -> None:
+class PinSession(ExitStack):
+    """Removes its temporary folders on exit."""
+
+    def __init__(self, folders: Sequence[Path], exact: bool, misses: Path | None) -> None:
+        super().__init__()
+        self._folders, self._misses = folders, self.enter_context(MissCapture(misses)) if misses else None
+        self.scratch = [self._misses.scratch] if self._misses else []
+        pins = {"folders": [*map(str, folders)], "exact": exact, "misses": self._misses and self._misses.settings}
+        self.settings = {"pins": pins}
+        self.session = self.enter_context(Session(**self.settings))
+
+    def finish(self) -> PinReport:
+        report = PinReport.of(self.session.folder, self._folders)
+        return replace(report, recorded=self._misses.write()) if self._misses else report
+
+
+def pin(
+    folder: str | os.PathLike[str] | None = None, *, exact: bool = False, misses: str | os.PathLike[str] | None = None
+) -> None:
     """Launch other people's kernels with the winners of `tuner search NAME.capture`, here and in child processes.
 
-    It also applies those of `tuner.tune` on a plain function. A second call reads the same folders again. Under
-    `tuner run` or `tuner capture` it does nothing.
+    It also applies those of `tuner.tune` on a plain function. A second call reads the same folders again, and keeps
+    the first one's options. Under `tuner run` or `tuner capture` it does nothing.
 
     Args:
         folder: what `tuner export -o` wrote, if not `$TUNER_CONFIG_DIR` and the store.
+        exact: keep to the tuned shapes. Otherwise another takes a config from the nearest, where that is safe.
+        misses: `NAME.capture`, to which the launches that had no pin of their own are written at exit.
 
     Example:
         >>> import tuner
@@ -43,72 +62,30 @@ def pin(folder: str | os.PathLike[str] | None = None) -> None:
         return
     if folder is not None and not folders[0].is_dir():
         raise TunerError(f"there is no folder {folders[0]}; to make it: tuner export NAME.capture -o {folder}")
-    settings = {"pins": {"folders": [*map(str, folders)]}}
-    session, owner = Session(**settings), os.getpid()
-    _own_sessions[str(session.folder)] = settings
-    os.environ["PYTHONPATH"] = session.python_path
-    boot.join(str(session.folder))
+    pinned, owner = PinSession(folders, bool(exact), None if misses is None else Path(misses).expanduser()), os.getpid()
+    _own_sessions[str(pinned.session.folder)] = pinned.settings
+    os.environ["PYTHONPATH"] = pinned.session.python_path
+    boot.join(str(pinned.session.folder))
 
     @atexit.register
     def finish() -> None:
         if os.getpid() == owner:
-            with session:
-                PinReport.of(session, folders).print()
+            with pinned:
+                pinned.finish().print()
 
 
-@dataclass(frozen=True)
-class PinReport:
-    pins_hit: int
-    launches_pinned: int
-    misses: Counter[tuple[str, str]]  # launches, by kernel and reason
-    unused: list[str]  # the kernel of each pin for this card that was never hit
-    folders: Sequence[Path]  # where pins were looked for
-    goals: Sequence[Goal] = ()  # of the pins that were hit
+def pin_report() -> PinReport | None:
+    """The counts so far of all the program's processes, under `tuner run` or after `tuner.pin()`. Otherwise None.
 
-    @classmethod
-    def of(cls, session: Session, folders: Sequence[Path]) -> "PinReport":
-        events = read_events(session.folder)
-        hit = {(event["source"], event["gpu"], event["hit"]) for event, count in events if "hit" in event and count}
-        misses: Counter[tuple[str, str]] = Counter()
-        for event, count in events:
-            if "miss" in event:
-                misses[event["kernel"], event["miss"]] += count
-        with warnings.catch_warnings(action="ignore"):  # the program has warned of any damaged file that it needed
-            stored = {
-                (file.source, gpu, str(entry.shape.get("id"))): file
-                for gpu in {event["gpu"] for event, _ in events}
-                for file in reversed(pin_files(folders, gpu))
-                for entry in file.entries
-            }
-        unused = [file.kernel for key, file in reversed(stored.items()) if key not in hit]
-        goals = sorted({file.goal for key, file in stored.items() if key in hit})
-        return cls(len(hit), sum(count for _, count in events) - misses.total(), misses, unused, folders, goals)
-
-    def print(self) -> None:
-        """To stderr, as plain text: a pinned program need not have Rich."""
-        if sys.stderr is not None:  # if it is closed, `print` would take the program's stdout
-            with ignoring_broken_stderr():
-                print("\n".join(self._lines()), file=sys.stderr, flush=True)
-
-    def _lines(self) -> Iterator[str]:
-        if not self.pins_hit and not self.misses:
-            yield "tuner: 0 pins hit: the program launched no Triton kernel."
-            return
-        pinned, missed = _counted(self.launches_pinned, "launch"), _counted(self.misses.total(), "launch")
-        yield f"tuner: {_counted(self.pins_hit, 'pin')} hit, by {pinned}; {missed} missed."
-        if self.goals[1:]:
-            yield f"  These pins were tuned for different goals: {'; '.join(map(str, self.goals))}"
-        for (kernel, why), count in self.misses.most_common(_MAX_LISTED):
-            yield f"  missed: {kernel}, {_counted(count, 'launch')}: {why}"
-        if len(self.misses) > _MAX_LISTED:
-            yield f"  missed: {len(self.misses) - _MAX_LISTED} more kernels"
-        if names := list(dict.fromkeys(self.unused)):
-            more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
-            yield f"  never used: {_counted(len(self.unused), 'pin')} of {', '.join(names[:_MAX_LISTED])}{more}"
-        elif not self.pins_hit:
-            places = " or ".join(map(str, self.folders))
-            yield f"  There are no pins for this card in {places}. To make some: tuner capture, then tuner search"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('h') else 's'}"
+    Example:
+        >>> report = tuner.pin_report()
+        >>> report.pins_hit, report.launches_pinned, report.launches_missed
+        >>> [(miss.kernel, miss.shape, miss.served, count) for miss, count in report.misses.items()]
+    """
+    if (active := boot.active_session()) is None:
+        return None
+    try:
+        pins = json.loads(Path(active, boot.SETTINGS).read_text()).get("pins")
+        return PinReport.of(Path(active), [*map(Path, pins["folders"])]) if pins else None
+    except FileNotFoundError:  # this process has outlived its session
+        return None

@@ -14,12 +14,14 @@ from typing import Any
 
 from tuner.capture.event_log import Events
 from tuner.capture.spaces import in_order
+from tuner.core.errors import TunerError
 from tuner.core.files import locked
 from tuner.core.task import key_of
 from tuner.formats.capture import (
     DATA,
     INDEX,
     INDUCTOR,
+    SUFFIX,
     Call,
     Capture,
     CapturedKernel,
@@ -31,6 +33,13 @@ from tuner.formats.capture import (
 
 _UNSEEN = "its launch failed, or it ran only inside CUDA graphs"
 _IN_USE = "in-use"
+
+
+def check_destination(folder: Path, option: str) -> None:
+    if not folder.name.endswith(SUFFIX):
+        raise TunerError(f"a capture's name must end in {SUFFIX}, as in {option} {folder.name or 'train'}{SUFFIX}")
+    if folder.exists() and not (folder.is_dir() and ((folder / INDEX).is_file() or not any(folder.iterdir()))):
+        raise TunerError(f"{folder} exists and is not a capture; it was left alone")
 
 
 @contextmanager
@@ -88,7 +97,8 @@ def assembled(events: Events) -> Capture:
     for each in (kernels, functions):
         each.sort(key=lambda kernel: (-sum(launch.total_us for launch in kernel.launches), kernel.name))
     path = list(dict.fromkeys(entry for process in processes for entry in process["path"]))
-    return Capture(processes[0]["python"] if processes else "", path, kernels, functions)
+    autotuned = all(process.get("autotuned", True) for process in processes)
+    return Capture(processes[0]["python"] if processes else "", path, kernels, functions, autotuned)
 
 
 def _timed(function: CapturedKernel, times: dict[str, float]) -> CapturedKernel:
@@ -118,6 +128,7 @@ def _launch(events: Events) -> Launch:
     times = [round(event["time_us"], 3) for event, _ in events if event.get("time_us") is not None]
     count = sum(count for _, count in events)
     launch = Launch(_first(events, "shape"), _first(events, "dtype"), count, min(times, default=None))
+    launch = replace(launch, family=_first(events, "family"), sizes=_first(events, "sizes") or [])
     if recording := _first(events, "recording"):
         views = {label: View(**view) for label, view in recording["views"].items()}
         call = recording.get("call") and Call(**recording["call"])

@@ -51,6 +51,7 @@ class CallRecorder:
         self.trace = Trace(missing)
         self._launches: list[SeenLaunch] = []
         self._ids: Counter[str] = Counter()
+        self._families: set[str] = set()
         self._signatures: list[str] = []
         self._texts: dict[str, None] = {}
         self._stored: list[tuple[str, weakref.ref[Any]]] = []  # the storages that kernels write to
@@ -119,6 +120,7 @@ class CallRecorder:
         info, texts = site.info(args, kwargs), kernel_texts(site.innermost)
         self._note_tensors(site, args, kwargs, texts)
         self._texts |= dict.fromkeys(texts)
+        self._families.add(site.family(args, kwargs))
         self._signatures.append(launch_signature(site, args, kwargs))
         given = {name: value for name, value in site.named(args, kwargs).items() if name not in ("grid", "warmup")}
         configs = getattr(site.kernel, "configs", [])
@@ -192,7 +194,8 @@ class CallRecorder:
         facts = asdict(found)
         written, first = facts.pop("written"), facts.pop("first")
         default = {name: written[name] for name in found.values}
-        return Recording(recipe, self._storages, self._views, default, first, written, Call(dict(self._ids), **facts))
+        call = Call(dict(self._ids), **facts, families=sorted(self._families))
+        return Recording(recipe, self._storages, self._views, default, first, written, call)
 
     def _recipe(self, tensors: Mapping[str, Tensor]) -> CallRecipe:
         def among(storages: Collection["weakref.ref[Any]"]) -> list[str]:

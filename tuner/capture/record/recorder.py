@@ -50,13 +50,17 @@ class _KernelState:
 
 
 class Recorder:
-    def __init__(self, session: Path, data: str, max_bytes: int, max_shapes: int) -> None:
-        self._session, self._max_shapes = session, max_shapes
+    def __init__(self, session: Path, data: str, max_bytes: int, max_shapes: int, autotune: bool = True) -> None:
+        """Without `autotune`, an author's autotuner takes its first config that compiles, and times none."""
+        self._session, self._max_shapes, self._autotune = session, max_shapes, autotune
         self._log, self._blobs = EventLog(session), BlobStore(Path(data), max_bytes)
         self._kernels: dict[str, _KernelState] = {}
-        self._log.add(python="{}.{}".format(*sys.version_info), path=[str(Path(p).resolve()) for p in sys.path])
+        path = [str(Path(p).resolve()) for p in sys.path]
+        self._log.add(python="{}.{}".format(*sys.version_info), path=path, autotuned=autotune)
 
     def route(self, site: Site) -> Route:
+        if not self._autotune:
+            site.never_tune()
         kernel, counts = self._kernels.setdefault(site.source, _KernelState()), self._log.counts
         by_key: dict[Hashable, _ShapeState] = {}
 
@@ -141,7 +145,9 @@ class Recorder:
                 kernel.overflow = kernel.overflow or _ShapeState(about, self._log.add(**about, reason=reason), _SAMPLES)
                 return kernel.overflow
             about, claim = {**names, "shape": shape, "dtype": dtype}, self._session / f"{site.source}-{id}.claim"
-            kernel.shapes[id] = _ShapeState(about, self._log.add(**about), claim=claim)
+            kernel.shapes[id] = _ShapeState(
+                about, self._log.add(**about, **site.sizes(args, kwargs)._asdict()), claim=claim
+            )
         return kernel.shapes[id]
 
 

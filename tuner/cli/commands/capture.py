@@ -36,14 +36,24 @@ def capture(
     raise typer.Exit(result.exit_code)
 
 
-def run(command: Command) -> None:
+def run(
+    command: Command,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Keep to the tuned shapes; others run as without pins.")
+    ] = False,
+    misses: Annotated[
+        Path | None, typer.Option("--misses", metavar="NAME.capture", help="Record the launches that had no pin.")
+    ] = None,
+) -> None:
     """Run a program with the winners of its capture pinned.
 
-    Its output and exit code pass through. Pins come from $TUNER_CONFIG_DIR, then from the store.
+    Its output and exit code pass through. Pins come from $TUNER_CONFIG_DIR, then from the store. A shape that was
+    not tuned takes a config from the nearest one that was, where that is safe.
     """
     from tuner.api.capture import run_pinned
+    from tuner.workload.kernel_target import user_path
 
-    exit_code, report = run_pinned(command)
+    exit_code, report = run_pinned(command, exact, misses and user_path(str(misses), Path()))
     report.print()
     raise typer.Exit(exit_code)
 

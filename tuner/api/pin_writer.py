@@ -1,0 +1,89 @@
+"""Stores the winners of a captured kernel as pins, each with what it takes to serve other shapes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tuner.bench.description import Description
+from tuner.bench.interface import Bench, Unmeasurable
+from tuner.capture.pin.files import save_pin
+from tuner.capture.pin.nearby import MIN_SHAPES, Evidence, Nearby
+from tuner.core.measurement import Measurement
+from tuner.core.result import Result
+from tuner.core.task import Config, Key, Task, key_of
+from tuner.formats.capture import INDUCTOR, Launch, read_capture
+from tuner.search.task_state import TaskState
+
+_MAX_AUTHORS = 4  # kept with a pin, for shapes at which the pruner drops the fastest
+_NOISE = 0.97  # the default was timed more carefully than one trial is, so it wins ties
+_NOT_RUN = ("compile_error", "out_of_resources", "timeout")  # these say nothing of its results
+
+
+class PinWriter:
+    def __init__(self, description: Description, states: Sequence[TaskState], warn: Callable[[str], None]) -> None:
+        self._origin, self._warn = description.origin, warn
+        self._states = {state.problem.task: state for state in states}
+        kernel = read_capture(Path(description.origin.file)).kernel(description.name)
+        self._is_inductors = kernel.module == INDUCTOR
+        self._launches = {launch.shape["id"]: launch for launch in kernel.recorded}
+
+    def save(self, result: Result, evidence: Evidence | None = None) -> None:
+        save_pin(self._origin, result, self._warn, replace(self._nearby(result.task), evidence=evidence))
+
+    def add_evidence(self, bench: Bench, results: Sequence[Result]) -> None:
+        """Puts each winner that is not the author's through the quick gate at the other shapes of its family."""
+        families: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+        for result in results:
+            if result.config and (nearby := self._nearby(result.task)).family:
+                families[nearby.family, *nearby.launches].append(result)
+        for family in (each for each in families.values() if len(each) >= MIN_SHAPES):
+            novel = {
+                result.task: c for result in family if (c := result.config) and c not in self._authors(result.task)
+            }
+            verdicts = self._verdicts(bench, [result.task for result in family], list(novel.values()))
+            for result in (each for each in family if each.task in novel):
+                own = verdicts[key_of(config := novel[result.task])]
+                if all(verdict.ok or verdict.status in _NOT_RUN for verdict in own.values()):
+                    passed = {tuple(self._launch(task).sizes) for task, verdict in own.items() if verdict.ok}
+                    self.save(result, Evidence(config, [*map(list, sorted(passed))]))
+
+    def _verdicts(
+        self, bench: Bench, tasks: Sequence[Task], configs: Sequence[Config]
+    ) -> dict[Key, dict[Task, Measurement]]:
+        verdicts: dict[Key, dict[Task, Measurement]] = defaultdict(dict)
+        waiting = {}
+        for task in tasks:
+            state = self._states[task]
+            for key, config in {key_of(each): each for each in configs}.items():
+                if key in state.trials:
+                    verdicts[key][task] = state.trials[key].measurement
+                elif state.may_try(config):
+                    waiting[key, task] = bench.trial(task, config)
+        try:
+            for (key, task), future in waiting.items():
+                if not isinstance(future.exception(), Unmeasurable):
+                    verdicts[key][task] = future.result()
+        finally:
+            for future in waiting.values():
+                future.cancel()
+        return verdicts
+
+    def _launch(self, task: Task) -> Launch:
+        return self._launches[task.shape["id"]]
+
+    def _nearby(self, task: Task) -> Nearby:
+        launch, state = self._launch(task), self._states[task]
+        inside = launch.call.families if launch.call else []
+
+        def speed(config: Config) -> tuple[bool, float]:
+            latency = state.trials[key_of(config)].measurement.latency_us or 0.0
+            return config != state.winner, latency * (_NOISE if config == state.problem.default else 1)
+
+        return Nearby(launch.family, launch.sizes, sorted(self._authors(task), key=speed)[:_MAX_AUTHORS], inside)
+
+    def _authors(self, task: Task) -> list[Config]:
+        """The author's own configs that have passed. Of Inductor's only its choice counts."""
+        problem = (state := self._states[task]).problem
+        offered = [problem.default, *(() if self._is_inductors or self._launch(task).call else problem.first)]
+        return [trial.config for trial in state.ranked() if trial.config in offered]
