@@ -99,7 +99,7 @@ class SearchResults(Results):
         self,
         output: str | os.PathLike[str] | None = None,
         *,
-        format: str = "tuner",
+        format: str | None = None,
         max_configs: int | None = None,
         replace: bool = False,
         allow_unwell: bool = False,
@@ -160,6 +160,9 @@ def tune(
     tp: int | None = None,
     tokens: str | int | Iterable[int] | None = None,
     projections: str | None = None,
+    engine: str | None = None,
+    ep: int | None = None,
+    routing: str | None = None,
     timing: str | None = None,
     objective: str | None = None,
     bitwise: bool | None = None,
@@ -190,6 +193,9 @@ def tune(
         tp: the model's tensor-parallel size.
         tokens: the model's numbers of tokens in a step.
         projections: the model's linear layers: `fused` as engines run them, `separate` as Transformers does, or `both`.
+        engine: "vllm" or "sglang", to tune the model on that engine's own kernels.
+        ep: the engine's expert-parallel size.
+        routing: how the engine's tokens choose experts: "even" (the default) or "skewed".
         timing: how the kernel will run: "cold" (the default), "warm" in a CUDA graph, or "sustained" under steady load.
         objective: "time" (the default), or "energy", which chooses by joules under sustained load.
         bitwise: admits only configs whose results equal the default's bit for bit.

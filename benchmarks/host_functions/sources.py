@@ -18,6 +18,7 @@ from zipfile import ZipFile
 
 _FILES = {
     "vllm-0.35.0": """
+        vllm-0.35.0.dist-info/METADATA
         vllm/envs.py
         vllm/triton_utils/__init__.py
         vllm/triton_utils/allocation.py
@@ -33,6 +34,7 @@ _FILES = {
         vllm/v1/worker/gpu/spec_decode/draft_logits.py
         vllm/model_executor/layers/fused_moe/activation.py
         vllm/model_executor/layers/fused_moe/fused_moe.py
+        vllm/model_executor/layers/fused_moe/moe_align_block_size.py
         vllm/model_executor/layers/fused_moe/utils.py
         vllm/model_executor/layers/mamba/ops/mamba_ssm.py
         vllm/model_executor/layers/mamba/ops/triton_helpers.py
@@ -42,7 +44,13 @@ _FILES = {
         vllm/model_executor/layers/*/configs/*NVIDIA_H100_80GB_HBM3*.json
     """,
     "sglang-1.0.1": """
+        sglang-1.0.1.dist-info/METADATA
         sglang/srt/environ.py
+        sglang/srt/layers/moe/moe_runner/triton_utils/fused_moe_triton_config.py
+        sglang/srt/layers/moe/moe_runner/triton_utils/configs/*NVIDIA_H100_80GB_HBM3*.json
+        sglang/kernels/ops/gemm/fp8_kernel.py
+        sglang/kernels/ops/gemm/configs/*NVIDIA_H100_80GB_HBM3*.json
+        sglang/test/cpu_test_utils.py
         sglang/kernels/ops/attention/decode_attention.py
         sglang/kernels/ops/attention/extend_attention.py
         sglang/kernels/ops/attention/score_mod.py
@@ -82,8 +90,10 @@ _FILES = {
 _HERE = Path(__file__).parent
 
 
-def unpack(wheels: Path, folder: Path) -> None:
+def unpack(wheels: Path, folder: Path, packages: list[str] | None = None) -> None:
     for release, patterns in _FILES.items():
+        if packages and release.partition("-")[0] not in packages:
+            continue
         found = sorted(wheels.glob(f"{release}-*.whl"))
         if not found:
             raise SystemExit(f"{wheels} has no wheel of {release}")
@@ -122,7 +132,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("wheels", type=Path, help="the folder that pip downloaded to")
     parser.add_argument("folder", type=Path, help="a new folder")
+    parser.add_argument("--only", nargs="+", metavar="PACKAGE", help="such as vllm; by default, all")
     arguments = parser.parse_args()
     if arguments.folder.exists():
         parser.error(f"{arguments.folder} exists")
-    unpack(arguments.wheels, arguments.folder)
+    unpack(arguments.wheels, arguments.folder, arguments.only)

@@ -40,6 +40,7 @@ _VLLM = {
         is_cuda=_yes,
         is_cuda_alike=_yes,
         is_cpu=_no,
+        is_integrated_gpu=_no,
         is_rocm=_no,
         is_xpu=_no,
         fp8_dtype=_returning(_FP8),
@@ -68,6 +69,11 @@ _SGLANG = {
             is_sm_at_least=lambda major, minor=0: (major, minor) <= (9, 0),
         )
     ),
+    "get_context": _returning(SimpleNamespace(is_config_namespace_published=_no)),
+    "get_device_name": _returning("NVIDIA H100 80GB HBM3"),
+    "get_platform": _returning(SimpleNamespace(is_sm90=True)),
+    "log_info_on_rank0": _returning(None),
+    "register_custom_op": _returning(lambda function: function),
     "get_device_core_count": _returning(132),
     "get_moe_padding_size": _returning(0),
     "is_arch_support_pdl": _returning(not _INTERPRETED),  # the interpreter has no dependent launches

@@ -7,7 +7,7 @@ from tuner.core.errors import TunerError
 from tuner.core.result import Result
 from tuner.core.task import Task
 from tuner.export.configs import Options
-from tuner.export.moe import export_moe
+from tuner.export.engines import export_engine
 
 from ..tracking.samples import H100, Store, latest, result, run
 
@@ -26,7 +26,7 @@ def winner(M, rows=16, gpu=H100, dtype="bfloat16", **changes):
 
 def export(folder, *runs, engine="vllm", replace=False):
     (found,), warnings = latest(runs), []
-    return export_moe(found, engine, folder, Options(replace, warn=warnings.append)), warnings
+    return export_engine(found, engine, folder, Options(replace, warn=warnings.append)), warnings
 
 
 @pytest.mark.parametrize(

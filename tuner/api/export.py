@@ -16,8 +16,9 @@ from tuner.core.goal import Goal
 from tuner.core.result import FORMAT, Origin
 from tuner.export.configs import Options, export_configs, folders_read, output_path
 from tuner.export.configs import WrittenFile as WrittenFile
+from tuner.export.engine_layout import ENGINES, instructions
+from tuner.export.engines import export_engine, own_engine
 from tuner.export.landscape import export_landscape
-from tuner.export.moe import FOLDER_VARIABLES, export_moe
 from tuner.tracking.reader import read_runs
 from tuner.tracking.selection import Selection, one_goal
 
@@ -30,7 +31,7 @@ class Export:
     format: str
     files: list[WrittenFile] = field(default_factory=list)  # empty if there was no winner
     warnings: list[str] = field(default_factory=list)
-    hint: str | None = None  # the variable to set, if the files are not read where they are
+    hint: str | None = None  # lines that say what to do, if the files are not read where they are
 
     @property
     def paths(self) -> list[Path]:
@@ -48,7 +49,7 @@ def export_kernel(
     gpu: str | None = None,
     *,
     output: str | Path | None = None,
-    format: str = "tuner",
+    format: str | None = None,
     max_configs: int | None = None,
     replace: bool = False,
     allow_unwell: bool = False,
@@ -61,10 +62,11 @@ def export_kernel(
     """Does what `tuner export` does, as in `export_kernel("softmax.py:softmax", output="configs").paths`.
 
     An `origin` says exactly which template is meant. `kernel` is then only what workers load, if they need to.
-    With no `goal`, that of the template's last search is meant.
+    With no `goal`, that of the template's last search is meant. With no `format`, an engine's own kernel gets that
+    engine's, and any other `tuner`.
     """
     _check(format, max_configs)
-    store, done = store or settings.store_dir(), Export(kernel, format)
+    store, done = store or settings.store_dir(), Export(kernel, format or "tuner")
     typed = None if output is None else Path(output)
 
     def warn(text: str) -> None:
@@ -87,10 +89,12 @@ def export_kernel(
     found = [latest for latest in found if latest.origin.goal == goal]
     template, options = found[0].template, Options(replace, allow_unwell, warn)
     done.kernel, read = template.kernel, folders_read(template)
-    if format in FOLDER_VARIABLES:
+    done.format = format = _format_for(template.kernel, own_engine(found[0]), format)
+    _check(format, max_configs)
+    if format in ENGINES:
         place = output_path(typed or Path("moe-configs"))
-        add(file for latest in found for file in export_moe(latest, format, place, options))
-        done.hint = f"For {format} to use them: export {FOLDER_VARIABLES[format]}={shlex.quote(str(place))}"
+        add(file for latest in found for file in export_engine(latest, format, place, options))
+        done.hint = "\n".join(instructions(format, {file.details["kind"] for file in done.files}, place))
         return done
     place = output_path(typed or next(iter(read), Path("configs")))
     target = "" if format == "tuner" and not max_configs else kernel if origin else template.loadable(kernel)
@@ -110,11 +114,17 @@ def export_kernel(
     return done
 
 
-def _check(format: str, max_configs: int | None) -> None:
-    if format not in FORMATS:
+def _format_for(kernel: str, engine: str | None, asked: str | None) -> str:
+    if engine and asked in ENGINES and asked != engine:
+        raise TunerError(f"{kernel} was measured on {engine}'s kernel; for {asked}, search with --engine {asked}")
+    return asked or engine or "tuner"
+
+
+def _check(format: str | None, max_configs: int | None) -> None:
+    if format is not None and format not in FORMATS:
         raise TunerError(f"unknown format {format!r:.60}; {choices(str(format), FORMATS)}")
     check_positive("--max-configs", max_configs, whole=True)
     if max_configs and format == "landscape":
         raise TunerError("a landscape holds every trial, so --max-configs does not apply")
-    if max_configs and format in FOLDER_VARIABLES:
+    if max_configs and format in ENGINES:
         raise TunerError(f"--max-configs does not apply to --format {format}")

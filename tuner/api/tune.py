@@ -40,6 +40,9 @@ class SearchOptions:
     tp: int | None = None
     tokens: str | int | Iterable[int] | None = None
     projections: str | None = None
+    engine: str | None = None
+    ep: int | None = None
+    routing: str | None = None
     trials: int | None = None
     time: str | float | None = None
     exhaustive: bool = False
@@ -59,6 +62,7 @@ class SearchOptions:
         options.check_positive("--trials", self.trials, whole=True)
         options.check_positive("--max-configs", self.max_configs, whole=True)
         options.check_positive("--tp", self.tp, whole=True)
+        options.check_positive("--ep", self.ep, whole=True)
         options.check_card_options(self.gpu, self.seed, self.timeout, self.jobs)
         Goal.named_in(vars(self))
         if self.model is not None and self.shapes:
@@ -67,6 +71,10 @@ class SearchOptions:
             raise TunerError("--tp and --tokens need --model")
         if self.model is None and self.projections is not None:
             raise TunerError("--projections needs --model")
+        if self.engine is None and (self.ep is not None or self.routing is not None):
+            raise TunerError("--ep and --routing need --engine")
+        if self.engine is not None and (self.model is None or self.projections is not None):
+            raise TunerError("--engine needs --model, and takes no --projections")
         if self.devices is not None and self.cluster is not None:
             raise TunerError("give only one of --devices and --cluster; a worker uses the cards that it can see")
 
@@ -123,12 +131,16 @@ def _plans(target: str | None, given: SearchOptions, cards: Iterable[Card], obse
     """What to tune, for each architecture among the cards."""
     from tuner.api.capture import left_alone, varied_despite_meaning
     from tuner.formats.capture import split_target
+    from tuner.workload.engine import Serving, engine_plan
     from tuner.workload.model import read_model_plan
     from tuner.workload.targets import read_plan
 
     archs, dtypes = dict.fromkeys(card.gpu.arch for card in cards), options.listed(given.dtypes)
     if given.model is not None:
         tokens = None if given.tokens is None else options.comma_separated(given.tokens)
+        if given.engine is not None:
+            serving = Serving(given.engine, given.tp or 1, given.ep or 1, given.routing or "even")
+            return {arch: engine_plan(Path(given.model), serving, tokens, arch, target, dtypes) for arch in archs}
         read = partial(read_model_plan, Path(given.model), given.tp, tokens)
         return {arch: read(arch, target, dtypes, given.projections) for arch in archs}
     assert target is not None

@@ -2,6 +2,7 @@
 
 import asyncio
 import statistics
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -48,6 +49,7 @@ class LocalBench(Bench):
         self._compiling = 0  # trials that wait for a binary
         self._prepared: dict[Task, asyncio.Task[None]] = {}
         self._case_s: dict[Task, float] = {}  # to build one case; 0 unless the reference is slow
+        self._longest_check_s = 0.0
         self._baseline_errors: dict[Task, str] = {}  # where it crashed or hung a race, and is not run again
 
     def capacity(self) -> Capacity:
@@ -91,8 +93,11 @@ class LocalBench(Bench):
         return self._pool.submit(wait())
 
     def check_seconds(self) -> float:
-        # The median, since the first case also pays for loading libraries, and some tasks have no case yet.
-        return _GATE_CASES * len(self._prepared) * statistics.median_low([*self._case_s.values()] or [0.0])
+        # The first case also pays for loading libraries, so a second one, or a gate that has run, corrects it.
+        if not self._case_s or len(self._case_s) < min(len(self._prepared), 2):
+            return 0.0
+        each = _GATE_CASES * statistics.median_low(self._case_s.values())
+        return len(self._prepared) * min(each, self._longest_check_s or each)
 
     def anticipate(self, task: Task, config: Config) -> None:
         self._pool.submit(self._build_for_check(task, config))
@@ -146,7 +151,9 @@ class LocalBench(Bench):
     async def _check(self, task: Task, config: Config) -> Measurement:
         binaries, near = await self._build_for_check(task, config)
         await self._prepare(task)
+        start = time.monotonic()
         verdict = _compile_failure(binaries) or await self._measure("check", task, config, near, self.goal)
+        self._longest_check_s = max(self._longest_check_s, time.monotonic() - start)
         # The backward pass or its configs may be at fault. No hash covers those, so a later search must check again.
         return replace(verdict, doubtful=True) if self._description.has_backward and not verdict.ok else verdict
 

@@ -19,8 +19,8 @@ from tuner.gate.tree import leaves, map_tensors, tensors_in
 
 OUTPUT = "output"
 OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
-# A reference is slow with more operators than this, as when it loops over experts, or if one run takes this long.
-_MANY_OPERATORS, _SLOW_S = 500, 0.5
+# A reference is slow past any of these: operators, as when it loops over experts; input elements; seconds for one run.
+_MANY_OPERATORS, _MANY_ELEMENTS, _SLOW_S = 500, 2**28, 0.5
 
 
 @contextmanager
@@ -50,7 +50,8 @@ class Reference:
             self.returned = self.call(copied, native)
         self.operators, self.allocates_empty = native.operators, native.filled
         differing = [label for label, was in self.inputs.items() if not torch.equal(bits(was), bits(after[label]))]
-        self.is_slow = native.count > _MANY_OPERATORS or time.perf_counter() - start > _SLOW_S
+        elements, seconds = sum(unexpanded(t).numel() for t in self.inputs.values()), time.perf_counter() - start
+        self.is_slow = native.count > _MANY_OPERATORS or elements > _MANY_ELEMENTS or seconds > _SLOW_S
         # A write may leave these values as they were, as `relu_` leaves positive ones.
         quiet = native.written - {after[label].untyped_storage() for label in differing}
         self.changed = {label: t for label, t in after.items() if label in differing or t.untyped_storage() in quiet}

@@ -27,29 +27,45 @@ _WITHOUT_FLOAT8 = re.compile(r"cpu|sm_(7\d|8[0-8])")
 
 def model_plan(path: Path, tp: int, tokens: Sequence[int], arch: str, projections: str = "fused") -> Plan:
     """One rank's operators, for each number of tokens in a step. `path` is a `config.json` or its folder."""
-    for flag, value in [("--tp", tp), *(("--tokens", count) for count in tokens)]:
-        if not 1 <= value <= MAX_SIZE:
-            raise TunerError(f"{flag} must be from 1 to {MAX_SIZE:,}, not {value}")
+    _check_size("--tp", tp)
     if projections not in PROJECTIONS:
         raise TunerError(f"unknown --projections {projections!r:.60}; {choices(str(projections), PROJECTIONS)}")
     sizes, dtype = read_sizes(path, tp)
     if arch == "cpu" and dtype == "bfloat16":  # which the interpreter computes wrongly
         dtype = "float16"
     sizes |= {"fused": projections != "separate", "separate": projections != "fused"}
-    sizes["has_float8"] = not _WITHOUT_FLOAT8.fullmatch(arch)
-    operators = packaged_table("model_operators.toml")
+    sizes["has_float8"] = has_float8(arch)
+    plan, uncovered = operator_plan(packaged_table("model_operators.toml"), sizes, tokens, dtype)
+    return replace(plan, notes=[f"The library has no kernel for: {'; '.join(uncovered)}."] if uncovered else [])
+
+
+def has_float8(arch: str) -> bool:
+    return not _WITHOUT_FLOAT8.fullmatch(arch)
+
+
+def operator_plan(
+    operators: Mapping[str, Any], sizes: Shape, tokens: Sequence[int], dtype: str | None
+) -> tuple[Plan, list[str]]:
+    """The kernels of a table such as `model_operators.toml` at these sizes, and what it says that they leave out."""
+    for count in tokens:
+        _check_size("--tokens", count)
     steps = [sizes | {"tokens": count} for count in tokens]
-    for name, text in operators["names"].items():
+    for name, text in operators.get("names", {}).items():
         for step in steps:
             step[name] = _value(text, step)
-    linears = [step | {"bias": False} | layer for layer in _rows(operators["linears"], steps[:1]) for step in steps]
+    layers = _rows(operators.get("linears", ()), steps[:1])
+    linears = [step | {"bias": False} | layer for layer in layers for step in steps]
     jobs = []
     for table in operators["kernels"]:
         shapes = [*_rows(table.get("for_each_linear", ()), linears), *_rows(table.get("shapes", ()), steps)]
         if requests := distinct(map(_request, shapes)):
             jobs.append(Job(resolve_kernel(table["target"], Path()), requests, [dtype] if dtype else []))
-    uncovered = [row["what"] for row in operators["uncovered"] if _value(row["when"], steps[0])]
-    return Plan(jobs, notes=[f"The library has no kernel for: {'; '.join(uncovered)}."] if uncovered else [])
+    return Plan(jobs), [row["what"] for row in operators["uncovered"] if _value(row["when"], steps[0])]
+
+
+def _check_size(flag: str, value: int) -> None:
+    if not 1 <= value <= MAX_SIZE:
+        raise TunerError(f"{flag} must be from 1 to {MAX_SIZE:,}, not {value}")
 
 
 def read_model_plan(
@@ -62,7 +78,7 @@ def read_model_plan(
     projections: str | None = None,
 ) -> Plan:
     """The same from a command's flags. A `target` keeps only that kernel, and `dtypes` replace the model's."""
-    counts = DEFAULT_TOKENS if tokens is None else _parse_tokens(tokens)
+    counts = DEFAULT_TOKENS if tokens is None else parse_tokens(tokens)
     plan = model_plan(path, 1 if tp is None else tp, counts, arch, projections or "fused")
     if target is not None:
         used, wanted = {job.target for job in plan.jobs}, resolve_kernel(target, Path())
@@ -86,7 +102,7 @@ def _request(shape: Shape) -> Request:
     return Request(shape, None if dtype is None else str(dtype))
 
 
-def _parse_tokens(text: str) -> list[int]:
+def parse_tokens(text: str) -> list[int]:
     parts = re.findall(r"[^,;\s]+", clean(text))
     counts = [parse_dimension("--tokens", part) for part in parts]
     # A leading zero is most likely the rest of 4,096.

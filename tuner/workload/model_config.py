@@ -1,6 +1,8 @@
 """Reads a Hugging Face `config.json` as the sizes of one rank's share of the model."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,38 @@ def read_sizes(path: Path, tp: int) -> tuple[Shape, str | None]:
 
     A size of 0 means that the model has no such layer.
     """
+    with _config(path) as (whole, written, family):
+        defaults, traits = _family(family)
+        fields = defaults | written
+        fields |= {key: written[other] for other, key in _SYNONYMS.items() if written.get(other) is not None}
+        weights, group = _quantisation(whole.get("quantization_config") or written.get("quantization_config"))
+        vocabulary = _size(fields, "vocab_size")
+        sizes: Shape = {"hidden": _size(fields, "hidden_size"), "ranks": tp, "weights": weights, "group": group}
+        sizes["family"] = family or ""
+        sizes |= {"vocabulary": vocabulary, "vocabulary_share": -(-vocabulary // tp)}
+        sizes |= _heads(fields, tp) | _attention(fields) | _linear_attention(fields, tp)
+        return sizes | _feed_forward(fields, tp, traits["shared_expert"]) | traits, _dtype(written, whole)
+
+
+def read_mamba_sizes(path: Path, tp: int, families: Fields) -> tuple[Shape, str | None] | None:
+    """The same for its Mamba-2 layers, or None if it is of none of the `families`, which give each size's key."""
+    with _config(path) as (whole, written, family):
+        if family not in families:
+            return None
+        keys = families[family]
+        sizes: Shape = {name: _size(written, *keys[name]) for name in ("headdim", "dstate")}
+        sizes |= {"family": family, "heads": _share(written, keys["heads"][0], tp, keys["heads"][1])}
+        # Ranks that outnumber the groups each hold a copy of one.
+        groups = _size(written, *keys["groups"])
+        sizes["groups"] = 1 if tp % groups == 0 else _share(written, keys["groups"][0], tp, groups)
+        if "cache_dtype" in keys:
+            sizes["cache_dtype"] = dtype_name(written.get(keys["cache_dtype"][0]) or keys["cache_dtype"][1])
+        return sizes, _dtype(written, whole)
+
+
+@contextmanager
+def _config(path: Path) -> Iterator[tuple[Fields, Fields, str | None]]:
+    """The whole file, the part of it for the language model, and that one's family. Errors inside name the file."""
     file = path / "config.json" if path.is_dir() else path
     text = read_text(file, MAX_BYTES)
     with located(file):
@@ -47,24 +81,16 @@ def read_sizes(path: Path, tp: int) -> tuple[Shape, str | None]:
         if not isinstance(whole, dict):
             raise TunerError("it is not a model's config, which is a JSON object with keys such as hidden_size")
         written = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
-        defaults, traits = _family(written.get("model_type") or whole.get("model_type"))
-        fields = defaults | written
-        fields |= {key: written[other] for other, key in _SYNONYMS.items() if written.get(other) is not None}
-        weights, group = _quantisation(whole.get("quantization_config") or written.get("quantization_config"))
-        vocabulary = _size(fields, "vocab_size")
-        sizes: Shape = {"hidden": _size(fields, "hidden_size"), "ranks": tp, "weights": weights, "group": group}
-        sizes |= {"vocabulary": vocabulary, "vocabulary_share": -(-vocabulary // tp)}
-        sizes |= _heads(fields, tp) | _attention(fields) | _linear_attention(fields, tp)
-        return sizes | _feed_forward(fields, tp, traits["shared_expert"]) | traits, _dtype(written, whole)
+        family = written.get("model_type") or whole.get("model_type")
+        yield whole, written, None if family is None else str(family).strip().lower().removesuffix("_text")
 
 
-def _family(model_type: object) -> tuple[Fields, dict[str, bool]]:
+def _family(name: str | None) -> tuple[Fields, dict[str, bool]]:
     """Its defaults, and which traits it has. A config that names no family is read as a Llama with no defaults."""
     families = packaged_table("model_families.toml")
-    name = None if model_type is None else str(model_type).strip().lower().removesuffix("_text")
     if name is not None and name not in families:
         known = ", ".join(families)
-        raise TunerError(f"model_type {model_type!r:.60} is not one of {known}; list its shapes in a study instead")
+        raise TunerError(f"model_type {name!r:.60} is not one of {known}; list its shapes in a study instead")
     defaults: Fields = {}
     while name is not None:
         defaults, name = families[name] | defaults, families[name].get("like")
@@ -156,8 +182,8 @@ def _quantisation(config: object) -> tuple[str, int]:
     match config:
         case None:
             return "plain", 0
-        case {"quant_method": "fp8", "weight_block_size": [int(), int(columns)]}:
-            return "float8_blocks", columns
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
+            return _blocks(rows, columns)
         case {"quant_method": "fp8"}:
             return "float8", 0
         case {"quant_method": "fbgemm_fp8"}:
@@ -171,12 +197,16 @@ def _quantisation(config: object) -> tuple[str, int]:
     return "other", 0
 
 
+def _blocks(rows: int, columns: int) -> tuple[str, int]:
+    return "float8_blocks" if rows == columns else "float8_oblong_blocks", columns
+
+
 def _compressed_tensors(scheme: object) -> tuple[str, int]:
     match scheme:
         case {"weights": {"type": "float", "num_bits": 8} as weights, "input_activations": {"num_bits": 8}}:
             match weights:
-                case {"strategy": "block", "block_structure": [int(), int(columns)]}:
-                    return "float8_blocks", columns
+                case {"strategy": "block", "block_structure": [int(rows), int(columns)]}:
+                    return _blocks(rows, columns)
                 case {"strategy": "tensor"}:
                     return "float8", 0
                 case {"strategy": "channel"}:

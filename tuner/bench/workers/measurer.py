@@ -42,6 +42,7 @@ from tuner.gate.case_cache import CaseCache
 from tuner.gate.full import Check, full_gate
 from tuner.gate.reference import OUT_OF_MEMORY
 from tuner.gate.tree import map_tensors
+from tuner.workload.kernel_target import builtin_kernels
 
 # On an H100 a trial's time is within about 3% of its time in the finals. One this far behind gets no repeats.
 _CONTENDER = 1.08
@@ -198,7 +199,7 @@ class Measurer:
         return f"`reference` is over {_FAR_SLOWER} times slower than the kernel, so it is not raced; give a `baseline=`"
 
     def _baseline_name(self, template: Template) -> str:
-        if template.baseline_name and not self._on_card and template.identity.startswith("tuner.kernels."):
+        if template.baseline_name and not self._on_card and template.identity in builtin_kernels().values():
             return "torch"  # the built-in kernels name a GPU library, which torch does not call on the CPU
         return template.baseline_name or ("the baseline" if template.baseline else "the reference")
 

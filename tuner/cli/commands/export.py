@@ -47,13 +47,13 @@ def export(
         ),
     ] = None,
     form: Annotated[
-        Format,
+        Format | None,
         typer.Option(
             "--format",
-            help="Config files; a lookup module with no dependencies; vLLM's or SGLang's files for a mixture of "
-            "experts; or every trial as CSV.",
+            help="Config files; a lookup module with no dependencies; vLLM's or SGLang's files; or every "
+            "trial as CSV. Default: tuner, or the engine's after a search with --engine.",
         ),
-    ] = Format.tuner,
+    ] = None,
     max_configs: Annotated[
         int | None,
         typer.Option("--max-configs", metavar="N", help="Share at most N configs among the shapes. Needs the card."),
@@ -80,7 +80,7 @@ def export(
             name,
             gpu,
             output=output,
-            format=form.value,
+            format=form and form.value,
             max_configs=max_configs,
             replace=replace,
             allow_unwell=allow_unwell,
@@ -93,7 +93,7 @@ def export(
     if kernel is None:
         note(f"The last search tuned {', '.join(names)}.")
     is_one_file = output and output.name.lower().endswith((".py", ".csv", ".csv.gz"))
-    if kernel and form in (Format.tuner, Format.python) and not is_one_file:
+    if kernel and form in (None, Format.tuner, Format.python) and not is_one_file:
         names += called_by_backward(kernel, gpu)
     if names[1:] and is_one_file:
         raise TunerError(f"{output} can hold only one kernel; name the kernel, or give -o a folder")
@@ -105,8 +105,9 @@ def export(
     for done in exports:
         if not done.files:
             note(f"Nothing was exported: {done.kernel} has no winner to publish.")
-        elif done.hint:
-            note(done.hint)
+    lines = [line for done in exports if done.files and done.hint for line in done.hint.splitlines()]
+    for line in reversed(dict.fromkeys(reversed(lines))):  # a line that several share comes once, at its last place
+        note(line)
     if len(exports) < len(names) or not all(done.files for done in exports):
         raise typer.Exit(2 if len(exports) < len(names) else 1)
 
@@ -130,7 +131,7 @@ def _joined(exports: list[dict[str, Any]]) -> dict[str, Any]:
     return exports[0] | {"kernel": None, "files": files, "warnings": warnings} if exports[1:] else exports[0]
 
 
-def _print_file(file: "WrittenFile", kernel: str, form: Format) -> None:
+def _print_file(file: "WrittenFile", kernel: str, form: Format | None) -> None:
     if form is Format.landscape:
         say(f"Wrote {file.entries} {'trial' if file.entries == 1 else 'trials'} to {file.path}")
         return
@@ -144,5 +145,5 @@ def _print_file(file: "WrittenFile", kernel: str, form: Format) -> None:
     for line in range_lines(file.details.get("ranges", ())):
         say(f"  {line}")
     if "backend" in file.details and file.exported:
-        own = file.details["backend"] == "vllm"
-        say("Measured on vLLM's own kernel." if own else f"Measured on {kernel}'s own kernel, not on {form}'s.")
+        owner = {"vllm": "vLLM", "sglang": "SGLang"}.get(file.details["backend"])
+        say(f"Measured on {owner}'s own kernel." if owner else f"Measured on {kernel}'s own kernel, not on {form}'s.")

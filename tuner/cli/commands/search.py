@@ -23,6 +23,14 @@ def search(
     shapes: options.ShapesFile = None,
     model: options.Model = None,
     tp: options.Ranks = None,
+    engine: Annotated[
+        str | None, typer.Option("--engine", metavar="NAME", help="Tune the model on the kernels of vllm or sglang.")
+    ] = None,
+    ep: Annotated[int | None, typer.Option("--ep", metavar="N", help="The engine's expert-parallel size.")] = None,
+    routing: Annotated[
+        str | None,
+        typer.Option("--routing", metavar="KIND", help="How tokens choose experts: even (default) or skewed."),
+    ] = None,
     tokens: options.Tokens = None,
     projections: options.Projections = None,
     dtype: options.Dtypes = None,
@@ -59,6 +67,9 @@ def search(
         dtypes=dtype,
         model=model,
         tp=tp,
+        engine=engine,
+        ep=ep,
+        routing=routing,
         tokens=tokens,
         projections=projections,
         trials=trials,
@@ -88,7 +99,7 @@ def search(
         raise outcome.error
     _note_changes(target or "", outcome)
     _note_time(outcome, started, given.many_cards)
-    _note_next_step(outcome)
+    _note_next_step(outcome, engine is not None)
     raise typer.Exit(0 if all(result.status == "ok" for result in [*outcome.results, *outcome.ranges]) else 1)
 
 
@@ -114,7 +125,7 @@ def _note_time(outcome: "SearchOutcome", started: float, many_cards: bool) -> No
             note(f"  compiling: {usage.binaries:,} binaries, {each:.1f} s on each of {usage.cores} cores", "dim")
 
 
-def _note_next_step(outcome: "SearchOutcome") -> None:
+def _note_next_step(outcome: "SearchOutcome", for_engine: bool) -> None:
     from tuner.workload.targets import builtin_kernels
 
     won = [kernel.description for kernel in outcome.kernels if any(r.status == "ok" for r in kernel.results)]
@@ -124,7 +135,7 @@ def _note_next_step(outcome: "SearchOutcome") -> None:
     taken_along = {name for own, result in results if result.status == "ok" for name in result.backward if name != own}
     named = [each for each in won if not each.captured and each.origin.template not in taken_along]
     targets = {each.target: each.name for each in named or won if not each.captured}
-    if len(targets) > 1:
+    if len(targets) > 1 or (targets and for_engine):
         note("Next: tuner export", "bold")
         return
     for target, name in targets.items():

@@ -1,4 +1,4 @@
-"""Winners as the files that vLLM and SGLang read for their mixture-of-experts kernels."""
+"""Winners as the files that vLLM and SGLang read for their kernels."""
 
 import json
 import re
@@ -11,48 +11,61 @@ from tuner.core.files import locked, read_text, write_atomically
 from tuner.core.goal import Goal
 from tuner.core.task import Shape, text_of
 from tuner.export.configs import Options, WrittenFile, back_up, check_goal, read_existing, winners
+from tuner.export.engine_layout import DTYPE_SUFFIXES, ENGINES, PARAMETERS, Place, entry_of, place_of
 from tuner.formats.config_file import MAX_BYTES
 from tuner.tracking.run import DAMAGE, Run
 from tuner.tracking.selection import LatestRuns
 
-PARAMETERS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
-FOLDER_VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
-_DTYPE_SUFFIXES = {"bfloat16": "", "float16": "", "float32": ",dtype=float32"}
+Placed = tuple[Place, Run]
 
 
-def export_moe(latest: LatestRuns, engine: str, directory: Path, options: Options) -> list[WrittenFile]:
-    """One file for each number of experts and intermediate size."""
-    won: dict[Path, list[Run]] = {}
+def export_engine(latest: LatestRuns, engine: str, directory: Path, options: Options) -> list[WrittenFile]:
+    """One file for each size of layer."""
+    won: dict[Path, list[Placed]] = {}
     if latest.ranges:
         options.warn(
             f"{engine}'s files cannot hold a learned choice, so a range gives only the shapes searched in full"
         )
     for run in winners(replace(latest, ranges=[]), options):
-        _check(run, engine)
-        folder = "" if engine == "vllm" else f"configs/triton_{re.sub(r'[./]', '_', run.origin.triton)}"
-        won.setdefault(directory / folder / _file_name(run, engine), []).append(run)
-    lost: dict[Path, list[Run]] = {}
-    for run in filter(_is_moe, [*latest.failed, *latest.old_source, *latest.old_reference]):
+        place = _checked_place(run, engine)
+        folder = place.folder.format(triton=re.sub(r"[./]", "_", run.origin.triton))
+        won.setdefault(directory / folder / place.name, []).append((place, run))
+    lost: dict[Path, list[Placed]] = {}
+    for run in [*latest.failed, *latest.old_source, *latest.old_reference]:
+        if (old := place_of(run.result.task, engine)) is None:
+            continue
         # SGLang falls back on the files of other Triton versions, so the shape leaves those too.
-        for folder_path in [directory] if engine == "vllm" else directory.glob("configs/triton_*"):
-            if (path := folder_path / _file_name(run, engine)).is_file():
-                lost.setdefault(path, []).append(run)
+        for folder_path in directory.glob(old.folder.format(triton="*")) if old.folder else [directory]:
+            if (path := folder_path / old.name).is_file():
+                lost.setdefault(path, []).append((old, run))
     paths = sorted(won.keys() | lost.keys())
     return [file for path in paths for file in _write(path, latest, won.get(path, []), lost.get(path, []), options)]
 
 
-def _write(path: Path, latest: LatestRuns, won: list[Run], lost: list[Run], options: Options) -> list[WrittenFile]:
+def own_engine(latest: LatestRuns) -> str | None:
+    """The engine whose own kernel this template runs."""
+    runs = [*latest.runs, *latest.ranges, *latest.old_source, *latest.old_reference]
+    named = str(runs[0].result.task.shape.get("engine")) if runs else ""
+    return named if named in ENGINES and latest.template.identity.startswith("tuner.kernels.") else None
+
+
+def _write(
+    path: Path, latest: LatestRuns, won: list[Placed], lost: list[Placed], options: Options
+) -> list[WrittenFile]:
     # A name holds less than a shape does. The newest layer gets the file, unless vLLM's own kernel measured another.
-    layer = _layer(max(won or lost, key=lambda run: (run.result.task.shape.get("backend") == "vllm", run.id)))
-    for other in dict.fromkeys(text_of(_layer(run)) for run in won if _layer(run) != layer):
+    first, newest = max(won or lost, key=lambda p: (p[1].result.task.shape.get("backend") == "vllm", p[1].id))
+    layer = _layer(newest)
+    for other in dict.fromkeys(text_of(_layer(run)) for _, run in won if _layer(run) != layer):
         options.warn(f"{path.name} holds {text_of(layer)}; left out {other}, which has the same file name")
-    new = {_tokens(run): _values(run) for run in won if _layer(run) == layer}
+    new = {place.key: entry_of(run.result.config or {}) for place, run in won if _layer(run) == layer}
     with locked(path.parent):
         existing, problem = read_existing(path, lambda: _read_own(path, latest.origin.goal), options)
         old = existing or {}
         # The file does not say what it was tuned for, so an outdated winner is known by its config.
         stale = {
-            _tokens(run) for run in lost if run.result.status != "ok" or run.result.config == old.get(_tokens(run))
+            place.key
+            for place, run in lost
+            if run.result.status != "ok" or entry_of(run.result.config or {}) == old.get(place.key)
         }
         if dropped := (stale & old.keys()) - new.keys():
             problem = f"dropped {len(dropped)} of the entries of {path}, whose shapes have failed since or are outdated"
@@ -63,43 +76,24 @@ def _write(path: Path, latest: LatestRuns, won: list[Run], lost: list[Run], opti
         # SGLang takes every key for a token count, so the file can carry no version or note.
         write_atomically(path, (json.dumps(entries, indent=4) + "\n").encode())
         _write_goal(path, latest.origin.goal)
-    backend = str(layer["backend"]) if "backend" in layer else None  # whose kernel was measured
-    return [WrittenFile(path, latest.gpu, len(entries), len(new), backup, {"backend": backend})]
+    backend = own_engine(latest) or layer.get("backend")  # whose kernel was measured
+    return [WrittenFile(path, latest.gpu, len(entries), len(new), backup, {"backend": backend, "kind": first.kind})]
 
 
-def _is_moe(run: Run) -> bool:
-    task = run.result.task
-    return task.dtype in _DTYPE_SUFFIXES and all(type(task.shape.get(name)) is int for name in ("M", "E", "N"))
-
-
-def _check(run: Run, engine: str) -> None:
+def _checked_place(run: Run, engine: str) -> Place:
     task, config = run.result.task, run.result.config or {}
-    if task.dtype not in _DTYPE_SUFFIXES and config.keys() == set(PARAMETERS):
-        raise TunerError(f"--format {engine} takes {', '.join(_DTYPE_SUFFIXES)}, not {task.dtype}")
-    if config.keys() != set(PARAMETERS) or not _is_moe(run):
-        needs = f"the dimensions M, E and N and the parameters {', '.join(PARAMETERS)}"
-        raise TunerError(f"--format {engine} is for a mixture of experts with {needs}, and {task.kernel} is not one")
-
-
-def _tokens(run: Run) -> int:
-    return int(run.result.task.shape["M"])
+    place, measured = place_of(task, engine), task.shape.get("engine")
+    if place and (measured == engine or config.keys() == set(PARAMETERS)):
+        return place
+    if task.dtype not in DTYPE_SUFFIXES and config.keys() == set(PARAMETERS):
+        raise TunerError(f"--format {engine} takes {', '.join(DTYPE_SUFFIXES)}, not {task.dtype}")
+    needs = f"the dimensions M, E and N and the parameters {', '.join(PARAMETERS)}"
+    raise TunerError(f"--format {engine} is for a mixture of experts with {needs}, and {task.kernel} is not one")
 
 
 def _layer(run: Run) -> Shape:
     task = run.result.task
     return {**{name: value for name, value in task.shape.items() if name != "M"}, "dtype": task.dtype}
-
-
-def _values(run: Run) -> dict[str, Any]:
-    return {name: (run.result.config or {})[name] for name in PARAMETERS}
-
-
-def _file_name(run: Run, engine: str) -> str:
-    task = run.result.task
-    device = re.sub(r"[\s/]+", "_", task.gpu)
-    if engine == "vllm" and "H200" in device.split("_"):  # it has one name for all of that family
-        device = "NVIDIA_H200"
-    return f"E={task.shape['E']},N={task.shape['N']},device_name={device}{_DTYPE_SUFFIXES[task.dtype]}.json"
 
 
 def _goal_path(path: Path) -> Path:
@@ -134,5 +128,5 @@ def _read(path: Path) -> dict[int, Any]:
             if not key.isdecimal() or not isinstance(value, dict):
                 raise ValueError(f"the entry {key!r:.60} is not a token count with a config")
     except (ValueError, RecursionError) as error:
-        raise TunerError(f"{path} is not a mixture-of-experts config file: {error}") from None
+        raise TunerError(f"{path} is not an engine's config file: {error}") from None
     return {int(key): value for key, value in data.items()}
