@@ -8,7 +8,8 @@ from plotly.offline import get_plotlyjs
 
 import tuner
 from tuner.analysis.report import Section
-from tuner.core.text import ratio_text, time_text, value_text
+from tuner.analysis.verdict import HEADINGS, Verdict
+from tuner.core.text import ratio_text, short_name, time_text, value_text
 from tuner.core.why import percent, unknowns
 
 from .labels import Labels
@@ -22,14 +23,17 @@ from .why import explanations
 _SCRIPTS = ("plot.js", "shapes.js", "ranges.js", "parameters.js", "picture.js", "main.js")
 
 
-def render(sections: Sequence[Section]) -> str:
+def render(sections: Sequence[Section], verdicts: Sequence[Verdict] = ()) -> str:
     """Users' text reaches the page only through Jinja's escaping, and the charts only as JSON."""
     folder = files(__package__) / "page"
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"time": time_text, "ratio": ratio_text, "spelled": value_text, "percent": percent}
+    environment.filters["short"] = short_name
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.from_string((folder / "report.html").read_text("utf-8")).render(
         sections=list(map(_view, sections)),
+        verdicts=verdicts,
+        verdict_headings=HEADINGS,
         version=tuner.__version__,
         style=(folder / "report.css").read_text("utf-8"),
         scripts=[get_plotlyjs(), *((folder / name).read_text("utf-8") for name in _SCRIPTS)],

@@ -1,7 +1,7 @@
 """Runs a program with its kernels' launches recorded, or with their winners pinned."""
 
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +27,22 @@ class CaptureResult:
     exit_code: int  # the program's
     capture: Capture
     written: bool  # not if it has no kernel, nor if it has no recording and would replace an older capture
+    stopped_by: int | None = None  # the signal by which the user ended it
 
 
 def capture_program(
-    command: Sequence[str], folder: Path, max_bytes: int, max_shapes: int, launches_only: bool = False
+    command: Sequence[str],
+    folder: Path,
+    max_bytes: int,
+    max_shapes: int,
+    launches_only: bool = False,
+    seconds: float | None = None,
+    variables: Mapping[str, str] | None = None,
+    autotune: bool = True,
 ) -> CaptureResult:
     """Runs a program, and records its launches, and the calls of the host functions that make them, in `folder`.
+
+    `seconds` and `variables` are as for a `Session`, and `autotune` as for the `Recorder`.
 
     Raises `TunerError`, and keeps an older capture, if a full disk left the new one incomplete.
 
@@ -46,7 +56,8 @@ def capture_program(
         check_destination(folder, "-o")
         with scratch_folder(folder) as scratch:
             settings = {"data": str(scratch / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
-            with Session(capture=settings, launches_only=launches_only) as session:
+            settings["autotune"] = autotune
+            with Session(seconds, variables, capture=settings, launches_only=launches_only) as session:
                 code = session.run(command, [scratch])
                 capture = assembled(read_events(session.folder))
                 written = _should_write(capture, folder, write_failed(session.folder))
@@ -54,7 +65,7 @@ def capture_program(
                     put_in_place(capture, scratch, folder)
     except OSError as error:
         raise TunerError(f"cannot write {folder}: {error.strerror}") from None
-    return CaptureResult(code, capture, written)
+    return CaptureResult(code, capture, written, session.stopped_by)
 
 
 def _should_write(capture: Capture, folder: Path, incomplete: bool) -> bool:

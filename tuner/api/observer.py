@@ -1,6 +1,7 @@
 """How an operation tells its caller what it is doing."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from tuner.core.measurement import Trial
@@ -17,6 +18,10 @@ class Observer:
 
     def warn(self, text: str) -> None:
         """Something went wrong, and the operation goes on."""
+
+    def searching(self) -> AbstractContextManager[object]:
+        """Encloses the search of an operation that has other stages too."""
+        return nullcontext()
 
     def progress(self, states: Sequence["TaskState"]) -> None:
         """The state of every shape whose search has begun. It is called often."""

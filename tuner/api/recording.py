@@ -19,7 +19,7 @@ from tuner.core import settings
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Trial
 from tuner.core.result import Origin, Result
-from tuner.core.task import Task, key_of
+from tuner.core.task import Config, Task, key_of
 from tuner.search.journal import Journal, stands_in
 from tuner.search.loop import Budget, Listener, Search
 from tuner.search.sampler.registry import check_sampler
@@ -65,7 +65,7 @@ class Recording:
             self._observer.warn(undelivered)
 
     def search(
-        self, group: DeviceGroup, workload: Workload, budget: Budget
+        self, group: DeviceGroup, workload: Workload, budget: Budget, first: Sequence[Config] = ()
     ) -> tuple[list[Result], dict[Task, "Study"]]:
         """The results of the workload's problems and ranges, and a study for each task, refused ones included."""
         from tuner.search.studies import Studies, create_study
@@ -78,7 +78,7 @@ class Recording:
             stored = self._journal.recall(description.origin, {problem.task for problem in problems})
         studies = Studies(problems, self._sampler, self._seed)
         bench, listener = group.bench(description), _Listener(self, description, group.gpu)
-        search = Search(bench, problems, studies, _before_ranges(budget, workload), listener)
+        search = Search(bench, problems, studies, _before_ranges(budget, workload), listener, first)
         search.recall(stored)
         if description.captured:
             listener.pins = PinWriter(description, search.states(), self.warn)
@@ -92,7 +92,13 @@ class Recording:
             found[:], tried[:] = search_ranges(bench, workload.ranges, *given, listener)
             return tried
 
-        results = search.run(cover_ranges if workload.ranges else None, budget.deadline)
+        try:
+            results = search.run(cover_ranges if workload.ranges else None, budget.deadline)
+        except KeyboardInterrupt:  # with a deadline, a search reports its winners only at its end
+            for state in search.states() if listener.pins and budget.deadline else ():
+                if state.winner:
+                    listener.result(state.result(bench.timing))
+            raise
         if listener.pins:
             listener.pins.add_evidence(bench, results)
         self._observer.tried(list({(t.task, key_of(t.config)): t for t in [*tried, *search.trials()]}.values()))

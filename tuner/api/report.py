@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.analysis.report import landscape_sections, store_sections
+from tuner.analysis.verdict import stored_verdicts
 from tuner.api.observer import Observer
 from tuner.api.records import SILENT, latest_results, store_name
 from tuner.core import settings
@@ -44,7 +45,9 @@ def write_report(
         sections = landscape_sections(trial for trial in trials if trial.task.gpu in gpus)
     elif not (sections := store_sections(latest_results(source, gpu, observer), settings.store_dir(), observer.warn)):
         raise TunerError(f"there are no results in {store_name()}; first run: tuner search {source or 'KERNEL'}")
-    write_atomically(path, page.render(sections).encode(errors="replace"))
+    verdicts = [] if example or source else stored_verdicts(settings.store_dir(), observer.warn)
+    verdicts = [each for each in verdicts if any(each.gpu == section.results[0].gpu for section in sections)]
+    write_atomically(path, page.render(sections, verdicts).encode(errors="replace"))
     notes = list(dict.fromkeys(f"{section.name}: {text}" for section in sections for text in section.notes))
     shapes = sum(len(section.results) for section in sections)
     return {"format": FORMAT, "path": str(path), "sections": len(sections), "shapes": shapes, "notes": notes}

@@ -1,11 +1,14 @@
 """Shares the cards and the time budget among the kernels of one search."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from tuner.api.capture_queue import CaptureQueue
 from tuner.api.observer import Observer
 from tuner.api.recording import Recording
 from tuner.bench.description import Description
@@ -15,7 +18,8 @@ from tuner.core.errors import TunerError
 from tuner.core.goal import USUAL_GOAL, Goal
 from tuner.core.gpu import Gpu
 from tuner.core.result import Result
-from tuner.core.task import Task
+from tuner.core.task import Config, Task
+from tuner.core.text import short_name
 from tuner.search.loop import Budget
 from tuner.workload.plan import Job
 
@@ -36,6 +40,7 @@ class KernelOutcome:
     results: list[Result] = field(default_factory=list)  # in the order asked for
     ranges: list[Result] = field(default_factory=list)
     studies: Mapping[Task, "Study"] = field(default_factory=dict)
+    skipped: bool = False  # its turn never came
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ def run_jobs(
     observer: Observer,
     max_configs: int | None = None,
     goal: Goal = USUAL_GOAL,
+    may_skip: bool = False,
 ) -> SearchOutcome:
     """Searches each group's jobs on its cards. A kernel that raises does not discard the results of the others."""
     interpreted = not all(group.gpu.capability for group in jobs)
@@ -83,9 +89,8 @@ def run_jobs(
                 observer.warn(
                     f"--timing {goal.timing} has no effect on the interpreter, which has only the host's clock"
                 )
-        queues = [(group, queue) for group, own in loaded.items() for queue in _queues(own, group.at_once)]
         try:
-            _Scheduler(recording, budget, observer).run(queues)
+            _Scheduler(recording, budget, observer, may_skip).run(loaded)
         except TunerError as raised:
             error = raised
     kernels = [outcome for own in loaded.values() for _, outcome in own]
@@ -115,13 +120,15 @@ class _Scheduler:
     recording: Recording
     budget: Budget
     observer: Observer
+    may_skip: bool
 
-    def run(self, queues: Sequence[tuple[DeviceGroup, _Queue]]) -> None:
-        """Searches the kernels of each queue in turn. No queue waits for another."""
-        if len(queues) == 1:
-            return self._run_queue(*queues[0], alone=True)
-        with ThreadPoolExecutor(len(queues)) as threads:
-            searches = [threads.submit(self._run_queue, group, queue, alone=False) for group, queue in queues]
+    def run(self, loaded: Mapping[DeviceGroup, _Queue]) -> None:
+        """Each lane searches one kernel after another, and none waits for another lane."""
+        lanes = [lane for group, kernels in loaded.items() for lane in self._lanes(group, kernels)]
+        if len(lanes) == 1:
+            return lanes[0](True)
+        with ThreadPoolExecutor(len(lanes)) as threads:
+            searches = [threads.submit(lane, False) for lane in lanes]
             try:
                 wait(searches)
             finally:
@@ -130,23 +137,53 @@ class _Scheduler:
             finished.result()
         return None
 
+    def _lanes(self, group: DeviceGroup, kernels: _Queue) -> list[Callable[[bool], None]]:
+        """Each is told whether it is the only one."""
+        if not kernels or not all(workload.description.captured for workload, _ in kernels):
+            return [partial(self._run_queue, group, queue) for queue in _queues(kernels, group.at_once)]
+        shared = CaptureQueue([workload for workload, _ in kernels], self.budget, group.limits(), self.may_skip)
+        for _, outcome in kernels:
+            outcome.skipped = True
+        return [partial(self._run_captured, group, shared, kernels)] * shared.lanes
+
     def _run_queue(self, group: DeviceGroup, queue: _Queue, alone: bool) -> None:
         for number, (workload, outcome) in enumerate(queue):
             remaining = [queued for queued, _ in queue[number:]]
-            try:
+            with self._giving_up(group, remaining, alone):
                 self._search(group, workload, outcome, _share(self.budget, remaining))
-            except TunerError as error:
-                if not alone:  # the error is raised only when the other queues end, which may take long
-                    names = ", ".join(dict.fromkeys(left.description.name for left in remaining))
-                    self.observer.warn(f"giving up {names} on {group.gpu.name}: {error}")
-                raise
 
-    def _search(self, group: DeviceGroup, workload: Workload, outcome: KernelOutcome, budget: Budget) -> None:
-        count = len(workload.tasks)
-        self.observer.note(f"Tuning {workload.description.name} on {group.gpu.name}: {count} shape{'s' * (count != 1)}")
+    def _run_captured(self, group: DeviceGroup, queue: CaptureQueue, kernels: _Queue, alone: bool) -> None:
+        with closing(queue.lane()) as lane:
+            for index, first, budget in lane:
+                workload, outcome = kernels[index]
+                outcome.skipped = False
+                with self._giving_up(group, [workload], alone):
+                    self._search(group, workload, outcome, budget, first)
+                queue.learn(index, outcome.results)
+
+    @contextmanager
+    def _giving_up(self, group: DeviceGroup, workloads: Sequence[Workload], alone: bool) -> Iterator[None]:
+        try:
+            yield
+        except TunerError as error:
+            if not alone:  # the error is raised only when the other lanes end, which may take long
+                names = ", ".join(dict.fromkeys(left.description.name for left in workloads))
+                self.observer.warn(f"giving up {names} on {group.gpu.name}: {error}")
+            raise
+
+    def _search(
+        self,
+        group: DeviceGroup,
+        workload: Workload,
+        outcome: KernelOutcome,
+        budget: Budget,
+        first: Sequence[Config] = (),
+    ) -> None:
+        count, name = len(workload.tasks), short_name(workload.description.name)
+        self.observer.note(f"Tuning {name} on {group.gpu.name}: {count} shape{'s' * (count != 1)}")
         for text in workload.notes:
             self.observer.warn(text)
-        found, outcome.studies = self.recording.search(group, workload, budget)
+        found, outcome.studies = self.recording.search(group, workload, budget, first)
         results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
         results |= {result.task: result for result in found}
         goal = workload.description.origin.goal

@@ -83,8 +83,11 @@ class SearchOptions:
         return self.devices is not None or self.cluster is not None or self.gpu.lower() == "all"
 
 
-def tune(target: str | None, given: SearchOptions, observer: Observer) -> "SearchOutcome":
-    """Searches the target's shapes, and records their winners. `given.time` counts from this call."""
+def tune(target: str | None, given: SearchOptions, observer: Observer, may_skip: bool = False) -> "SearchOutcome":
+    """Searches the target's shapes, and records their winners. `given.time` counts from this call.
+
+    With `may_skip`, a capture's kernels with the least to win may go without a search, and so without a result.
+    """
     started = monotonic()
     if target is None and given.model is None:
         raise TunerError("name a TARGET, such as matmul, or give --model")
@@ -122,7 +125,7 @@ def tune(target: str | None, given: SearchOptions, observer: Observer) -> "Searc
         sampler = "exhaustive" if given.exhaustive else given.sampler
 
         def search(jobs: "Mapping[DeviceGroup, Sequence[Job]]", budget: Budget) -> "SearchOutcome":
-            return run_jobs(jobs, budget, sampler, given.seed, observer, given.max_configs, goal)
+            return run_jobs(jobs, budget, sampler, given.seed, observer, given.max_configs, goal, may_skip)
 
         return with_launches_instead(search(jobs, budget), groups, search, budget, seconds, observer)
 

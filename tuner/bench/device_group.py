@@ -1,8 +1,10 @@
 """All the cards of one kind that a command measures on."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tuner.bench.description import Description
@@ -10,6 +12,7 @@ from tuner.bench.interface import Bench
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import Workload, load_workload
+from tuner.bench.workers.client import WorkerDied
 from tuner.core.gpu import Gpu
 from tuner.workload.plan import Job
 
@@ -34,6 +37,15 @@ class Usage:
         return Usage(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What bounds the search of a program's many small kernels."""
+
+    kernels: int  # at once
+    memory_bytes: float = math.inf
+    gbps: float | None = None  # of a large copy
+
+
 class DeviceGroup(ABC):
     gpu: Gpu
     at_once = 1  # benches that may be in use together
@@ -47,6 +59,9 @@ class DeviceGroup(ABC):
 
     @abstractmethod
     def usage(self) -> Usage: ...
+
+    def limits(self) -> Limits:
+        return Limits(self.at_once)
 
 
 class LocalDeviceGroup(DeviceGroup):
@@ -65,3 +80,13 @@ class LocalDeviceGroup(DeviceGroup):
 
     def usage(self) -> Usage:
         return Usage.of([self._pool])
+
+    def limits(self) -> Limits:
+        """Each search keeps about two compilers busy, counting the time of its start and its finals."""
+        pool, ceilings = self._pool, dict[str, float]()
+        if not pool.on_card:
+            return super().limits()
+        pool.started.result()
+        with suppress(WorkerDied):
+            ceilings = pool.submit(pool.measurer.call("ceilings")).result()
+        return Limits(max(self.at_once, len(pool.compilers) // 2), pool.card.memory_bytes, ceilings.get("gbps"))

@@ -60,6 +60,8 @@ def _route(site_module: str, site_class: str, folder: Path, settings: dict[str, 
 def _handler(folder: Path, settings: dict[str, Any]) -> Any:
     if not _handlers and "capture" in settings:
         _handlers.append(import_module("tuner.capture.record.recorder").Recorder(folder, **settings["capture"]))
+    elif not _handlers and "proof" in settings:
+        _handlers.append(import_module("tuner.capture.proof.prover").Prover(folder, **settings["pins"]))
     elif not _handlers:
         _handlers.append(import_module("tuner.capture.pin.pinner").Pinner(folder, **settings["pins"]))
     return _handlers[0]

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 from tuner.capture import boot, watchdog
+from tuner.capture.interrupt import Interrupter
 from tuner.core.errors import TunerError
 
 _PROVIDED = ("tuner", "cloudpickle")  # to a program whose own environment lacks them
@@ -22,11 +23,19 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, sign
 
 
 class Session:
-    def __init__(self, **settings: Any) -> None:
-        """`capture=` holds the recorder's arguments, or `pins=` the pinner's."""
+    def __init__(
+        self, seconds: float | None = None, variables: Mapping[str, str] | None = None, /, **settings: Any
+    ) -> None:
+        """`capture=` holds the recorder's arguments, or `pins=` the pinner's.
+
+        A program that still runs `seconds` after its first launch is interrupted, and its exit code is then 0.
+        The `variables` are added to its environment.
+        """
+        self._seconds, self._variables = seconds, variables or {}
         origins = {name: spec.origin for name in _PROVIDED if (spec := find_spec(name)) and spec.origin}
         packages = {name: str(Path(origin).parents[1]) for name, origin in origins.items()}
         self._watchdog: subprocess.Popen[bytes] | None = None
+        self.signals: list[int] = []  # that this process received while the program ran
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="tuner-"))
             (self.folder / boot.SETTINGS).write_text(json.dumps({"packages": packages, **settings}))
@@ -51,16 +60,29 @@ class Session:
             bufsize=0,
             start_new_session=True,  # so that it outlives a signal to the whole process group
         )
+        environment = {**os.environ, **self._variables, "PYTHONPATH": self.python_path}
         try:
-            program = subprocess.Popen(command, env={**os.environ, "PYTHONPATH": self.python_path}, close_fds=False)
+            program = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
             advice = f"; try: python {command[0]}" if command[0].endswith(".py") else ""
             raise TunerError(f"cannot run {command[0]!r}: {error.strerror}{advice}") from None
-        with _forwarding_signals(program):
+        with _forwarding_signals(program, self.signals):
             self._tell_watchdog(program.pid)
-            code = program.wait()
+            code = program.wait() if self._seconds is None else self._wait_or_interrupt(program, self._seconds)
             self._tell_watchdog(watchdog.ENDED)
         return code if code >= 0 else 128 - code
+
+    def _wait_or_interrupt(self, program: subprocess.Popen[bytes], seconds: float) -> int:
+        interrupter = Interrupter(self.folder, program.pid, seconds)
+        interrupter.start()
+        code = program.wait()
+        interrupter.finish()
+        return 0 if interrupter.fired else code
+
+    @property
+    def stopped_by(self) -> int | None:
+        """The signal by which the user asked this command to end, if there was one."""
+        return next((number for number in self.signals if number not in (signal.SIGUSR1, signal.SIGUSR2)), None)
 
     def _tell_watchdog(self, message: object) -> None:
         if self._watchdog and self._watchdog.stdin:
@@ -77,8 +99,9 @@ class Session:
 
 
 @contextmanager
-def _forwarding_signals(program: subprocess.Popen[bytes]) -> Iterator[None]:
+def _forwarding_signals(program: subprocess.Popen[bytes], received: list[int]) -> Iterator[None]:
     def forward(number: int, _: object) -> None:
+        received.append(number)
         if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():  # a terminal sends those to both
             program.send_signal(number)
 

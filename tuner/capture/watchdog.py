@@ -16,7 +16,7 @@ from pathlib import Path
 ENDED = "ended"
 
 
-def _members(session: str, known: set[int]) -> Iterator[int]:
+def members(session: str, known: set[int]) -> Iterator[int]:
     """The children of known processes, and those with the session on their `PYTHONPATH`, which finds orphans too."""
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it has ended, or is another user's
@@ -30,7 +30,7 @@ def _python_path(process: Path) -> list[bytes]:
     return variables.get(b"PYTHONPATH", b"").split(b":")
 
 
-def _send(pids: set[int], number: int) -> None:
+def send(pids: set[int], number: int) -> None:
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, number)
@@ -40,12 +40,12 @@ def main(session: str, *others: str) -> None:
     messages = sys.stdin.read().split()
     if ENDED not in messages:
         stopped: set[int] = set()
-        found = {*map(int, messages), *_members(session, set())}
+        found = {*map(int, messages), *members(session, set())}
         while found:  # a stopped process starts no child, and keeps those that it has
-            _send(found, signal.SIGSTOP)
+            send(found, signal.SIGSTOP)
             stopped |= found
-            found = set(_members(session, stopped)) - stopped
-        _send(stopped, signal.SIGKILL)
+            found = set(members(session, stopped)) - stopped
+        send(stopped, signal.SIGKILL)
     for folder in (*others, session):
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -14,6 +14,7 @@ from tuner.cli.commands.compare import compare
 from tuner.cli.commands.doctor import doctor
 from tuner.cli.commands.export import export
 from tuner.cli.commands.kernels import kernels
+from tuner.cli.commands.optimize import optimize
 from tuner.cli.commands.replay import replay
 from tuner.cli.commands.report import report
 from tuner.cli.commands.search import search
@@ -26,8 +27,8 @@ from tuner.core.errors import TunerError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (search, check, replay, show, export, verify, compare, report, ui, kernels, doctor):
     app.command()(command)
-app.command(context_settings=PASS_THROUGH)(capture)
-app.command(context_settings=PASS_THROUGH)(run)
+for runs_program in (optimize, capture, run):
+    app.command(context_settings=PASS_THROUGH)(runs_program)
 
 
 def _print_version(wanted: bool) -> None:

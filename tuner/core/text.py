@@ -37,3 +37,8 @@ def energy_text(joules: float | None) -> str:
         return ""
     scale, unit = (1.0, "J") if joules >= 0.9995 else (1e3, "mJ") if joules >= 0.9995e-3 else (1e6, "uJ")
     return f"{joules * scale:#.3g}".rstrip(".") + f" {unit}" if joules < 999.5 else f"{joules:,.0f} J"
+
+
+def short_name(name: str, width: int = 48) -> str:
+    """A kernel's name for a table. Inductor's run to hundreds of characters, and end in what tells them apart."""
+    return name if len(name) <= width else f"{name[: width - 17]}...{name[-14:]}"

@@ -140,6 +140,12 @@ class CapturedKernel:
         return f"{CAPTURED}{self.module}:{self.name}"
 
     @property
+    def autotunes(self) -> bool:
+        """Whether an autotuner of its author's would time several configs, if it had no pin."""
+        recordings = (launch.recording for launch in self.launches if launch.recording and self.module != INDUCTOR)
+        return any(each.call.required if each.call else each.authors[1:] for each in recordings)
+
+    @property
     def recorded(self) -> list[Launch]:
         return [launch for launch in self.launches if launch.recording]
 

@@ -59,8 +59,16 @@ class Listener:
 
 class Search:
     def __init__(
-        self, bench: Bench, problems: Sequence[Problem], studies: "Studies", budget: Budget, listener: Listener
+        self,
+        bench: Bench,
+        problems: Sequence[Problem],
+        studies: "Studies",
+        budget: Budget,
+        listener: Listener,
+        first: Sequence[Config] = (),
     ) -> None:
+        """The `first` configs are tried at every task that allows them, after the task's own."""
+        self._first = first
         self._bench, self._studies, self._budget, self._listener = bench, studies, budget, listener
         self._states = {problem.task: TaskState(problem) for problem in problems}
         self._open = dict(self._states)  # still trying configs
@@ -145,7 +153,8 @@ class Search:
 
     def _start_given_configs(self) -> None:
         for task, state in self._states.items():
-            given = {key_of(c): c for c in (state.problem.default, *state.problem.first) if c and state.may_try(c)}
+            offered = state.problem.default, *state.problem.first, *self._first
+            given = {key_of(c): c for c in offered if c and state.may_try(c)}
             for key, config in given.items():
                 if key not in state.trials and (config == state.problem.default or self._quota(task) != 0):
                     self._studies.enqueue(task, config)

@@ -17,7 +17,7 @@ from tuner.core.explanation import heaviest
 from tuner.core.result import Rejection, Result
 from tuner.core.task import Value, text_of
 from tuner.core.why import entrants, findings, matters, named_contenders
-from tuner.tracking.run import Run
+from tuner.tracking.run import ProgramRun, Run
 
 ID_TAG = "tuner.id"
 SLOT_TAG = "tuner.slot"
@@ -111,6 +111,11 @@ def tags_of(run: Run) -> dict[str, str]:
     for number, start in enumerate(range(0, len(record), _MAX_VALUE)):
         tags[f"{RECORD_TAG}{number}"] = record[start : start + _MAX_VALUE]
     return tags
+
+
+def program_fields(run: ProgramRun) -> tuple[str, dict[str, str]]:
+    """A verdict's name and tags."""
+    return _storable(run.name)[:_MAX_NAME], {ID_TAG: run.id} | {_key(k): _text(v) for k, v in run.tags.items()}
 
 
 def columns_of(run: Run) -> dict[str, str]:

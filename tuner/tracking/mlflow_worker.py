@@ -25,7 +25,7 @@ from tuner.tracking import layout
 from tuner.tracking.address import Address, sqlite_problem
 from tuner.tracking.database import connect, ensure_experiment, find_experiment
 from tuner.tracking.outbox import Outbox
-from tuner.tracking.run import DAMAGE, Run
+from tuner.tracking.run import DAMAGE, ProgramRun, Run
 from tuner.tracking.templates import TemplateIndex
 
 _BATCH = 100  # MLflow's limit on the params, and on the tags, of one request
@@ -112,7 +112,10 @@ class Worker:
             with self._outbox.turn():
                 try:
                     if path.exists():
-                        deliver(self._client, experiment, self._outbox.read(path), self._progress)
+                        if isinstance(run := self._outbox.read(path), Run):
+                            deliver(self._client, experiment, run, self._progress)
+                        else:
+                            _deliver_program(self._client, experiment, run, self._progress)
                         path.unlink()
                 except (TunerError, MlflowException) as error:
                     if _cause(error) == "database is locked":  # each of the others would wait as long
@@ -165,6 +168,20 @@ def deliver(client: MlflowClient, experiment: str, run: Run, progress: Callable[
         # A server may let a user write but not delete. Readers take the newest run of a shape in any case.
         with suppress(MlflowException):
             client.delete_run(superseded)
+
+
+def _deliver_program(client: MlflowClient, experiment: str, run: ProgramRun, progress: Callable[[], None]) -> None:
+    """As `deliver`. The earlier verdicts on a program stay, as its history."""
+    name, tags = layout.program_fields(run)
+    begun = client.search_runs([experiment], f"tags.`{layout.ID_TAG}` = '{run.id}'", ViewType.ALL)
+    progress()
+    info = (begun[0] if begun else client.create_run(experiment, run.recorded_ms, tags, name)).info
+    progress()
+    if info.status == "RUNNING" and info.lifecycle_stage == "active":
+        metrics = [Metric(key, value, run.recorded_ms, 0) for key, value in run.metrics.items()]
+        client.log_batch(info.run_id, metrics, synchronous=True)
+        progress()
+        client.set_terminated(info.run_id, "FINISHED", run.recorded_ms)
 
 
 def _batches(run: Run) -> Iterator[tuple[list[Metric], list[Param], list[RunTag]]]:

@@ -64,7 +64,7 @@ def _read_outbox(outbox: Outbox, warn: Callable[[str], None]) -> list[Run]:
             continue  # it has just been delivered
         except (TunerError, OSError) as error:
             warn(f"left out a result: {error}")
-    return runs
+    return [run for run in runs if isinstance(run, Run)]
 
 
 def _decode(records: Records, warn: Callable[[str], None]) -> list[Run]:

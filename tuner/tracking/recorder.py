@@ -8,7 +8,7 @@ from pathlib import Path
 from tuner.core.result import Origin, Result
 from tuner.tracking.mlflow_proxy import MlflowProxy
 from tuner.tracking.outbox import Outbox
-from tuner.tracking.run import Run
+from tuner.tracking.run import ProgramRun, Run
 
 _TIMEOUT_S = 2.0  # for one answer of a server, once the search is over
 _BACKUPS = "mlflow.db.*.bak"
@@ -24,8 +24,14 @@ class Recorder:
 
     def record(self, origin: Origin, result: Result, search_id: str) -> None:
         """The result is safe on disk when this returns, and reaches MLflow later."""
+        self._outbox.put(Run(self._new_id(), search_id, origin, result))
+
+    def record_program(self, name: str, metrics: dict[str, float], tags: dict[str, str]) -> None:
+        self._outbox.put(ProgramRun(self._new_id(), name, metrics, tags))
+
+    def _new_id(self) -> str:
         self._last_ns = max(time.time_ns(), self._last_ns + 1)
-        self._outbox.put(Run(f"{self._last_ns:020}-{uuid.uuid4().hex[:12]}", search_id, origin, result))
+        return f"{self._last_ns:020}-{uuid.uuid4().hex[:12]}"
 
     def close(self) -> str | None:
         """Waits for delivery and ends the worker. Returns a warning of results left waiting, or of a migration."""

@@ -89,3 +89,25 @@ def _known(kind: Any, stored: dict[str, Any]) -> Any:
 
 
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+@dataclass(frozen=True)
+class ProgramRun:
+    """A verdict on a whole program. The tuner never reads one back."""
+
+    id: str  # as a `Run`'s
+    name: str
+    metrics: dict[str, float]
+    tags: dict[str, str]
+
+    @property
+    def recorded_ms(self) -> int:
+        return int(self.id.partition("-")[0]) // 10**6
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **vars(self)}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "ProgramRun":
+        check_format("it", data["format"], FORMAT)
+        return cls(data["id"], data["name"], dict(data["metrics"]), dict(data["tags"]))

@@ -42,6 +42,11 @@ def capture_jobs(
     return _jobs(folder, launches)
 
 
+def has_work(capture: Capture, arch: str) -> bool:
+    """Whether a search of it would find a launch to tune."""
+    return any(arch != "cpu" or _interpretable(launch) for kernel in capture.kernels for launch in kernel.recorded)
+
+
 def launch_jobs(folder: Path, function: str, id: object) -> list[Job]:
     """One for each launch of a host function's call. None if that is no host function."""
     capture = read_capture(folder)

@@ -19,6 +19,7 @@ from tuner.capture.event_log import EventLog
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.definition import Definition
 from tuner.capture.host.entry import notice_launch
+from tuner.capture.interrupt import note_launch
 from tuner.capture.pickling import pickle_recipe
 from tuner.capture.record import tunability
 from tuner.capture.record.blob_store import BlobStore, DiskFull, blob_names
@@ -139,6 +140,7 @@ class Recorder:
         shape = site.shape(args, kwargs)
         dtype, id = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch."), str(shape[ID])
         if id not in kernel.shapes:
+            note_launch(self._session)
             if len(kernel.shapes) >= self._max_shapes:
                 about = {**names, "shape": {}, "dtype": ""}
                 reason = f"only {self._max_shapes} shapes of a kernel are recorded (--max-shapes)"

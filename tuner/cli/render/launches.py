@@ -9,7 +9,7 @@ from tuner.capture.session import ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note
 from tuner.core.task import text_of
-from tuner.core.text import time_text
+from tuner.core.text import short_name, time_text
 from tuner.formats.capture import DATA, Capture
 
 _MAX_ROWS = 40
@@ -47,7 +47,7 @@ def _note_launches(capture: Capture, folder: Path) -> None:
         "share": [f"{launch.total_us / total:.1%}" if launch.total_us else "" for _, launch in shown],
         "time": [time_text(launch.time_us) for _, launch in shown],
         "launches": [f"{launch.count:,}" for _, launch in shown],
-        "kernel": [kernel.name for kernel, _ in shown],
+        "kernel": [short_name(kernel.name) for kernel, _ in shown],
         "dtype": [launch.dtype for _, launch in shown],
         "shape": [text_of(launch.shape, " ") for _, launch in shown],
     }

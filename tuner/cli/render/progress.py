@@ -15,6 +15,7 @@ from tuner.api.observer import Observer
 from tuner.cli.render import console
 from tuner.core.measurement import Trial
 from tuner.core.task import key_of, text_of
+from tuner.core.text import short_name
 from tuner.search.culprits import shared_values
 
 if TYPE_CHECKING:
@@ -40,6 +41,10 @@ class Progress(Observer):
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def searching(self) -> Self:
+        self._started = time.monotonic()
+        return self
 
     def note(self, text: str) -> None:
         console.note(text)
@@ -86,7 +91,7 @@ def _title(states: Sequence["TaskState"]) -> str:
     return (
         f"{len(gpus)} kinds of card"
         if len(gpus) > 1
-        else kernels.pop()
+        else short_name(kernels.pop())
         if len(kernels) == 1
         else f"{len(kernels)} kernels"
     )
@@ -106,7 +111,9 @@ def _table(states: Sequence["TaskState"]) -> Table:
         default_us = default.measurement.latency_us if default else None
         verdict = state.outcome.status if state.outcome else ""
         table.add_row(
-            Text(console.printable(f"{state.problem.task.kernel} " * named + text_of(own or shape, " "))),
+            Text(
+                console.printable(f"{short_name(state.problem.task.kernel, 32)} " * named + text_of(own or shape, " "))
+            ),
             str(len(state.trials)),
             f"{best:,.1f} us" if best else "",
             f"{default_us / best:.2f}x" if best and default_us else "",

@@ -1,0 +1,159 @@
+"""Runs `tuner optimize` on whole training steps from an empty store, and checks its verdict by other means.
+
+pip install torchvision transformers fla-core
+python benchmarks/optimize.py --gpu h100 resnet llama fla
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+# The search's time, and how long each run goes on after its first launch.
+_BUDGETS = {"resnet": ("90s", "45s"), "llama": ("30s", "20s"), "fla": ("30s", "20s"), "tiny": ("10s", "4s")}
+_ROUNDS, _STEPS = 5, 10
+
+
+def make_step(name: str) -> Callable[[], None]:
+    """Forward and backward, in bfloat16, with random weights and no optimiser."""
+    import torch
+
+    torch.manual_seed(0)
+    if name == "resnet":
+        from torchvision.models import resnet50
+
+        model = resnet50().to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+        images = torch.randn(128, 3, 224, 224).to("cuda", torch.bfloat16, memory_format=torch.channels_last)
+        labels = torch.randint(1000, (128,), device="cuda")
+        loss = torch.compile(lambda: torch.nn.functional.cross_entropy(model(images), labels))
+    elif name == "llama":
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32000, "num_hidden_layers": 2}
+        config = LlamaConfig(num_attention_heads=32, num_key_value_heads=8, use_cache=False, **sizes)
+        model = LlamaForCausalLM(config).to("cuda", torch.bfloat16)
+        tokens = torch.randint(32000, (4, 2048), device="cuda")
+        loss = torch.compile(lambda: model(tokens, labels=tokens).loss)
+    elif name == "fla":
+        from fla.layers import GatedDeltaNet
+
+        model = GatedDeltaNet(hidden_size=2048, head_dim=128, num_heads=12).to("cuda", torch.bfloat16)
+        hidden = torch.randn(4, 2048, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        loss = lambda: model(hidden)[0].float().square().mean()  # noqa: E731
+    else:
+        sys.path.append(str(Path(__file__).parents[1] / "tests/capture/programs"))
+        import steps
+
+        x = torch.randn(500, device=steps.device)
+        return lambda: steps.scale(x)
+
+    def step() -> None:
+        model.zero_grad()
+        loss().backward()
+
+    return step
+
+
+def be_program(name: str, timed: bool) -> None:
+    """It steps for ever, or answers each line of stdin with one round of timings."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    import torch
+
+    step, on_card = make_step(name), torch.cuda.is_available()
+    while not timed:
+        step()
+
+    def seconds(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            step()
+        if on_card:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - began) / count
+
+    print(json.dumps({"first_s": seconds(1)}), file=answers, flush=True)
+    for line in sys.stdin:
+        seconds(2)
+        if line.strip() == "clock":
+            found = {"step_ms": 1e3 * seconds(_STEPS)}
+        else:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                seconds(_STEPS)
+            times = {each.key: each.self_device_time_total / 1e3 / _STEPS for each in profile.key_averages()}
+            found = {"gpu_ms": sum(times.values()), "inductor_ms": sum(v for k, v in times.items() if "triton_" in k)}
+        print(json.dumps(found), file=answers, flush=True)
+
+
+def measure(name: str, gpu: str, folder: Path, descent: bool) -> None:
+    def environment(caches: str, **more: str) -> dict[str, str]:
+        own = {k: v for k, v in os.environ.items() if k not in ("TUNER_CONFIG_DIR", "MLFLOW_TRACKING_URI")}
+        places = {"TRITON_CACHE_DIR": f"{caches}/triton", "TORCHINDUCTOR_CACHE_DIR": f"{caches}/inductor"}
+        places = {key: str(folder / place) for key, place in (places | {"TUNER_STORE": "store"}).items()}
+        return own | places | more | ({"TRITON_INTERPRET": "1"} if gpu == "cpu" else {})
+
+    tuner, program = [sys.executable, "-m", "tuner"], [sys.executable, __file__, "--program", name]
+    if name in ("resnet", "llama"):  # Inductor's first compile would otherwise fall inside --for
+        subprocess.run([*program, "--timed"], env=environment("ours"), input="", stdout=subprocess.PIPE, check=True)
+    (search, each_run), began = _BUDGETS[name], time.monotonic()
+    options = ["--gpu", gpu, "--time", search, "--for", each_run, "--summary", str(folder / "summary.json")]
+    subprocess.run([*tuner, "optimize", *options, "--", *program], env=environment("ours"), check=True)
+    summary, took = json.loads((folder / "summary.json").read_text()), time.monotonic() - began
+    size = sum(file.stat().st_size for file in Path(summary["capture"]).rglob("*"))
+    print(f"\n{name}: the command took {took:.0f} s, {summary['seconds']}; its capture has {size / 1e9:.2f} GB")
+    # FLA's own first step is wanted with empty caches.
+    variants = {"plain": (program, environment("empty" if name == "fla" else "ours"))}
+    variants["pinned"] = [*tuner, "run", "--", *program], environment("ours")
+    if descent and name in ("resnet", "llama"):
+        variants["descent"] = program, environment("descent", TORCHINDUCTOR_COORDINATE_DESCENT_TUNING="1")
+    found = by_turns(variants, ["clock"] if gpu == "cpu" else ["clock", "profile"])
+    for variant, figures in found.items():
+        print(f"  {variant}: " + ", ".join(f"{key} {value:.3f}" for key, value in figures.items()))
+    if "gpu_saved" in (metrics := summary["metrics"]):
+        key, low, high = "step_ms" if gpu == "cpu" else "gpu_ms", metrics["gpu_saved_low"], metrics["gpu_saved_high"]
+        saved = 1 - found["pinned"][key] / found["plain"][key]
+        print(f"  {key} falls by {saved:.1%}, {'in' if low <= saved <= high else 'OUTSIDE'} {low:.1%} to {high:.1%}")
+
+
+def by_turns(variants: dict[str, tuple[list[str], dict]], questions: list[str]) -> dict[str, dict[str, float]]:
+    """The medians of each variant. All the clock's rounds come first, as a profiler slows later launches."""
+    runs, answers = {}, {variant: [] for variant in variants}
+    try:
+        for variant, (command, environment) in variants.items():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            runs[variant] = subprocess.Popen([*command, "--timed"], env=environment, **pipes)
+            answers[variant] += json.loads(runs[variant].stdout.readline()).items()
+        for question in sorted(questions * _ROUNDS):
+            for variant, run in runs.items():
+                print(question, file=run.stdin, flush=True)
+                answers[variant] += json.loads(run.stdout.readline()).items()
+    finally:
+        for run in runs.values():
+            run.communicate()
+    return {name: {key: median(v for k, v in own if k == key) for key in dict(own)} for name, own in answers.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("programs", nargs="+", choices=_BUDGETS)
+    parser.add_argument("--gpu", default="auto", help="as for tuner optimize; cpu runs only tiny")
+    parser.add_argument("--descent", action="store_true", help="add Inductor's coordinate descent, which takes minutes")
+    parser.add_argument("--program", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--timed", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    for name in arguments.programs:
+        if arguments.program:
+            be_program(name, arguments.timed)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                measure(name, arguments.gpu, Path(folder), arguments.descent)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""`tuner optimize` on the interpreter."""
+
+import json
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tuner.api.observer import Observer
+from tuner.api.optimize import optimize
+from tuner.api.report import write_report
+from tuner.api.tune import SearchOptions
+from tuner.capture.session import Session
+from tuner.core.errors import TunerError
+
+from ..tracking.samples import blank_database
+
+STEPS = Path(__file__).parents[1] / "capture/programs/steps.py"
+OPTIONS = SearchOptions(gpu="cpu", trials=6)
+
+
+def test_an_endless_program_is_tuned_proved_recorded_and_pinned(cli, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    (store / "mlflow.db").write_bytes(blank_database())
+    program = [sys.executable, STEPS, "endless", "--token=secret"]
+    done = cli("optimize", "--gpu", "cpu", "--trials", 6, "--for", "2s", "--summary", "out/s.json", "--", *program)
+    assert "runs the program more than once" in done.stderr.splitlines()[0]
+    summary = json.loads((tmp_path / "out/s.json").read_text())
+    (pin,) = summary["proof"]["pins"]
+    assert (summary["format"], summary["status"], pin["kernel"], pin["outcome"]) == (1, "faster", "scale", "proven")
+    assert pin["config"]["BLOCK"] > pin["authors"]["BLOCK"] == 32
+    metrics = summary["metrics"]
+    assert 0 < metrics["gpu_saved_low"] < metrics["gpu_saved"] < metrics["gpu_saved_high"] <= 1
+    assert all(finding in done.stderr for finding in summary["findings"])
+
+    client = MlflowClient(f"sqlite:///{store}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("tuner").experiment_id], "tags.program = 'steps.py'")
+    assert run.data.metrics == pytest.approx(metrics) and "secret" not in str(run.data.tags)
+    page = Path(write_report(None, None, tmp_path)["path"]).read_text()
+    assert summary["findings"][0] in page
+    assert "1 pin hit, by 3 launches" in cli("run", "--", *program[:2], 3, TRITON_INTERPRET="1").stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "exit_code", "words"),
+    [
+        ("pass", "nothing_to_win", 0, "launched no Triton kernel"),
+        ("raise SystemExit(7)", "failed", 7, "failed with exit code 7"),
+        ("import os, time; time.sleep(0.5); os.kill(os.getppid(), 15); time.sleep(60)", "interrupted", 143, "resumes"),
+    ],
+)
+def test_a_program_that_gives_nothing_to_search_runs_once(tmp_path, code, status, exit_code, words):
+    runs = tmp_path / "runs"
+    command = [sys.executable, "-c", f"print(file=open({str(runs)!r}, 'a'), flush=True); {code}"]
+    verdict = optimize(command, OPTIONS, None, tmp_path / "s.json", Observer())
+    assert (verdict.status, verdict.exit_code, runs.read_text()) == (status, exit_code, "\n")
+    assert words in " ".join(json.loads((tmp_path / "s.json").read_text())["findings"])
+
+
+@pytest.mark.parametrize(
+    ("options", "duration", "summary", "words"),
+    [
+        (OPTIONS, "soon", None, "cannot read the time"),
+        (SearchOptions(gpu="cpu", time="0s"), None, None, "more than 0"),
+        (SearchOptions(gpu="no such card"), None, None, "--gpu"),
+        (OPTIONS, None, ".", "must be a file"),
+        (OPTIONS, None, "train.py", "left alone"),
+        (OPTIONS, None, "train.py/s.json", "must be a file"),
+    ],
+)
+def test_bad_options_are_refused_before_the_program_runs(tmp_path, options, duration, summary, words):
+    (tmp_path / "train.py").write_text("mine")
+    with pytest.raises(TunerError, match=words):
+        optimize(["touch", str(tmp_path / "ran")], options, duration, summary and tmp_path / summary, Observer())
+    assert not (tmp_path / "ran").exists() and (tmp_path / "train.py").read_text() == "mine"
+
+
+def test_the_clock_starts_at_the_first_launch_and_a_stubborn_worker_is_ended(tmp_path, monkeypatch):
+    graces = {signal.SIGINT: 0.3, signal.SIGTERM: 0.3, signal.SIGKILL: 5}
+    monkeypatch.setattr("tuner.capture.interrupt._GRACE_S", graces)
+    with Session(0.1, pins={"folders": []}) as session:
+        worker = (
+            f"trap '' INT TERM; echo $$ > {tmp_path}/pid; sleep 0.5; touch {session.folder}/launched; exec sleep 60"
+        )
+        began = time.monotonic()
+        assert session.run(["sh", "-c", 'setsid sh -c "$0" & wait', worker]) == 0
+    assert time.monotonic() - began > 0.6
+    status = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/status")
+    assert not status.exists() or "zombie" in status.read_text()

@@ -1,0 +1,1 @@
+"""Times pins against their authors' configs inside the running program."""
