@@ -35,6 +35,7 @@ class KVQuantMode(enum.IntEnum):
 
 _yes, _no = _returning(True), _returning(False)
 _FP8 = torch.float8_e4m3fn
+_GPU = os.environ.get("STAND_IN_GPU", "NVIDIA H100 80GB HBM3")  # in the names of config files
 _VLLM = {
     "current_platform": SimpleNamespace(
         is_cuda=_yes,
@@ -52,7 +53,7 @@ _VLLM = {
     "direct_register_custom_op": _returning(None),
     "FP8_DTYPE": _FP8,
     "get_config": _returning(None),
-    "get_device_name_as_file_name": _returning("NVIDIA_H100_80GB_HBM3"),
+    "get_device_name_as_file_name": _returning(_GPU.replace(" ", "_")),
     "get_fp8_min_max": _returning((torch.finfo(_FP8).min, torch.finfo(_FP8).max)),
     "get_max_shared_memory_bytes": _returning(232448),
     "HAS_TRITON": True,
@@ -70,7 +71,7 @@ _SGLANG = {
         )
     ),
     "get_context": _returning(SimpleNamespace(is_config_namespace_published=_no)),
-    "get_device_name": _returning("NVIDIA H100 80GB HBM3"),
+    "get_device_name": _returning(_GPU),
     "get_platform": _returning(SimpleNamespace(is_sm90=True)),
     "log_info_on_rank0": _returning(None),
     "register_custom_op": _returning(lambda function: function),

@@ -61,14 +61,14 @@ def _module(engine: Engine, name: str, calls: tuple[tuple[str, str | None], ...]
 
 
 @contextmanager
-def replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
-    """For a function that an engine calls with no way to pass its result in."""
-    original = getattr(module, name)
-    setattr(module, name, value)
+def replaced(module: ModuleType, **functions: object) -> Iterator[None]:
+    """For functions that an engine calls with no way to pass their results in."""
+    originals = {name: getattr(module, name) for name in functions}
+    vars(module).update(functions)
     try:
         yield
     finally:
-        setattr(module, name, original)
+        vars(module).update(originals)
 
 
 def six_parameters(config: dict[str, Any]) -> dict[str, Any]:

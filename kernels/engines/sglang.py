@@ -17,6 +17,7 @@ Config = dict[str, Any]
 
 _SGLANG = Engine("sglang", "SGLang", "1.0.1")
 _UNTUNED = "untuned SGLang"
+_QUANTISERS = ("scaled_fp8_quant", "per_token_group_quant_fp8", "sglang_per_token_group_quant_fp8")
 # Its plain product refuses these two parameters, so they are passed only where they select its kernel for Hopper.
 _PLAIN = {"SPLIT_K": 1, "SWAP_AB": False}
 
@@ -27,8 +28,7 @@ def _moe() -> Any:
         invoke_fused_moe_kernel="""A B bias C A_scale B_scale B_zp topk_weights topk_ids sorted_token_ids expert_ids
             num_tokens_post_padded mul_routed_weight top_k config compute_type use_fp8_w8a8 use_int8_w8a8
             use_int8_w8a16 use_int4_w4a16 per_channel_quant block_shape""",
-        scaled_fp8_quant=None,
-        sglang_per_token_group_quant_fp8=None,
+        **dict.fromkeys(_QUANTISERS),
     )
 
 
@@ -44,13 +44,12 @@ def _moe_configs() -> Any:
 def _usual_server() -> AbstractContextManager[None]:
     """Its loader asks for one of the server's options, which exist only in a server."""
     options = SimpleNamespace(deterministic=SimpleNamespace(enable_deterministic_inference=False))
-    return replaced(_moe_configs(), "get_exec", lambda: options)
+    return replaced(_moe_configs(), get_exec=lambda: options)
 
 
-def _quantised_already(product: Product, layer: Layer) -> AbstractContextManager[None]:
+def _quantised_already(product: Product) -> AbstractContextManager[None]:
     """Its launcher would quantise the activations."""
-    name = "sglang_per_token_group_quant_fp8" if layer.block else "scaled_fp8_quant"
-    return replaced(_moe(), name, lambda values, *_, **__: (values, product.a_scale))
+    return replaced(_moe(), **dict.fromkeys(_QUANTISERS, lambda values, *_, **__: (values, product.a_scale)))
 
 
 def _sort(ids: Tensor, E: int, rows: int, layer: Layer) -> Sorted:
@@ -124,7 +123,7 @@ def sglang_experts(
     """Both launches of `fused_moe_kernel`."""
     both, (visits, tile_experts, padded) = _experts.products(activations, weights, ids), _experts.table(tables, config)
     for product in both:
-        with _quantised_already(product, layer):
+        with _quantised_already(product):
             _moe().invoke_fused_moe_kernel(
                 A=product.a,
                 B=product.b,
@@ -167,7 +166,7 @@ def _product_default(M: int, N: int, K: int, block: int) -> Config:
 
 
 def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, block: int, config: Config | None = None) -> Any:
-    with replaced(_fp8(), "get_w8a8_block_fp8_configs", lambda *_, **__: {len(a): config} if config else None):
+    with replaced(_fp8(), get_w8a8_block_fp8_configs=lambda *_, **__: {len(a): config} if config else None):
         return _fp8().w8a8_block_fp8_matmul_triton(
             A=a, B=b, As=a_scale, Bs=b_scale, block_size=[block, block], output_dtype=_float8.result_dtype(a)
         )

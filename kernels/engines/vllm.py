@@ -17,8 +17,14 @@ _VLLM = Engine("vllm", "vLLM", "0.35.0")
 _UNTUNED = "untuned vLLM"
 
 
+def _kernels(name: str, **calls: str) -> Any:
+    if not getattr(_VLLM.module("triton_utils"), "HAS_TRITON", True):
+        raise tuner.TunerError("vLLM has switched its Triton kernels off, as it does on a machine with no GPU driver")
+    return _VLLM.module(name, **calls)
+
+
 def _moe() -> Any:
-    return _VLLM.module(
+    return _kernels(
         "model_executor.layers.fused_moe.fused_moe",
         invoke_fused_moe_triton_kernel="""A B C A_scale B_scale topk_weights sorted_token_ids expert_ids
             num_tokens_post_padded mul_routed_weight top_k config compute_type use_fp8_w8a8 use_int8_w8a8
@@ -123,7 +129,7 @@ def vllm_experts(
 
 
 def _fp8() -> Any:
-    return _VLLM.module(
+    return _kernels(
         "model_executor.layers.quantization.utils.fp8_utils",
         w8a8_triton_block_scaled_mm="A B As Bs block_size output_dtype",
         get_w8a8_block_fp8_configs="N K block_n block_k",
@@ -141,7 +147,7 @@ def _product_default(M: int, N: int, K: int, block: int) -> Config:
 
 
 def _product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, block: int, config: Config | None = None) -> Any:
-    with replaced(_fp8(), "get_w8a8_block_fp8_configs", lambda *_, **__: {len(a): config} if config else None):
+    with replaced(_fp8(), get_w8a8_block_fp8_configs=lambda *_, **__: {len(a): config} if config else None):
         return _fp8().w8a8_triton_block_scaled_mm(
             A=a, B=b, As=a_scale, Bs=b_scale, block_size=[block, block], output_dtype=_float8.result_dtype(a)
         )
@@ -162,7 +168,7 @@ def vllm_block_fp8(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, block
 
 
 def _mamba() -> Any:
-    return _VLLM.module(
+    return _kernels(
         "model_executor.layers.mamba.ops.mamba_ssm",
         selective_state_update="state x dt A B C D dt_bias dt_softplus state_batch_indices out",
         try_get_optimal_ssm_config="headdim dstate batch nheads cache_dtype is_blackwell",

@@ -169,6 +169,12 @@ def test_float8_compiles_for_hopper(python, engines, tmp_path):
     assert sum("tt.descriptor_load" in text for text in kernels) == 2 and all("f8E4M3FN" in text for text in kernels)
 
 
+def test_a_vllm_that_found_no_driver_says_so(monkeypatch):
+    monkeypatch.setattr(import_module("vllm.triton_utils"), "HAS_TRITON", False)
+    with pytest.raises(TunerError, match="switched its Triton kernels off"):
+        inputs(vllm_block_fp8, M=1, N=128, K=128)
+
+
 @pytest.mark.parametrize(
     ("module", "calls", "message"),
     [
