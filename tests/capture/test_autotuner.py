@@ -1,6 +1,7 @@
 """Capturing and pinning give the numbers that the installed Triton's autotuner gives."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -150,3 +151,7 @@ def test_a_new_config_gets_the_hook_that_its_values_call_for(authors, new, hook)
     configs = [triton.Config({"BLOCK": block, "SPLIT": split}, pre_hook=own) for block, split, own in authors]
     values = {"BLOCK": new[0], "SPLIT": new[1], "num_warps": 4, "num_stages": 3, "maxnreg": None}
     assert Launcher(accumulate, configs).triton_config(values).pre_hook == hook
+
+
+def test_a_pin_launches_the_search_s_binary_with_the_arguments_that_triton_would_give_it(python):
+    python(Path(__file__).parent / "programs" / "absent_card.py")

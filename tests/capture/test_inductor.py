@@ -47,6 +47,9 @@ CPU = torch.device("cpu")
         "torch._inductor.runtime.triton_heuristics:CompileResult.make_launcher",
         "torch._inductor.runtime.triton_heuristics:GridExpr.from_meta",
         "torch._inductor.virtualized:NullHandler",
+        "torch._inductor.virtualized:_graph._key",
+        "torch._inductor.virtualized:threadlocal",
+        "torch._inductor.runtime.cache_dir_utils:cache_dir",
     ],
 )
 def test_private_names_are_where_we_expect(name):

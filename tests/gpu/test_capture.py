@@ -56,3 +56,20 @@ def test_inductors_templates_are_captured_tuned_and_pinned(cli, tmp_path):
     report = cli("run", "--", *command, **caches).stderr
     assert f"tuner: {len(results)} pins hit" in report
     assert "; 0 launches missed" in report
+
+
+def test_a_pinned_program_compiles_nothing_that_the_search_has_compiled(cli, tmp_path, monkeypatch):
+    """With no cache set, Inductor and the search each have their own."""
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    command = [sys.executable, PROGRAMS / "compiled.py"]
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "TRITON_HOME": str(tmp_path / "home")}
+    cli("capture", "-o", "a.capture", "--", *command, **caches)
+    results = json.loads(cli("search", "a.capture", "--trials", 10, "--json", **caches).stdout)["results"]
+    rivals = {r["kernel"]: next(c["config"] for c in r["contenders"] if c["role"] == "rival") for r in results}
+    for file in tmp_path.glob("store/pins/*/*.json"):
+        pinned = json.loads(file.read_text())
+        pinned["entries"][0]["config"] = rivals[pinned["kernel"]]
+        file.write_text(json.dumps(pinned))
+    compiled = {path.parent.name for path in tmp_path.rglob("*.cubin")}
+    assert "tuner: 3 pins hit, by 3 launches; 0 launches missed" in cli("run", "--", *command, **caches).stderr
+    assert {path.parent.name for path in tmp_path.rglob("*.cubin")} == compiled

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 from torch._inductor.runtime.triton_heuristics import GridExpr
-from torch._inductor.virtualized import NullHandler, V
+from torch._inductor.virtualized import NullHandler, _graph, threadlocal
 
 from tuner.backends.launch_hooks import Args, Run
 from tuner.core.task import Config
@@ -53,7 +53,8 @@ class GeneratedKernel:
 
     def is_benchmarked(self) -> bool:
         """Whether Inductor is still compiling, and launches this on random data to time a choice."""
-        return not isinstance(V.graph, NullHandler) and not self.saves_binary
+        graph = getattr(threadlocal, _graph._key, None)  # `V.graph`, which takes a microsecond
+        return graph is not None and not isinstance(graph, NullHandler) and not self.saves_binary
 
     def function(self) -> Any:
         """The Triton function. A kernel that a worker compiled, or that came from a cache, must load it again."""
@@ -75,7 +76,7 @@ class GeneratedKernel:
         return [*map(as_config, (self._best(), *self.own_configs))]
 
     def compile_options(self) -> dict[str, Any]:
-        autotuner, best = self._autotuner, self._best()
+        autotuner, best = self._autotuner, self.own_configs[0]
         given = (
             {} if self.interpreted else autotuner._create_compile_options(best, autotuner._create_compile_meta(best))
         )
@@ -98,6 +99,12 @@ class GeneratedKernel:
         symbols: Any = config if self._meta["grid_type"] == _SPLIT_GRID else {name: name for name in config}
         grid = GridExpr.from_meta(self._meta, symbols)
         return "\n".join([*grid.prefix, f"grid = {grid.x_grid}, {grid.y_grid}, {grid.z_grid}"])
+
+    def chosen_launcher(self, config: Config) -> Run | None:
+        """Inductor's own launcher, if it has this config and Inductor will not tune again."""
+        launchers = self._autotuner.launchers
+        is_final = len(launchers) == 1 and not self._meta.get("coordinate_descent_tuning")
+        return launchers[0] if is_final and as_config(launchers[0].config) == config else None
 
     def launcher(self, blocks: Config, num_warps: object, num_stages: object) -> Run:
         """A new one, kept apart from Inductor's own: it unloads the losers when another shape makes it tune."""

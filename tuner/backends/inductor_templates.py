@@ -9,12 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-import triton
-
 from tuner.backends.inductor import GeneratedKernel
-from tuner.backends.launch_hooks import Args, Kwargs, Route
-from tuner.backends.triton_autotuner import load_binary
 
 GRID_ARGUMENTS = 3
 
@@ -166,22 +161,3 @@ class TemplateKernel(GeneratedKernel):
 def is_template(autotuner: Any) -> bool:
     """Inductor calls its foreach kernels templates too, but they have another kind of grid."""
     return (autotuner.heuristic_type.name, autotuner.inductor_meta.get("grid_type")) == ("TEMPLATE", "FixedGrid")
-
-
-def direct_launch(function: Any, grid: tuple[int, ...], args: Args, settings: Kwargs) -> Route:
-    """Compiles and loads a kernel, and returns a route for Inductor's launches that skips Triton's dispatch.
-
-    `settings` has the launch options, and the `constexpr` parameters that follow `args`.
-    """
-    binary = function.run(*args, grid=grid, warmup=True, **settings)
-    load_binary(binary)
-    count, launch, device = len(args), binary[grid], torch.cuda.current_device()
-    constants = [settings[name] for name in function.arg_names[count:]]
-    makes_descriptors = bool(binary.metadata.global_scratch_size)
-
-    def route(args: Args, kwargs: Kwargs) -> None:
-        if makes_descriptors:  # each thread has its own allocator, so Inductor too sets it at every launch
-            triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
-        launch(*args[:count], *constants, stream=kwargs["stream"])
-
-    return route

@@ -40,19 +40,28 @@ _offering: set[Run] = set()
 def intercept_triton(plain: RouteMaker, autotuned: RouteMaker) -> None:
     autotuner = import_module("triton.runtime.autotuner").Autotuner
     autotuner._bench = _marked_as_benchmark(autotuner._bench)
-    intercept(autotuner, autotuned)
-    intercept(import_module("triton.runtime.jit").JITFunction, plain)
-    intercept(import_module("triton.runtime.interpreter").InterpretedFunction, plain)
+    intercept(autotuner, autotuned, offers=True)
+    intercept(import_module("triton.runtime.jit").JITFunction, plain, offers=True)
+    intercept(import_module("triton.runtime.interpreter").InterpretedFunction, plain, offers=True)
 
 
-def intercept(kernel_class: Any, make_route: RouteMaker) -> None:
-    """Sends the outermost `run` of each launch through its kernel's route, which is made at the first launch."""
+def intercept(kernel_class: Any, make_route: RouteMaker, offers: bool = False) -> None:
+    """Sends the outermost `run` of each launch through its kernel's route, which is made at the first launch.
+
+    With `offers` it also does the work of `offer_launches`, which saves a second hook's microsecond.
+    """
     original = kernel_class.run
 
     @functools.wraps(original)
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         if thread.inside or kwargs.get("warmup") or "benchmark_run" in kwargs:
             return original(kernel, *args, **kwargs)
+        if offers and (call := thread.call) is not None:
+            thread.call = None
+            try:
+                return call(kernel, functools.partial(run, kernel), args, kwargs)
+            finally:
+                thread.call = call
         known = routes.get(id(kernel))
         if known is None:
             if len(routes) >= _MAX_ROUTES:
@@ -67,6 +76,8 @@ def intercept(kernel_class: Any, make_route: RouteMaker) -> None:
 
     hide_from_dynamo(run)
     kernel_class.run, _originals[run] = run, original
+    if offers:
+        _offering.add(run)
 
 
 def offer_launches() -> None:
@@ -76,6 +87,7 @@ def offer_launches() -> None:
         if kernel_class.run not in _offering:
             _offering.add(run := _offered(kernel_class.run))
             kernel_class.run = run
+        hide_from_dynamo(kernel_class.run)
 
 
 def unrouted(run: Any) -> Run:

@@ -7,12 +7,14 @@ gated and timed is the one that a pin runs. What Inductor generates and caches i
 import pickle
 import re
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from tuner.backends.inductor import GeneratedKernel, as_config
-from tuner.backends.inductor_templates import GRID_ARGUMENTS, TemplateKernel, direct_launch, is_template
+from tuner.backends.inductor_templates import GRID_ARGUMENTS, TemplateKernel, is_template
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run
+from tuner.backends.pinned_launch import direct_launch
 from tuner.capture.inductor_text import TemplateText, texts_in
 from tuner.capture.inductor_tiles import Tiles
 from tuner.capture.kernel_text import ExpressionGrid, KernelText
@@ -83,12 +85,18 @@ class InductorSite(Site):
         if reason := kernel.why_untunable():  # the pin was made without strict numerics or deterministic mode
             raise Untunable(reason)
         blocks = {name: value for name, value in config.items() if name not in ("num_warps", "num_stages")}
+        grid = ExpressionGrid(kernel.grid_text(config))
         if self.interpreted:
-            function, grid = self.kernel.fn, ExpressionGrid(kernel.grid_text(config))
+            function = self.kernel.fn
             return lambda args, kwargs: function[grid(self.named(args, config))](*args, **blocks)
         if kernel.saves_binary:
             raise Untunable("Inductor's C++ wrapper launches it")
-        launcher = kernel.launcher(blocks, config["num_warps"], config["num_stages"])
+        if (launcher := kernel.chosen_launcher(config)) is None:
+            # Inductor's own compile has another key in Triton's cache than the search's had, so it comes second.
+            with suppress(Exception):
+                settings = kernel.compile_options() | config
+                return direct_launch(self._function, grid(self.named(args, config)), args, settings)
+            launcher = kernel.launcher(blocks, config["num_warps"], config["num_stages"])
         return lambda args, kwargs: launcher(*args, **kwargs)
 
     def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
@@ -99,6 +107,15 @@ class InductorSite(Site):
     def _integers(self, args: Args) -> dict[str, int]:
         sizes = {self.arg_names[index]: args[index] for index in self._sizes if index < len(args)}
         return {name: value for name, value in sizes.items() if type(value) is int}
+
+    @cached_property
+    def _function(self) -> Any:
+        """Made as a search makes it, so that both have the same binary."""
+        pickled, _ = pickle_recipe(Recipe(Launcher(self._replayed_text()), (), {"grid": None}))
+        return pickle.loads(pickled)[0].launcher.kernel
+
+    def _replayed_text(self) -> KernelText:
+        return self._text()
 
     def _text(self) -> KernelText:
         kernel = self._generated
@@ -160,11 +177,8 @@ class TemplateSite(InductorSite):
             return lambda args, kwargs: function.run(*args[:count], grid=grid, warmup=False, **settings)
         return direct_launch(function, grid, args[:count], settings)
 
-    @cached_property
-    def _function(self) -> Any:
-        """Made as a search makes it, so that both have the same binary."""
-        pickled, _ = pickle_recipe(Recipe(Launcher(self._template.with_parameters), (), {"grid": None}))
-        return pickle.loads(pickled)[0].launcher.kernel
+    def _replayed_text(self) -> KernelText:
+        return self._template.with_parameters
 
     def _tiles(self, args: Args) -> Tiles:
         return Tiles(self._template, self._integers(args), args[-GRID_ARGUMENTS:])

@@ -10,7 +10,10 @@ from torch import Size, Tensor
 from triton.runtime.jit import TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tuner.backends.launch_hooks import Args, Kwargs
 from tuner.core.source_hash import code_hash
+
+_KeyFunction = Callable[[Args, Kwargs], Hashable]
 
 
 class Role(Enum):
@@ -76,28 +79,51 @@ def _is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def key_function(values: Sequence[Any], roles: Sequence[Role]) -> Callable[..., Hashable]:
-    """A function of arguments of these types, whose result differs whenever their facts or their card do.
+class LaunchKeys:
+    """Gives a kernel's launches keys that differ whenever their facts or their card do.
 
-    Every launch calls it, so it is one expression, written for the types. A loop over `facts` takes twice as long.
+    Every launch needs one, so each list of argument types has a function of one expression, which is written for it.
     """
-    names = [f"v{index}" for index in range(len(values))]
-    parts = [_expression(name, value, role) for name, value, role in zip(names, values, roles, strict=True)]
-    parts += [f"{name}.device" for name, value in zip(names, values, strict=True) if isinstance(value, Tensor)][:1]
-    function: Callable[..., Hashable] = eval(f"lambda {', '.join(names)}: ({', '.join(parts)},)", globals())
-    return function
+
+    def __init__(self, names: Sequence[str], role_of: Callable[[str], Role], sizes: bool = True) -> None:
+        """Without `sizes`, only what changes the binary counts of tensors and the grid."""
+        self._names, self._role_of, self._sizes = names, role_of, sizes
+        self._functions: dict[Hashable, _KeyFunction] = {}
+        self.latest: _KeyFunction = lambda args, kwargs: None  # gives None for other types than the last launch's
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Hashable:
+        form = (*kwargs, *map(type, (*args, *kwargs.values())))
+        if (function := self._functions.get(form)) is None:
+            function = self._functions[form] = self._written(args, kwargs)
+        self.latest = function
+        return function(args, kwargs)
+
+    def _written(self, args: Args, kwargs: Kwargs) -> _KeyFunction:
+        values, names = (*args, *kwargs.values()), [*self._names[: len(args)], *[""] * len(args[len(self._names) :])]
+        places = [*(f"args[{at}]" for at in range(len(args))), *(f"kwargs.get({name!r}, ...)" for name in kwargs)]
+        checks = [f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}"]
+        checks += [f"type(v{at} := {place}) is t{at}" for at, place in enumerate(places)]
+        roles = enumerate(map(self._role_of, [*names, *kwargs]))
+        parts = [_expression(f"v{at}", values[at], role, self._sizes) for at, role in roles]
+        parts += [f"v{at}.device" for at, value in enumerate(values) if isinstance(value, Tensor) and self._sizes][:1]
+        text = f"lambda args, kwargs: (form, {', '.join(filter(None, parts))}) if {' and '.join(checks)} else None"
+        scope = {"facts": facts, "Role": Role, "form": object()}
+        function: _KeyFunction = eval(text, scope | {f"t{at}": type(value) for at, value in enumerate(values)})
+        return function
 
 
-def _expression(name: str, value: Any, role: Role) -> str:
+def _expression(name: str, value: Any, role: Role, sizes: bool) -> str:
     kind = type(value)
     if isinstance(value, Tensor):
-        return f"{name}.dtype, {name}.shape, {name}.stride(), {name}.data_ptr() & 15 == 0"
+        return f"{name}.dtype, {name}.data_ptr() & 15 == 0" + f", {name}.shape, {name}.stride()" * sizes
+    if role is Role.GRID and not sizes:
+        return ""
     if kind is int and role is Role.DATUM:
         return f"{name} == 1, {name} & 15 == 0, {name} >> 31"
     if kind in (int, bool, str, type(None)) or (kind is tuple and role is Role.GRID):
         return name
     if (kind is float and role is not Role.CONSTANT) or (callable(value) and role is Role.GRID):
-        return "None"
+        return ""
     if role is Role.CONSTANT:  # 2 equals 2.0 and True equals 1, but each compiles to another kernel
         return f"facts({name}, {role}), repr({name})"
     return f"facts({name}, {role})"
@@ -109,7 +135,7 @@ def stable_text(value: Any) -> str:
         return f"({', '.join(map(stable_text, value))})"
     if callable(value) and hasattr(value, "arg_names"):  # a kernel, passed to another
         return f"{value.fn.__name__}-{code_hash(value)[:8]}"
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    return re.sub(r" at 0x[0-9a-f]+", "", text) if " at 0x" in (text := repr(value)) else text
 
 
 def digest(text: str, length: int = 16) -> str:

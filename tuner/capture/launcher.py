@@ -8,6 +8,7 @@ from typing import Any
 
 import triton
 
+from tuner.backends.pinned_launch import search_cache
 from tuner.backends.triton_autotuner import load_binary
 from tuner.capture.launch_key import stable_text
 from tuner.core.errors import TunerError
@@ -35,7 +36,7 @@ class Launcher:
         originals = {(name, as_value(value)): value for own in self.configs for name, value in own.kwargs.items()}
         values = {name: originals.get((name, value), value) for name, value in config.items()}
         options = {name: values.get(name) for name in LAUNCH_OPTIONS}
-        hook = _pre_hook_for(values, self.configs)
+        hook = _pre_hook_for(values, self.configs) if any(own.pre_hook for own in self.configs) else None
         return triton.Config({k: v for k, v in values.items() if k not in options}, **options, pre_hook=hook)
 
     def bound(self, chosen: Any, run: Callable[..., Any] | None = None) -> Callable[[Sequence[Any], Any], Any]:
@@ -80,8 +81,9 @@ class Launcher:
         compiled = copy.copy(chosen)
         if not _has_descriptor([*args, *kwargs.values()]):  # whose block is all that a hook changes of a binary
             compiled.pre_hook = None
-        if (binary := self.bound(compiled, run)(args, kwargs | {"warmup": True})) is not None:
-            load_binary(binary)
+        with search_cache():
+            if (binary := self.bound(compiled, run)(args, kwargs | {"warmup": True})) is not None:
+                load_binary(binary)
         return chosen
 
 

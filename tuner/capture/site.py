@@ -44,6 +44,7 @@ class Site(ABC):
     module: str
     arg_names: list[str]
     interpreted: bool
+    repeats = False  # whether its routes may skip Triton's dispatch. Only a pinned program's do.
     tunes = False  # whether an autotuner chooses among several configs
 
     def __init__(self, kernel: Any, run: Run) -> None:

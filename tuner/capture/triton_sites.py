@@ -13,9 +13,10 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, thread
+from tuner.backends.pinned_launch import repeating
 from tuner.backends.triton_autotuner import PASSED_OVER, SkippedTuning
 from tuner.capture.kernel_globals import KernelGlobals
-from tuner.capture.launch_key import Role, Sizes, digest, facts, key_function, stable_text
+from tuner.capture.launch_key import LaunchKeys, Role, Sizes, digest, facts, stable_text
 from tuner.capture.launcher import (
     LAUNCH_OPTIONS,
     Launcher,
@@ -32,7 +33,7 @@ from tuner.core.source_hash import code_hash
 from tuner.core.task import Config, Shape
 from tuner.core.template import RESERVED, module_name
 
-_MAX_SITES = 8192
+_MAX_SITES, _MAX_BINARIES = 8192, 64
 _sites: dict[int, "PlainSite"] = {}  # by the kernel's id, which the site's hold on the kernel keeps valid
 
 
@@ -53,7 +54,7 @@ class PlainSite(Site):
         self._parameters = inspect.signature(function).parameters
         self.constants = {name for name, p in self._parameters.items() if "constexpr" in str(p.annotation)}
         self._integers = Role.DATUM  # launch options that suit one count or seed suit the next
-        self._keys: dict[Hashable, Callable[..., Hashable]] = {}
+        self._keys = LaunchKeys(self.arg_names, self._role)
         self._heuristics = heuristics_of(kernel.fn)  # those around the autotuner have made arguments already
         self._code = [self.innermost, *(heuristic for _, heuristic in self._heuristics)]
         self._first_globals = KernelGlobals(self._code)  # as they were when `source` was hashed
@@ -65,11 +66,8 @@ class PlainSite(Site):
         return code_hash(self.innermost)
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        values = (*args, *kwargs.values())
-        form = (*kwargs, *map(type, values))
-        if (function := self._keys.get(form)) is None:
-            function = self._keys[form] = key_function(values, [*map(self._role, self.named(args, kwargs))])
-        return function, function(*values), self._read_globals() if self._readers else ()
+        key = self._keys.latest(args, kwargs) or self._keys(args, kwargs)
+        return (key, self._read_globals()) if self._readers else key
 
     def _read_globals(self) -> tuple[Hashable, ...]:
         return tuple([read() for read in self._readers.values()])
@@ -166,7 +164,30 @@ class PlainSite(Site):
 
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
         launcher = self._launcher(args, kwargs)
-        return launcher.bound(launcher.load(launcher.checked(config), self.run, args, kwargs), self.run)
+        chosen = launcher.load(launcher.checked(config), self.run, args, kwargs)
+        return self._repeating(self.kernel, chosen.all_kwargs(), launcher.bound(chosen, self.run))
+
+    def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
+        return self._repeating(self.kernel, {}, super().authors(fastest, winner, args, kwargs))
+
+    def _repeating(self, function: Any, settings: Kwargs, launch: Route) -> Route:
+        return repeating(function, settings, launch) if self.repeats else launch
+
+    def repeating_each(self, settings: Kwargs, launch: Route) -> Route:
+        """For a route that takes launches of any shape: it repeats each binary's."""
+        if not self.repeats:
+            return launch
+        keys, routes = LaunchKeys(self.arg_names, self._role, sizes=False), dict[Hashable, Route]()
+
+        def route(args: Args, kwargs: Kwargs) -> Any:
+            key = keys.latest(args, kwargs) or keys(args, kwargs), self._read_globals() if self._readers else ()
+            if (found := routes.get(key)) is None:
+                if len(routes) >= _MAX_BINARIES:
+                    return launch(args, kwargs)
+                found = routes[key] = repeating(self.kernel, settings, launch)
+            return found(args, kwargs)
+
+        return route
 
     def _launcher(self, args: Args, kwargs: Kwargs) -> Launcher:
         return Launcher(self.kernel)
@@ -186,6 +207,7 @@ class AutotunedSite(PlainSite):
         resets = kernel.reset_to_zero or kernel.user_defined_pre_hook
         self._integers = Role.SIZE if constants or resets else Role.DATUM
         self._has_hooks = bool(resets or kernel.user_defined_post_hook)  # so tuning may change what a launch is given
+        self._ranked: dict[str, list[Any]] = {}  # the configs, by those that were preferred
         self.tunes = len(kernel.configs) > 1
         self._tuning = SkippedTuning(kernel, run)
         self.run = self._tuning.run
@@ -199,7 +221,7 @@ class AutotunedSite(PlainSite):
         return code_hash(*self._code, *hooks, self.kernel.early_config_prune, listed)
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        key = super().key(args, kwargs)
+        key = PlainSite.key(self, args, kwargs)
         if not self._has_hooks and not self._heuristics:
             return key
         named = self.named(args, kwargs)
@@ -259,17 +281,23 @@ class AutotunedSite(PlainSite):
         return any(each.all_kwargs() == ours.all_kwargs() for each in kept)
 
     def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
-        launcher = self._launcher(args, kwargs)
-        for config in launcher.ranked(fastest or [winner]):
+        launcher, preferred = self._launcher(args, kwargs), fastest or [winner]
+        if (ranked := self._ranked.get(key := repr(preferred))) is None:
+            ranked = launcher.ranked(preferred)
+            if not self.kernel.early_config_prune:
+                self._ranked[key] = ranked
+        for config in ranked:
             with suppress(*PASSED_OVER):
                 return self._route(launcher, launcher.load(config, self.kernel.fn.run, args, kwargs), args, kwargs)
-        return super().authors(fastest, winner, args, kwargs)
+        return Site.authors(self, fastest, winner, args, kwargs)
 
     def never_tune(self) -> None:
         self._tuning.skips_all = True
 
     def _route(self, launcher: Launcher, chosen: Any, args: Args, kwargs: Kwargs) -> Route:
         autotuner, launch = self.kernel, launcher.bound(chosen)
+        if chosen.pre_hook is None:
+            launch = self._repeating(autotuner.fn, chosen.all_kwargs(), launch)
         self._tuning.skip(args, kwargs, partial(most_like, chosen.all_kwargs()))
 
         def route(args: Args, kwargs: Kwargs) -> Any:

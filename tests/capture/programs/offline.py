@@ -5,6 +5,7 @@ The first argument is JSON: the last arguments of each template, which are its g
 """
 
 import json
+import os
 import pickle
 import re
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import triton
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._inductor.runtime.compile_tasks import _reload_python_module
 from triton.compiler import CompiledKernel
@@ -25,15 +27,18 @@ from tuner.core.gpu import Gpu
 H100 = "type='cuda', index=0, multi_processor_count=132, cc=90, major=9, max_threads_per_block=1024, warp_size=32"
 DTYPES = {"*fp32": torch.float32, "*bf16": torch.bfloat16, "*fp16": torch.float16, "*i32": torch.int32}
 STREAM = {"stream": 0}
+# No cache is set, so Inductor moves the process to its own, which a search does not use.
+os.environ["TRITON_HOME"] = str(Path(sys.argv[2]).parents[2])
+os.environ.pop("TRITON_CACHE_DIR", None)
+(CACHE := Path(triton.knobs.cache.dir)).mkdir(parents=True, exist_ok=True)
 
 triton_jit.OfflineCompiler(Gpu("absent", 90, 132, 232448))
 triton_jit.JITFunction._do_compile = triton_jit._compile
 triton_helpers.set_driver_to_cpu = triton_helpers.set_driver_to_gpu = lambda: None
 triton_heuristics.StaticTritonCompileResult.can_statically_launch = lambda *_: None
-triton_heuristics.TritonCompileResult.make_launcher = lambda result: lambda *args, stream: result.kernel
 launched = []
 CompiledKernel._init_handles = torch.cuda.current_device = lambda *_: 0
-CompiledKernel.__getitem__ = lambda binary, grid: lambda *args, stream: launched.append((binary, grid, args))
+CompiledKernel.run = property(lambda binary: lambda *args: launched.append((binary, args[:3], args[9:])))
 
 
 def code(binary):
@@ -74,8 +79,19 @@ def compare(site, args):
     site.prepare(args)
     info = site.info(args, STREAM)
     config = info.default | {"XBLOCK": 2, "num_warps": 1}
-    pinned = site.pinned(config, args, STREAM)(args, STREAM)
-    return {"same": code(pinned) == code(replayed(info, args, config)), "lines": len(code(pinned))}
+    assert triton.knobs.cache.dir != str(CACHE)
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(CACHE)
+        searched = replayed(info, args, config)
+    cached = set(CACHE.iterdir())
+    site.pinned(config, args, STREAM)(args, STREAM)
+    pinned, grid, passed = launched.pop()
+    is_ready = pinned.metadata_group == searched.metadata_group and cached == set(CACHE.iterdir())
+    blocks = {name: value for name, value in config.items() if "BLOCK" in name}
+    inductors = site.kernel._precompile_config(triton.Config(blocks, num_warps=1, num_stages=config["num_stages"]))
+    sizes = dict(zip(site.arg_names, args, strict=False))
+    assert (grid, passed) == ((triton.cdiv(sizes["xnumel"], 2), 1, 1), (*args, *blocks.values()))
+    return {"same": is_ready and code(pinned) == code(inductors.kernel), "lines": len(code(pinned))}
 
 
 def compare_template(site, args, grid, config):

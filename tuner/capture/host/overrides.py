@@ -42,6 +42,8 @@ Literals = tuple[tuple[int, int], ...]  # by the number of a literal: its new va
 class Overridden:
     """One function with one config."""
 
+    repeats = False  # as in `Site`
+
     def __init__(
         self,
         function: FunctionType,
@@ -129,15 +131,18 @@ class Overridden:
         bare = known - self._root.labels - self.applied
         settings = {name: self.config[name] for name in self._names if name in bare}
         settings |= {name: self.config[full] for name in known if (full := f"{site.name}.{name}") in self._names}
-        run = unrouted(run)
+        run, site.repeats = unrouted(run), self.repeats
+        if not settings and authors:
+            return lambda args, kwargs: site.run(*args, **kwargs)
         if not settings:
-            return lambda args, kwargs: (site.run if authors else run)(*args, **kwargs)
+            return site.repeating_each({}, lambda args, kwargs: run(*args, **kwargs))
         if len(authors) == 1:
             settings = {name: as_value(value) for name, value in authors[0].all_kwargs().items()} | settings
         if authors:
             return site.pinned(settings, args, kwargs)
         launcher = Launcher(kernel)
-        return launcher.bound(launcher.triton_config({"maxnreg": kwargs.get("maxnreg")} | settings), run)
+        chosen = launcher.triton_config({"maxnreg": kwargs.get("maxnreg")} | settings)
+        return site.repeating_each(chosen.all_kwargs(), launcher.bound(chosen, run))
 
 
 class _Hook:

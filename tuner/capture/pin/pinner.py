@@ -68,6 +68,7 @@ class Pinner:
         return pinned
 
     def route(self, site: Site) -> Route:
+        site.repeats = True
         counts, key, run, callers = self._log.counts, site.key, site.run, self._callers
         decided: dict[Hashable, _Decision] = {}
         always: _Decision | None = None  # for a kernel with no pins, no key is computed
@@ -233,6 +234,7 @@ class Pinner:
     ) -> _Decision:
         """With `pins` that gain nothing, the function is released. A shape's own pin comes with its `id`."""
         pinned = Overridden(site.function, site.definition, pin.entry.config)
+        pinned.repeats = True
 
         def first_call(args: Args, kwargs: Kwargs) -> Any:
             """If the pin fails before the call has changed a tensor, the function as written can take over."""

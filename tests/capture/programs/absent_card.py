@@ -1,0 +1,128 @@
+"""Compiles for sm_90 with no card, and checks that a pin gives the launcher what Triton's own dispatch gives it."""
+
+import pickle
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+import tuner
+from tuner.capture.host.call_site import CallSite
+from tuner.capture.host.entry import definition_of
+from tuner.capture.launcher import Launcher, Recipe
+from tuner.capture.pickling import pickle_recipe
+from tuner.capture.pin.files import save_pin
+from tuner.capture.triton_sites import site_of
+from tuner.core.gpu import INTERPRETER
+from tuner.core.result import Origin, Result
+from tuner.core.task import Task
+from tuner.formats.capture import CAPTURED
+
+launches, dispatches, now = [], [], SimpleNamespace(device=0, stream=7)
+
+
+def launcher_of(source, metadata):
+    def launcher(x, y, z, stream, function, packed, about, enter_hook, exit_hook, *args):
+        launches.append((metadata.hash, x, y, z, stream, function, packed, *map(id_of, args)))
+
+    return launcher
+
+
+def id_of(value):
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+
+card = SimpleNamespace(
+    get_current_device=lambda: now.device,
+    get_current_stream=lambda device: now.stream,
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    launcher_cls=launcher_of,
+    utils=SimpleNamespace(
+        load_binary=lambda *args: (1, 2 + now.device, 32, 0, 1024),
+        unload_module=lambda module: None,
+        get_device_properties=lambda device: {"max_shared_mem": 2**17},
+    ),
+)
+triton.runtime.driver.set_active(card)
+plain_run, cache_key = jit.JITFunction.run, jit.compute_cache_key
+jit.compute_cache_key = lambda *args: dispatches.append(None) or cache_key(*args)
+
+
+@triton.jit
+def fill(x, n, value, BLOCK: tl.constexpr, step=3):
+    tl.store(x + n + step * tl.arange(0, BLOCK), value)
+
+
+autotuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (16, 32)], ["n"])(fill)
+
+
+def grid(meta):
+    return meta["n"] // meta["BLOCK"], meta["step"]
+
+
+def host(x, start, value):
+    BLOCK = 16
+    fill[(256 // BLOCK,)](x[int(start[0]) :], int(start[1]), value, BLOCK)
+
+
+def store(site, config, args, kwargs):
+    origin = Origin(f"{CAPTURED}{site.module}:{site.name}", "", site.source, "", "cpu", "", "", "", "")
+    task = Task(site.name, INTERPRETER.name, "float32", site.shape(args, kwargs))
+    save_pin(origin, Result(task, "ok", config), sys.exit)
+
+
+def is_dispatched(pinned, *args, grid, **kwargs):
+    """Runs it, and compares its launch with Triton's of these arguments."""
+    before = len(dispatches)
+    pinned()
+    dispatched = len(dispatches) > before
+    plain_run(fill, *args, grid=grid, warmup=False, **{"BLOCK": 64, "num_warps": 2} | kwargs)
+    assert launches[-2] == launches[-1], launches[-2:]
+    return dispatched
+
+
+def launch(n=256, value=0.5):
+    x = torch.empty(512)
+    return is_dispatched(lambda: autotuned[grid](x, value=value, n=n), x, n, value, grid=grid)
+
+
+def launch_plain(n):
+    x = torch.empty(512)
+    return is_dispatched(lambda: fill[(2, 3, 4)](x, n, 0.5, BLOCK=64), x, n, 0.5, grid=(2, 3, 4))
+
+
+def call(offset, n):
+    x = torch.empty(512)
+    return is_dispatched(lambda: host(x, torch.tensor([offset, n]), 0.5), x[offset:], n, 0.5, grid=(4,))
+
+
+x, winner = torch.empty(512), {"BLOCK": 64, "num_warps": 2}
+store(site_of(autotuned, None), winner, (x,), {"value": 0.5, "n": 256, "grid": grid, "warmup": False})
+store(site_of(fill, None), {"num_warps": 2}, (x, 32, 0.5), {"BLOCK": 64, "grid": (2, 3, 4), "warmup": False})
+store(CallSite(host, definition_of(host)), winner, (x, torch.tensor([0, 0]), 0.5), {})
+tuner.pin()
+
+assert [launch(), launch(), launch(value=2.0), launch_plain(32), launch_plain(48)] == [True, False, False, True, False]
+# The values in a tensor decide this call's specialisation.
+calls = [call(0, 32), call(4, 48), call(1, 32), call(0, 1), call(5, 64), call(0, 1)]
+assert calls == [True, False, True, True, False, False]
+now.stream = 8
+assert not launch()
+now.device = 1
+assert launch()
+now.device = 0
+for hooks in (triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook):
+    hooks.add(print)
+    assert launch()
+    hooks.remove(print)
+    assert not launch()
+fill.add_pre_run_hook(lambda *args, **kwargs: None)
+assert launch()
+assert not tuner.pin_report().launches_missed
+
+replayed = pickle.loads(pickle_recipe(Recipe(Launcher(fill), (), {"grid": None}))[0])[0].launcher.kernel
+assert replayed.run(x, 256, 0.5, grid=grid, warmup=True, **winner).hash == launches[-1][0]

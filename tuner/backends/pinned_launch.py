@@ -1,0 +1,118 @@
+"""Makes a pin cheap: its binary comes from the search's cache, and later launches skip Triton's dispatch."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from inspect import Parameter
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import knobs
+from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
+
+from tuner.backends.direct_launch import device_and_stream_getters, is_supported
+from tuner.backends.launch_hooks import Args, Kwargs, Route
+from tuner.backends.triton_autotuner import load_binary
+
+# A launch's key says all that Triton specialises on of these. It leaves out a descriptor's block, for one.
+_SIMPLE = (Tensor, int, float, str, type(None), tl.dtype)
+_runtime, _compilation = knobs.runtime, knobs.compilation
+
+
+@contextmanager
+def search_cache() -> Iterator[None]:
+    """Compiles in Triton's own cache, as a search does. Inductor moves the process to another, if none is set."""
+    inductor = sys.modules.get("torch._inductor.runtime.cache_dir_utils")
+    own = knobs.cache.get_triton_dir("cache")
+    if inductor and Path(knobs.cache.dir).parent == Path(inductor.cache_dir(), "triton") and os.access(own, os.W_OK):
+        with knobs.cache.scope():
+            knobs.cache.dir = own
+            yield
+    else:
+        yield
+
+
+def repeating(function: Any, settings: Kwargs, launch: Route) -> Route:
+    """A route that calls `launch` once, and from then on the binary that this returned.
+
+    `launch` must pass its arguments and the `settings` to `function.run`, and do nothing else. The caller must send
+    here only launches that agree in the types and names of their arguments, and in all that Triton specialises on.
+    """
+    if type(function) is not JITFunction or "run" in vars(function) or not is_supported() or _runtime.interpret:
+        return launch
+    names, hooks, (get_device, get_stream) = function.arg_names, function.pre_run_hooks, device_and_stream_getters()
+    binary: Any = None
+    first: tuple[Any, ...] | None = None  # what else chose the binary; empty if the launch cannot be repeated
+    rest: list[Any] = []  # the values of the parameters after the positional arguments
+    given: list[tuple[int, str]] = []  # those of them that are keywords of the launch
+
+    def first_launch(args: Args, kwargs: Kwargs) -> Any:
+        nonlocal binary, first, rest, given
+        with search_cache():
+            launched = launch(args, kwargs)
+        if isinstance(launched, CompiledKernel) and _is_repeatable(function, settings, args, kwargs):
+            later = list(enumerate(names))[len(args) :]
+            rest = [settings.get(name, function.signature.parameters[name].default) for _, name in later]
+            given = [(place, name) for place, name in later if name in kwargs and name not in settings]
+            binary, first = launched, (get_device(), function.hash, _runtime.debug, _compilation.instrumentation_mode)
+        else:
+            first = ()
+        return launched
+
+    def route(args: Args, kwargs: Kwargs) -> Any:
+        now = (device := get_device()), function.hash, _runtime.debug, _compilation.instrumentation_mode
+        enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+        if now != first or hooks or getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            return first_launch(args, kwargs) if first is None else launch(args, kwargs)
+        values = [*args, *rest]
+        for place, name in given:
+            values[place] = kwargs[name]
+        if callable(grid := kwargs["grid"]):
+            grid = grid(dict(zip(names, values, strict=True)))
+        x, y, z = (*grid, 1, 1)[:3]
+        binary.run(x, y, z, get_stream(device), binary.function, binary.packed_metadata, None, None, None, *values)
+        return binary
+
+    return route
+
+
+def _is_repeatable(function: Any, settings: Kwargs, args: Args, kwargs: Kwargs) -> bool:
+    parameters = function.signature.parameters
+    return (
+        all(isinstance(value, _SIMPLE) for value in (*args, *(kwargs[name] for name in kwargs.keys() - {"grid"})))
+        and all(each.kind is Parameter.POSITIONAL_OR_KEYWORD for each in parameters.values())
+        and not parameters.keys() & {"debug", "maxnreg"}  # Triton or a pin may replace these keywords
+        and not settings.keys() & function.arg_names[: len(args)]
+        and _runtime.add_stages_inspection_hook is None
+    )
+
+
+def direct_launch(function: Any, grid: tuple[int, ...], args: Args, settings: Kwargs) -> Route:
+    """Compiles and loads a kernel, and returns a route for Inductor's launches that skips Triton's dispatch.
+
+    `settings` has the launch options, and the `constexpr` parameters that follow `args`.
+    """
+    with search_cache():
+        binary = function.run(*args, grid=grid, warmup=True, **settings)
+        load_binary(binary)
+    count, launch, device = len(args), binary[grid], torch.cuda.current_device()
+    constants = [settings[name] for name in function.arg_names[count:]]
+    makes_descriptors, is_known, (x, y, z) = bool(binary.metadata.global_scratch_size), is_supported(), grid
+
+    def route(args: Args, kwargs: Kwargs) -> None:
+        if makes_descriptors:  # each thread has its own allocator, so Inductor too sets it at every launch
+            triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
+        enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+        if not is_known or getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            launch(*args[:count], *constants, stream=kwargs["stream"])
+        else:
+            handles = kwargs["stream"], binary.function, binary.packed_metadata
+            binary.run(x, y, z, *handles, None, None, None, *args[:count], *constants)
+
+    return route
