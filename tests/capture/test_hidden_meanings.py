@@ -46,8 +46,6 @@ def _kernel(x, numbers, y, USE: tl.constexpr, BLOCK: tl.constexpr):
         row = tl.where(i < first, row, 0.0)
     elif USE == "row's sum":
         row /= tl.sum(tl.load(x + tl.arange(0, 4)[None, :] + 0 * i[:, None]), 1)
-    elif USE == "shared sum":
-        row /= tl.sum(tl.load(x + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < 4, other=0.0))
     elif USE == "draws by position":
         row *= tl.rand(7, i)
     tl.store(y + i, row)
@@ -120,16 +118,15 @@ def rounds_up(x, numbers, _):
 @pytest.mark.parametrize(
     ("function", "use", "number", "reason"),
     [
-        (in_kernel, "first entry", 1, "reads one entry of numbers for a whole tile"),
-        (in_kernel, "first page", 0, "reads one entry of numbers for a whole tile"),
-        (in_kernel, "padded length", N, "no mask at the end that it reads from numbers"),
-        (in_loop, "padded steps", N, "no mask at the end that it reads from length"),
-        (in_loop, "padded count", N, "no mask at the end that it reads from length"),
-        (in_kernel, "clipping", 0, "depend on a reduction of their tile"),
-        (in_kernel, "drops NaN", 0, "depend on a reduction of their tile"),
-        (in_kernel, "tile's number", 0, "reads numbers in units of it"),
-        (in_kernel, "low bits", 0, "reads numbers in units of it"),
-        (in_kernel, "draws in tile", 1, "draws random numbers"),
+        (in_kernel, "first entry", 1, "depends on where a tile starts, in tl.load(numbers + start)"),
+        (in_kernel, "padded length", N, "no mask repeats the end at numbers"),
+        (in_loop, "padded steps", N, "no mask repeats the end at length"),
+        (in_loop, "padded count", N, "no mask repeats the end at length"),
+        (in_kernel, "clipping", 0, "a limit on a tile's partial result"),
+        (in_kernel, "drops NaN", 0, "a limit on a tile's partial result"),
+        (in_kernel, "tile's number", 0, "a stored value depends on"),
+        (in_kernel, "low bits", 0, "a stored value depends on the tile's size"),
+        (in_kernel, "draws in tile", 1, "a stored value depends on"),
         (returns_early, "", 0, "a branch that only other data takes"),
         (acts_afterwards, "", 0, "a branch that only other data takes"),
         (loops_over_data, "", 0, "a branch that only other data takes"),
@@ -137,7 +134,7 @@ def rounds_up(x, numbers, _):
         (in_kernel, "each entry", 1, None),
         (in_kernel, "masked length", N, None),
         (in_kernel, "row's sum", 0, None),
-        (in_kernel, "shared sum", 0, None),
+        (in_kernel, "first page", 0, None),
         (in_kernel, "draws by position", 0, None),
         (in_loop, "carried sum", N, None),
         (rounds_up, "", N, None),
@@ -149,13 +146,40 @@ def test_a_size_stays_only_if_other_data_would_show_a_meaning(bench, function, u
     assert reason in call.kept["BLOCK"] if reason else not call.kept
 
 
+def test_a_tile_that_reads_one_entry_for_its_page_stays_within_the_page(bench):
+    call = Recorded(bench, "in_kernel", lambda: in_kernel(data(N), ints(*[0] * N), "first page")).call
+    assert call.values["BLOCK"] == [1, 2, 4, 8, 16, 32, 64]
+
+
+@triton.jit
+def _weighted(x, length, y, BLOCK: tl.constexpr):
+    n, i, total, peak = tl.load(length), tl.arange(0, BLOCK), 0.0, 0.0
+    for start in range(0, n, BLOCK):
+        row = tl.load(x + start + i, start + i < n, other=0.0)
+        peak = tl.maximum(peak, tl.max(row))
+        total += tl.sum(row * peak)
+    tl.store(y, total)
+
+
+def weighted_by_the_peak_so_far(x, length):
+    _weighted[(1,)](x, length, y := x.new_empty(()), BLOCK=32)
+    return y
+
+
+def test_a_small_tile_shows_what_looks_like_an_online_softmax_and_is_none(bench):
+    x = torch.linspace(0.1, 3, N)
+    recorded = Recorded(bench, "weighted_by_the_peak_so_far", lambda: weighted_by_the_peak_so_far(x, ints(20)))
+    assert recorded.verdict({"num_warps": 2}).ok
+    assert "when it is smaller" in recorded.verdict({"BLOCK": 64}).reason
+
+
 def test_listing_a_constant_that_would_stay_gets_a_warning(bench):
     Recorded(bench, "rounds_down", lambda: rounds_down(data(N), ints(N), ""))
     target = str(bench.folder)
     assert left_alone(target)[0].startswith("kept as written: BLOCK of rounds_down")
     assert not list(varied_despite_meaning(target, ["num_warps"]))
     (warning,) = varied_despite_meaning(target, ["_scale.BLOCK"])
-    assert warning.startswith("varying BLOCK of rounds_down as listed, which may be wrong on other data: it scales")
+    assert warning.startswith("varying BLOCK of rounds_down as listed, which may be wrong on other data: it acts")
     (bench.folder / "rounds_down.toml").write_text("[values]\nBLOCK = [16, 32]")
     assert (left_alone(target), list(varied_despite_meaning(target))) == ([], [warning])
 

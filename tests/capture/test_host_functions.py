@@ -108,13 +108,14 @@ MEANINGFUL = {
     "in_global_array": (lambda: hosts.in_global_array(data()), "SIZES"),
     "on_result": (lambda: hosts.on_result(data()), "the result.page is 32"),
     "in_returned_closure": (lambda: hosts.in_returned_closure(data()), "BLOCK[0] is 32"),
-    "chunk_longer_than_the_data": (lambda: hosts.chunk_longer_than_the_data(data(), SHORT), "when it is smaller"),
 }
 
 
 @pytest.mark.parametrize("name", MEANINGFUL)
 def test_the_gate_refuses_another_value_of_a_constant_that_outlives_the_call(bench, name):
     program, reason = MEANINGFUL[name]
+    bench.folder.mkdir()
+    (bench.folder / f"{name}.toml").write_text("[values]\nBLOCK = [16, 32]")  # some would be no candidate
     recorded = Recorded(bench, name, program)
     assert recorded.verdict({"num_warps": 2}).ok
     verdict = recorded.verdict({"BLOCK": 2 * recorded.default["BLOCK"]})
@@ -124,15 +125,22 @@ def test_the_gate_refuses_another_value_of_a_constant_that_outlives_the_call(ben
 
 # On these data every value gives the same results.
 HIDDEN = {
-    "page_size": (lambda: hosts.page_size(data(), ROW), "reads table in units of it"),
-    "block_mask": (lambda: hosts.block_mask(data(), torch.ones(N, dtype=torch.int8)), "reads keep in units of it"),
-    "limit": (lambda: hosts.limit(ROW % 2), "reads x in units of it, or compares"),
-    "ring_buffer": (lambda: hosts.ring_buffer(data(), ints(3), data(1)), "reads position"),
-    "where_a_split_starts": (lambda: hosts.where_a_split_starts(data(), ints(1)), "reads length"),
+    "page_size": (lambda: hosts.page_size(data(), ROW), "a tile's number, in tl.load(table"),
+    "block_mask": (
+        lambda: hosts.block_mask(data(), torch.ones(N, dtype=torch.int8)),
+        "a tile's number, in tl.load(keep",
+    ),
+    "limit": (lambda: hosts.limit(ROW % 2), "loaded values that are counted in tiles"),
+    "ring_buffer": (lambda: hosts.ring_buffer(data(), ints(3), data(1)), "loaded values that are counted in tiles"),
+    "where_a_split_starts": (
+        lambda: hosts.where_a_split_starts(data(), ints(1)),
+        "loaded values that are counted in tiles",
+    ),
+    "chunk_longer_than_the_data": (lambda: hosts.chunk_longer_than_the_data(data(), SHORT), "a scan that starts anew"),
     "Cache.fill_now_and_then": (lambda: hosts.Cache().fill_now_and_then(data()), "it is stored in self.step"),
     "in_another_branch": (lambda: hosts.in_another_branch(data(), ints(N)), "a branch that only other data takes"),
     "slots_on_the_host": (lambda: hosts.slots_on_the_host(data(), ints(3)), "in positions.long() % BLOCK"),
-    "slot_of_a_later_call": (lambda: hosts.slot_of_a_later_call(data()), "in STEP % BLOCK"),
+    "slot_of_a_later_call": (lambda: hosts.slot_of_a_later_call(data()), "in y[STEP % BLOCK]"),
     "returned": (lambda: hosts.returned(data()), "it is returned"),
     "longest_row": (lambda: hosts.longest_row(data(), SHORT), None),
     "iterations": (lambda: hosts.iterations(data(2)), None),
@@ -220,6 +228,14 @@ def test_a_pin_does_not_serve_a_call_whose_arguments_alias_in_another_way(bench)
     hosts.SEEN.clear()
     bench.run(lambda: (hosts.into(x, data()), hosts.into(x, x)))
     assert hosts.SEEN == [64, 16]
+
+
+def test_a_pin_does_not_serve_a_call_whose_arguments_overlap_in_part(bench):
+    bench.pin(Recorded(bench, "into", lambda: hosts.into(data(), data())).unit, width=64)
+    x = data(2 * N)
+    hosts.SEEN.clear()
+    bench.run(lambda: [hosts.into(x[:N], x[start : start + N]) for start in (N, N - 4, 16)])
+    assert hosts.SEEN == [64, 16, 16]
 
 
 def test_a_pin_that_fails_gives_way_to_the_function_as_written(bench):

@@ -65,8 +65,31 @@ def names_itself(x):
     return y
 
 
+def named_in_the_grid(x):
+    y = torch.empty_like(x)
+    _scale[(triton.cdiv(N, width := 16),)](x, y, N, width)
+    return y
+
+
+def first_that_fits(x):
+    y = torch.empty_like(x)
+    for width in (64, 32, 16, 8):
+        if 4 * width < N:
+            break
+    _scale[(triton.cdiv(N, width),)](x, y, N, width)
+    return y
+
+
+def updated(x):
+    y, config = torch.empty_like(x), {"num_warps": 4}
+    config.update(BLOCK=16)
+    _scale[(triton.cdiv(N, config["BLOCK"]),)](x, y, N, **config)
+    return y
+
+
 names_itself.calls = 0
 FORMS = written_twice, rounded_up_by_hand, in_bytes, doubled_in_a_loop, halved_in_no_turn, through_stars, names_itself
+FORMS += named_in_the_grid, first_that_fits, updated
 
 
 @pytest.mark.parametrize("function", FORMS)
@@ -80,6 +103,34 @@ def test_the_tile_is_found_and_its_grid_follows(bench, function):
     x = data()
     bench.run(lambda: torch.testing.assert_close(function(x), 2 * x))
     assert SEEN == [64]
+
+
+@triton.jit
+def _shifted(x, y, n, LOG: tl.constexpr):
+    i = (tl.program_id(0) << LOG) + tl.arange(0, 1 << LOG)
+    tl.store(y + i, 2 * tl.load(x + i, i < n), i < n)
+
+
+def as_a_logarithm(x):
+    y, log = torch.empty_like(x), 4
+    _shifted[((N + (1 << log) - 1) >> log,)](x, y, N, log)
+    return y
+
+
+def logarithm_of_a_size(x):
+    y, width = torch.empty_like(x), 16
+    _shifted[(triton.cdiv(N, width),)](x, y, N, width.bit_length() - 1)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "tile", "values"),
+    [(as_a_logarithm, "log", [*range(9)]), (logarithm_of_a_size, "width", [2**power for power in range(8)])],
+)
+def test_a_tile_is_found_behind_its_logarithm(bench, function, tile, values):
+    recorded = Recorded(bench, function.__name__, lambda: function(data()))
+    assert (recorded.call.tiles, recorded.call.values[tile]) == ([tile], values)
+    assert recorded.verdict({tile: values[3]}).ok
 
 
 @triton.jit

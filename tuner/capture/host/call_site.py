@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum
 from functools import cache, cached_property, lru_cache, reduce
-from itertools import pairwise
+from itertools import combinations, pairwise
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -129,7 +129,9 @@ class CallSite:
             elif value is not None:
                 parts.append(name if type(value) in _AS_THEY_ARE else f"of({name}, {_MAX_DEPTH})")
         if tensors := [name for name, value in zip(names, args, strict=True) if isinstance(value, Tensor)]:
-            parts += [f"{tensors[0]}.device", f"aliases([{', '.join(f'p{name}' for name in tensors)}])"]
+            bases = ", ".join(f"p{name} - {name}.storage_offset() * {name}.itemsize" for name in tensors)
+            aliases = f"len({{{bases}}}) < {len(tensors)} and aliases([{', '.join(tensors)}])"
+            parts += [f"{tensors[0]}.device", aliases]
         function: Callable[..., Hashable] = eval(
             f"lambda {', '.join(names)}: (0, {', '.join(parts)})", {"of": self._of, "aliases": _aliases}
         )
@@ -175,7 +177,7 @@ class CallSite:
             (value == 0, value == 1) if self._is_datum(i, value) else self._of(value, _MAX_DEPTH)
             for i, value in enumerate(args)
         ]
-        facts += _aliases([value.data_ptr() for value in args if isinstance(value, Tensor)])
+        facts += _aliases([value for value in args if isinstance(value, Tensor)])
         return [*facts, self._of(kwargs, _MAX_DEPTH + 1), self._modes()]
 
     def _of(self, value: Any, depth: int) -> Hashable:
@@ -218,9 +220,17 @@ class CallSite:
         return code, *[(n, v if type(v) in _AS_THEY_ARE else self._of(v, depth - 1)) for n, v in found.items()]
 
 
-def _aliases(addresses: list[int]) -> tuple[int, ...]:
-    """Which tensors start at one address, as with `out=x`, if any do. A tile may be right only while none does."""
-    return () if len(set(addresses)) == len(addresses) else tuple(map(addresses.index, addresses))
+def _aliases(tensors: list[Tensor]) -> tuple[tuple[int, int, int], ...]:
+    """The pairs whose memory overlaps, as with `out=x`, each with its distance. A tile may be right only for those."""
+    spans = [(t.data_ptr(), _extent(t.shape, t.stride()) * t.itemsize) for t in tensors]
+    pairs = combinations(enumerate(spans), 2)
+    return tuple([(i, j, b - a) for (i, (a, length)), (j, (b, other)) in pairs if length and -other < b - a < length])
+
+
+@lru_cache(maxsize=1024)
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 @lru_cache(maxsize=1024)

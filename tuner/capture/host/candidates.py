@@ -3,11 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from tuner.capture.host.data_flow import Flow, Frame, Trace
-from tuner.capture.host.kernel_uses import KernelUses
+from tuner.capture.host.data_flow import VARYING, Flow, Trace
+from tuner.capture.host.kernel_uses import KernelUses, Storage
+from tuner.capture.host.meaning import Meaning
 from tuner.capture.host.overrides import is_common
 from tuner.capture.launcher import LAUNCH_OPTIONS
 from tuner.capture.spaces import Proposal, Traits, first_tiles, in_order, single_steps, tile_rules, tile_values
@@ -44,21 +46,24 @@ class Candidates:
     first: list[Config] = field(default_factory=list)  # changes that are worth trying before any others
 
 
-def candidates(trace: Trace, launches: Sequence[SeenLaunch]) -> Candidates:
-    return _Finder(trace, launches).found
+def candidates(trace: Trace, launches: Sequence[SeenLaunch], lasting: Collection[Storage]) -> Candidates:
+    """The `lasting` storages exist before the call or after it."""
+    return _Finder(trace, launches, lasting).found
 
 
 class _Finder:
-    def __init__(self, trace: Trace, launches: Sequence[SeenLaunch]) -> None:
+    def __init__(self, trace: Trace, launches: Sequence[SeenLaunch], lasting: Collection[Storage]) -> None:
+        self._lasting = lasting
         self._trace, self._launches, self.found = trace, launches, Candidates()
         self._reaching = {
             v for each in launches for f in (each.grid, *each.arguments.values()) for v, _ in f.reaching()
         }
         self._held = {v for each in launches for flow in each.arguments.values() for v in flow.chain()}
-        self._names: dict[Flow, str] = {}
+        self._names: dict[Flow, str] = {VARYING: ""}
         self._name_variables()
         self._name_keywords()
         self._sides = {v for each in launches for p in each.uses.extents for v in each.arguments[p].chain()}
+        self._logarithms = {v for each in launches for p in each.uses.logarithms for v in each.arguments[p].chain()}
         self._choose_tiles()
         for launch in launches:
             self._add_options(launch)
@@ -136,12 +141,23 @@ class _Finder:
             variable = uses[0][2]
             if any(self._names[source] in chosen.keys() - {name} for source, _ in variable.sources):
                 continue  # it follows from another
-            if reason := self._meaning(name, {(id(launch), parameter) for launch, parameter, _ in uses}):
+            variables = {each for each, own in self._names.items() if own == name}
+            meaning = Meaning(self._trace, variables, self._lasting)
+            for launch in self._launches:
+                steps = {parameter for each, parameter, _ in uses if each is launch}
+                meaning.add(launch.kernel, launch.uses, launch.arguments, launch.grid, steps)
+            if reason := meaning.reason():
                 self.found.kept[name] = reason
                 continue
-            dots = any(launch.traits.dots for launch, _, _ in uses)
-            self.found.values[name] = tile_values(variable.value, variable in self._sides, dots)
+            values = self._values(variable, any(launch.traits.dots for launch, _, _ in uses))
+            self.found.values[name] = [value for value in values if meaning.allows(value, variable.value)]
             self.found.tiles.append(name)
+
+    def _values(self, variable: Flow, dots: bool) -> list[Any]:
+        if variable not in self._logarithms:
+            return tile_values(variable.value, variable in self._sides, dots)
+        sizes: list[Any] = tile_values(2**variable.value, variable in self._sides, dots)
+        return [size.bit_length() - 1 for size in sizes]
 
     def _variable_behind(self, launch: SeenLaunch, parameter: str, sign: int) -> Flow | None:
         """The variable to vary for an argument that scales an index: one with which the count of tiles falls."""
@@ -152,11 +168,13 @@ class _Finder:
         matched = {
             variable: way
             for variable, way in flow.reaching()
-            if (self._names[variable], -sign * way) in counted
+            if variable is not VARYING
+            and (self._names[variable], -sign * way) in counted
             and self._is_free(variable, parameter in launch.constants)
         }
         own = [variable for variable in flow.chain() if variable in matched]
-        if parameter not in launch.uses.extents:  # it may follow from a side of a block, or from a count of programs
+        # It may follow from a side of a block, or from a count of programs.
+        if parameter not in launch.uses.extents - launch.uses.logarithms:
             order = [variable for variable in self._trace.variables if variable in matched]
             sides = [variable for variable in order if variable in self._sides and matched[variable] > 0]
             own = [v for v in sides[-1].chain() if v in matched] if sides else own or order[-1:]
@@ -176,38 +194,14 @@ class _Finder:
         if variable.measured or variable.value < 1 or self.found.written[self._names[variable]] is None:
             return False
         is_argument = self._is_argument(variable) and "." not in str(first.label)  # a config dict is for tuning
-        return variable in self._sides or (not is_argument and (compiled_in or not first.sources))
+        return variable in self._sides or (
+            not is_argument and (compiled_in or all(v is VARYING for v, _ in first.sources))
+        )
 
     def _readers(self, variable: Flow) -> list[Flow]:
         """The grids and the arguments, besides launch options, that depend on a variable."""
         pairs = (pair for each in self._launches for pair in {**each.arguments, "": each.grid}.items())
         return [f for name, f in pairs if name not in LAUNCH_OPTIONS and any(variable is v for v, _ in f.reaching())]
-
-    def _depends(self, flow: Flow, name: str) -> bool:
-        return any(self._names[variable] == name for variable, _ in flow.reaching())
-
-    def _meaning(self, name: str, steps: set[tuple[int, str]]) -> str | None:
-        """Why another value may be wrong on other data or in a later call, although the gate would pass it."""
-        derived = [v for v in self._trace.variables if type(v.value) is int and self._depends(v, name)]
-        reasons = {frame: self._reasons_in(frame, name) for frame in {v.frame for v in derived} if frame}
-        for variable in derived:
-            label, own = str(variable.label), reasons[variable.frame] if variable.frame else {}
-            if reason := own.get(label) or own.get(_container(variable)):
-                return reason if self._names[variable] == name else f"{label} follows from it, and {reason}"
-        in_kernels = (f"{each.kernel} {use}" for each in self._launches for use in self._uses(each, name, steps))
-        return next(in_kernels, None)
-
-    def _reasons_in(self, frame: Frame, name: str) -> dict[str, str]:
-        escaping = frame.definition.escaping(returns=frame is self._trace.root)
-        return frame.data.reasons(lambda data: self._depends(frame.flow(data), name)) | escaping
-
-    def _uses(self, launch: SeenLaunch, name: str, steps: set[tuple[int, str]]) -> Iterator[str]:
-        derived = [parameter for parameter, flow in launch.arguments.items() if self._depends(flow, name)]
-        is_side = any(self._names[variable] == name for variable in self._sides)
-        for parameter in derived:
-            holds = any(self._names[variable] == name for variable in launch.arguments[parameter].chain())
-            if holds or ((id(launch), parameter) in steps and parameter in launch.constants):
-                yield from launch.uses.meanings(parameter, derived, is_side)
 
     def _add_options(self, launch: SeenLaunch) -> None:
         found, names = self.found, {name: self._keyword(launch, name) for name in launch.default}
@@ -223,7 +217,7 @@ class _Finder:
             name: variable.value
             for parameter in sorted(launch.uses.extents)
             for variable in launch.arguments[parameter].chain()
-            if (name := self._names[variable]) in found.tiles
+            if (name := self._names[variable]) in found.tiles and variable not in self._logarithms
         }
         rules = [re.sub(r"[A-Za-z_]\w*", lambda word: names.get(word[0], word[0]), r) for r in launch.proposal.rules]
         warps = names.get("num_warps", "")
@@ -231,9 +225,3 @@ class _Finder:
             rules += tile_rules(sides, warps, int(launch.default["num_warps"] or 1), launch.traits.dots)
             found.first += first_tiles(sides, warps, launch.traits.dots)
         found.rules += [rule for rule in rules if rule not in found.rules]
-
-
-def _container(variable: Flow) -> str:
-    """The label of the dict or the tuple that a variable is an item of, if it is one."""
-    assert variable.frame
-    return "" if variable.label in variable.frame.definition.labels else str(variable.label).rpartition(".")[0]

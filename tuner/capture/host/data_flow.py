@@ -64,6 +64,19 @@ class Flow:
         own = [(self, 1)] if self.label and type(self.value) is int else []
         return self.sources.union(own, *(item.reaching() for item in self.items.values()))
 
+    @property
+    def varies(self) -> bool:
+        return any(source is VARYING for source, _ in self.reaching())
+
+    def vary(self) -> "Flow":
+        self.sources |= {(VARYING, 1)}
+        for item in self.items.values():
+            item.vary()
+        return self
+
+
+VARYING = Flow()  # a source of whatever may differ between calls of one shape, such as `length.item()`
+
 
 def _made_of(parts: Iterable[Flow], measured: bool = False) -> Flow:
     return Flow(frozenset().union(*(part.reaching() for part in parts)), measured=measured)
@@ -85,9 +98,11 @@ class Trace:
         self.missing = missing
         self.variables: list[Flow] = []  # in the order in which they got their values
         self.definitions: dict[Place, Definition] = {}
+        self.frames: list[Frame] = []
         self.contexts: list[dict[str, Any]] = []  # what each `autograd.Function` that it applied has saved
         self.failure: str | None = None
         self.launching: tuple[Frame, ast.Call] | None = None  # the call in the source that is under way
+        self.kernel: Any = None  # as that call names it, with any heuristics around it
         self.root: Frame
         self._followed = 0
 
@@ -124,23 +139,37 @@ class Frame:
         self._values: dict[str, Flow] = {}  # by label
         self._calls: dict[ast.AST, Flow] = {}
         self._taken: dict[ast.AST, bool] = {}
-        self.data = DataUses(definition)
+        self._decided: set[str] = set()  # the names that are assigned under a test that data decides
+        self.data = DataUses(definition, function.__globals__)
         trace.definitions[place_of(definition.code)] = definition
+        trace.frames.append(self)
 
     def assigned(self, number: int, *values: Any) -> None:
         with self._trace.guarded():
             statement: Any = self.definition.nodes[number]
-            if isinstance(statement, ast.While):
-                flows = dict.fromkeys(self.definition.bindings[number], self.flow(statement))
+            if isinstance(statement, ast.For):  # only the value at which it stops counts
+                self._trace.variables[:] = [v for v in self._trace.variables if (v.frame, v.node) != (self, number)]
+            if isinstance(statement, ast.While | ast.For):
+                flows = dict.fromkeys(
+                    self.definition.bindings[number], self.flow(getattr(statement, "iter", statement))
+                )
             else:
                 flows = self._assignments(statement) if number else self._given
             for name, value in zip(self.definition.bindings[number], values, strict=True):
                 self._values[name] = self._variable(name, value, flows.get(name) or Flow(), number)
-                self.data.holds(name, value)
+                if name in self._decided:
+                    self._values[name].vary()
+                self.data.holds(name, value, self._values[name].varies and not self._values[name].items)
                 if isinstance(value, Generator):  # torch would refuse its stand-in with a long message
                     self._trace.note_use(value)
-            self.data.executed(statement, self.definition.bindings[number])
-            self._note(number, values if all(map(_is_constant, values)) else _UNSET)
+            self.data.executed(statement)
+            is_replayable = not isinstance(statement, ast.For | ast.NamedExpr) and all(map(_is_constant, values))
+            self._note(number, values if is_replayable else _UNSET)
+
+    def named(self, number: int, value: Any) -> Any:
+        """The value of `name := value`."""
+        self.assigned(number, value)
+        return value
 
     def read(self, number: int, value: Any) -> Any:
         with self._trace.guarded():
@@ -156,14 +185,29 @@ class Frame:
     def tested(self, number: int, value: Any) -> bool:
         node: Any = self.definition.nodes[number]
         self._taken[node] = taken = bool(value)
-        self.data.tested(node.test, value)
+        with self._trace.guarded():
+            if self.data.may_change(node.test, value) or self.flow(node.test).varies:
+                self._decide(node)
+            if isinstance(node, ast.IfExp):
+                self.data.executed(node.body if taken else node.orelse)
         self._note(number, taken)
         return taken
+
+    def _decide(self, branch: ast.If | ast.IfExp) -> None:
+        """Data decides it, and so the variables that either side assigns."""
+        inside, definition = set(own_nodes(branch)), self.definition
+        names = {name for n, names in definition.bindings.items() if definition.nodes[n] in inside for name in names}
+        self._decided |= names
+        self.data.decided.add(branch)
+        for name in names & self._values.keys():
+            self._values[name].vary()
 
     def returned(self, number: int, value: Any) -> Any:
         with self._trace.guarded():
             statement: Any = self.definition.nodes[number]
             self.result = self.flow(statement.value)
+            if any(isinstance(node, ast.Return) for node in syntax.nodes([*self.data.decided])):
+                self.result.vary()
             self.data.executed(statement)
         return value
 
@@ -185,12 +229,16 @@ class Frame:
                 return _if_constant(callee, self._following(call, uncached(callee), definition))
             elif definition := self._trace.may_follow(function):
                 return self._following(call, callee, definition)
+            self.data.calls(call, callee)
         return callee
 
     def _noting(self, call: ast.Call, launch: Callable[..., Any]) -> Callable[..., Any]:
+        held = [getattr(launch, "__self__", None), *(c.cell_contents for c in getattr(launch, "__closure__", ()) or ())]
+        kernel = next((each for each in held if isinstance(each, KernelInterface)), None)
+
         @wraps(launch)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            self._trace.launching = self, call
+            self._trace.launching, self._trace.kernel = (self, call), kernel
             try:
                 return launch(*args, **kwargs)
             finally:
@@ -213,6 +261,8 @@ class Frame:
             frame = Frame(self._trace, callee.__func__ if owner else callee, definition, given)
             result = frame.function(*owner, *args, **kwargs)
             self._calls[call] = frame.result
+            with self._trace.guarded():
+                self.data.holds(call, result)
             return result
 
         return followed
@@ -244,7 +294,12 @@ class Frame:
         parts = {number: ast.walk(getattr(node, "test", node)) for number, node in nodes.items()}
         return [n for n, node in nodes.items() if self.data.waits(node) and self._calls.keys().isdisjoint(parts[n])]
 
-    def _assignments(self, statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> dict[str, Flow]:
+    def _assignments(self, statement: Any) -> dict[str, Flow]:
+        if isinstance(statement, ast.Expr):  # `config.update(...)`
+            call: Any = statement.value
+            old = self.flow(call.func.value)
+            new = self.flow(ast.Call(ast.Name("dict"), call.args, call.keywords))
+            return {call.func.value.id: Flow(old.sources, old.items | new.items)}
         found: dict[str, Flow] = {}
 
         def assign(target: ast.expr, flow: Flow) -> None:
@@ -278,6 +333,10 @@ class Frame:
         return self._trace.variables[-1]
 
     def flow(self, node: ast.AST) -> Flow:
+        found = self._flow(node)
+        return found.vary() if node in self.data.decided or self.data.varies(node) else found
+
+    def _flow(self, node: ast.AST) -> Flow:
         if nested := self.definition.nested.get(getattr(node, "id", "")):  # such as a grid, which reads variables late
             return _made_of(self.flow(part) for part in nested if syntax.names(part).isdisjoint(self.definition.nested))
         if known := self._calls.get(node) or self._values.get(getattr(node, "id", None) or label_of(node) or ""):
@@ -285,6 +344,8 @@ class Frame:
         match node:
             case ast.IfExp(_, body, orelse) if node in self._taken:
                 return self.flow(body if self._taken[node] else orelse)
+            case ast.NamedExpr(ast.Name(name)) if name in self._values:
+                return self._values[name]
             case ast.Tuple(elements) | ast.List(elements) if not any(isinstance(e, ast.Starred) for e in elements):
                 return Flow(items=dict(enumerate(map(self.flow, elements))))
             case ast.Dict(keys, values):
@@ -314,7 +375,7 @@ class Frame:
             return Flow(items=a.items | b.items)
         variable = [flow for node, flow in ((left, a), (right, b)) if not isinstance(node, ast.Constant)]
         measured = bool(variable) and all(flow.measured for flow in variable)
-        if isinstance(op, ast.FloorDiv | ast.Div):  # the author chose `4096 // x.element_size()`
+        if isinstance(op, ast.FloorDiv | ast.Div | ast.RShift):  # the author chose `4096 // x.element_size()`
             return Flow(_quotient(a, b), measured=measured and not isinstance(left, ast.Constant))
         return Flow(a.reaching() | b.reaching(), measured=measured)
 
@@ -355,7 +416,10 @@ def _reporting(definition: Definition) -> CodeType:
         if number in definition.bindings:
             names = [ast.Name(name, ast.Load()) for name in definition.bindings[number]]
             report = ast.Expr(hook_call("assigned", number, *names))
-            if number:
+            if isinstance(node, ast.NamedExpr):
+                node.value = hook_call("named", number, node.value)
+                return node
+            if number and not isinstance(node, ast.For):
                 return [node, report]
             node.body.insert(0, report)
         elif definition.nodes[number] in own:  # a grid or a closure that outlives the call must not hold the frame

@@ -80,8 +80,8 @@ class Definition:
             if node in own and (names := _adjusted_by(node)) and self.locals.issuperset(names):
                 found[number] = names
                 own.difference_update(own_nodes(node))
-            elif node in own and isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
-                names = [name for target in targets_of(node) for name in _assigned(target) if name in self.locals]
+            elif node in own:
+                names = [name for target in _set_by(node) for name in _assigned(target) if name in self.locals]
                 found |= {number: list(dict.fromkeys(names))} if names else {}
         return found
 
@@ -267,6 +267,19 @@ def _adjusted_by(loop: ast.AST) -> list[str]:
             case ast.stmt() if not isinstance(node, ast.While | ast.If | ast.Break):
                 return []
     return list(dict.fromkeys(names))
+
+
+def _set_by(node: ast.AST) -> list[ast.expr]:
+    """The targets of an assignment, of `:=`, of a dict's `update`, or of a loop that only picks one of some values."""
+    match node:
+        case ast.Assign() | ast.AnnAssign(value=ast.expr()) | ast.AugAssign():
+            return targets_of(node)
+        case ast.NamedExpr(target) | ast.Expr(ast.Call(ast.Attribute(ast.Name() as target, "update"))):
+            return [target]
+        case ast.For(target, _, body):
+            statements = [type(each) for each in own_nodes(body) if isinstance(each, ast.stmt)]
+            return [target] if ast.Break in statements and {*statements} <= {ast.If, ast.Break, ast.Continue} else []
+    return []
 
 
 def _assigned(target: ast.expr) -> Iterator[str]:

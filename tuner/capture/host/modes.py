@@ -1,4 +1,4 @@
-"""The flags and strings that host code looks up in a global dict, set or object, as in `SETTINGS.get("causal")`."""
+"""The plain values that host code looks up in a global dict, set or object, as in `SETTINGS.get("causal")`."""
 
 import dis
 from argparse import Namespace
@@ -41,9 +41,9 @@ def _entries(value: Any) -> Entries | None:
     return getattr(value, "__dict__", None) if is_users or kind in (SimpleNamespace, Namespace) else None
 
 
-def _flag(entries: Entries, key: str) -> bool | str | None:
+def _flag(entries: Entries, key: str) -> float | str | None:
     value = entries.get(key) if isinstance(entries, dict) else key in entries or None
-    return value if type(value) in (bool, str) else None
+    return value if type(value) in (bool, int, float, str) else None
 
 
 def _strings_beside(code: CodeType, name: str) -> set[Any]:

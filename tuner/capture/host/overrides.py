@@ -254,22 +254,33 @@ def _overriding(
         if number in known:
             node = _replayed(node, known[number], definition.bindings.get(number, []))
         if number in definition.bindings:
-            added = [
-                ast.Assign([ast.Name(name, ast.Store())], hook_call("value", label, ast.Name(name, ast.Load())))
-                for name in definition.bindings[number]
-                for label in (name, definition.numbered[number, name])
-                if label in labels
-            ]
-            if number:
-                return [node, *added]
-            node.body[:0] = added
-        elif definition.reads.get(number) in labels:
+            names = definition.bindings[number]
+            return _with_values(
+                node, [(n, k) for n in names for k in (n, definition.numbered[number, n]) if k in labels]
+            )
+        if definition.reads.get(number) in labels:
             return hook_call("value", definition.reads[number], node)
-        elif follows and isinstance(node, ast.Call) and _may_call_helper(definition, node.func):
+        if follows and isinstance(node, ast.Call) and _may_call_helper(definition, node.func):
             node.func = hook_call("callee", node.func)
         return node
 
     return definition.compiled(edit)
+
+
+def _with_values(binding: Any, labels: list[tuple[str, str]]) -> Any:
+    """Has the hook replace what is assigned to some names, each of which comes with its label."""
+    if isinstance(binding, ast.NamedExpr):
+        for _, label in labels:
+            binding.value = hook_call("value", label, binding.value)
+        return binding
+    added = [
+        ast.Assign([ast.Name(name, ast.Store())], hook_call("value", label, ast.Name(name, ast.Load())))
+        for name, label in labels
+    ]
+    if not isinstance(binding, ast.FunctionDef | ast.For):
+        return [binding, *added]
+    binding.body[:0] = added
+    return binding
 
 
 def _may_call_helper(definition: Definition, callee: ast.expr) -> bool:
@@ -289,8 +300,11 @@ def _unaffected(definition: Definition, labels: Collection[str], follows: bool, 
         affected |= {call.id for call in calls if isinstance(call, ast.Name) and call.id not in vars(builtins)}
 
     def reads_affected(node: Any) -> bool:
-        read = list(syntax.nodes(getattr(node, "test", None) or getattr(node, "value", None)))
-        return any(getattr(each, "id", None) in affected or getattr(each, "attr", None) == "pop" for each in read)
+        read = list(
+            syntax.nodes(getattr(node, "test", None) or getattr(node, "iter", None) or getattr(node, "value", None))
+        )
+        acts = any(isinstance(each, ast.NamedExpr) or getattr(each, "attr", None) == "pop" for each in read)
+        return acts or any(getattr(each, "id", None) in affected for each in read)
 
     count = -1
     while count != (count := len(affected)):

@@ -54,6 +54,12 @@ def reachable(
             waiting += [(f"type({label})", type(value))] if into_code and _is_users(type(value)) else []
 
 
+def names_reached(roots: Roots) -> set[str]:
+    """Those in the user's functions that the roots reach."""
+    functions = (value for _, value in reachable(roots) if isinstance(value, FunctionType) and _is_users(value))
+    return {name for function in functions for name in _named(function)}
+
+
 def _named(function: FunctionType) -> set[str]:
     """Its globals and attributes, and its strings, which it may pass to `setattr`."""
     parts = (part for code in codes_in(function.__code__) for part in (*code.co_names, *code.co_consts))

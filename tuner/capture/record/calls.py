@@ -26,7 +26,7 @@ from tuner.capture.host.grid_literals import grid_literals
 from tuner.capture.host.kernel_uses import KernelUses
 from tuner.capture.host.saved_call import CallRecipe, launch_signature, pickle_call
 from tuner.capture.host.state import reachable
-from tuner.capture.launcher import heuristics_of, with_heuristics
+from tuner.capture.launcher import Heuristics, heuristics_of, with_heuristics
 from tuner.capture.pickling import kernel_texts
 from tuner.capture.record import tunability
 from tuner.capture.record.blob_store import BlobStore
@@ -70,6 +70,7 @@ class CallRecorder:
             thread.call = outer
         self._draws = draws != self._random_states()
         self._after = self._storages_in(roots, {"result": result, "contexts": self.trace.contexts})
+        self._lasting = {weakref.ref(storage) for storage in (*self._before, *self._after)}
         return result
 
     def _autocast(self) -> torch.dtype | None:
@@ -131,6 +132,9 @@ class CallRecorder:
         settable = (site.defaults() | given | chosen).keys() - tuned - dict(heuristics_of(site.kernel.fn)).keys()
         arguments = {n: _argument(n, v, flows.get(n) or Flow(), n in settable) for n, v in values.items()}
         uses, traits = KernelUses.of(site.innermost, values, site.constants), Traits.of(texts)
+        heuristics = heuristics_of(self.trace.kernel if self.trace.launching else None)
+        for name, source, sign in _derived_by(heuristics, values, site.constants & {name for name, _ in uses.steps}):
+            arguments[name].sources |= {(variable, sign * way) for variable, way in arguments[source].reaching()}
         uses.counts |= {(name, -1) for name in _dividing_grid(kwargs["grid"], values, site.constants)}
         uses.counts |= {(name, -1) for name in self._written_in_grid()}
         options = info.default, info.propose(traits), len(configs) > 1, flows.keys() & kwargs.keys()
@@ -187,7 +191,7 @@ class CallRecorder:
             gc.collect()  # a cycle may be all that holds it
         if name := self._hidden_result(inputs.values()):
             raise Untunable(f"the tensor {name} outlives the call, in a place where the gate cannot check it")
-        found = candidates(self.trace, self._launches)
+        found = candidates(self.trace, self._launches, self._lasting | {*map(weakref.ref, inputs.values())})
         if unsteady := [name for name in found.required if found.written[name] is None and "maxnreg" not in name]:
             raise Untunable(f"its autotuner chooses several values of {unsteady[0]} in one call")
         (recipe,) = self._blobs.store([memoryview(self._recipe(tensors).dumps())])
@@ -227,6 +231,14 @@ def _argument(name: str, value: Any, flow: Flow, settable: bool) -> Flow:
     return Flow(
         flow.reaching(), measured=flow.measured, value=value if is_plain else None, label=name if is_plain else None
     )
+
+
+def _derived_by(heuristics: Heuristics, values: Kwargs, steps: Collection[str]) -> Iterator[tuple[str, str, int]]:
+    """Each heuristic's argument that changes with one of the `steps`, that step, and whether it grows or falls."""
+    for step in sorted({*steps} - dict(heuristics).keys()) if heuristics else ():
+        with suppress(Exception):
+            few, many = (with_heuristics(heuristics, values | {step: value}) for value in (1, 16 * values[step]))
+            yield from ((n, step, 1 if many[n] > few[n] else -1) for n, _ in heuristics if many[n] != few[n])
 
 
 def _dividing_grid(grid: Any, values: Kwargs, constants: set[str]) -> Iterator[str]:
