@@ -17,6 +17,7 @@ from tuner.capture.arguments import with_tensors
 from tuner.capture.replay.launch import LaunchReplay
 from tuner.capture.replay.template import Captured
 from tuner.core.domain import RuleDomain
+from tuner.core.errors import TunerError
 from tuner.formats.capture import read_capture
 from tuner.gate.case import Case
 
@@ -109,6 +110,10 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
         replay.run(theirs, recording.default)
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
 
+    _check_sampled(
+        bench, partial(methodcaller("run", *with_tensors(replay.recipe.args, ours), stream=0), generated[kind]), ours
+    )
+
     # Any stream but the default one is passed as an address.
     on_a_stream = methodcaller("run", *with_tensors(replay.recipe.args, ours), stream=ours["out_ptr0"].data_ptr())
     (captured,) = bench.capture(partial(on_a_stream, generated[kind])).values()
@@ -123,3 +128,26 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
     done = python(PROGRAMS / "offline.py", "{}", *files)
     report = json.loads(done.stdout)
     assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3
+
+
+def _check_sampled(bench, launch, tensors):
+    """With a sample in place of its data, the gate passes the kernel's right configs, and fails one that does less."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tuner.capture.record.sampling._LEAST_BYTES", 1)
+        (kernel,) = bench.capture(launch).values()
+    recording, template = kernel.recorded[0].recording, Captured(bench.folder, kernel.name).template
+    assert recording.sampled == [0, 1] and json.loads((bench.folder / "capture.json").read_text())["format"] == 2
+    replay = LaunchReplay(bench.folder, recording, recording.default)
+    drawn, real = replay.tensors(CPU)["in_ptr0"], tensors["in_ptr0"]
+    assert torch.equal(drawn, replay.tensors(CPU)["in_ptr0"]) and drawn.stride() == real.stride()
+    assert torch.isin(drawn, real).all() and (drawn == real).float().mean() < 0.05 and 0.8 < drawn.std() < 1.2
+    case = Case(template, template.shapes[0], None, CPU, 0)
+    assert case.check(partial(template.function, config=recording.default | {"XBLOCK": 2})).ok
+
+    def misplaced(data, args, id):
+        return template.function({k: t.roll(1, 0) for k, t in data.items()}, args, id, config=recording.default)
+
+    assert case.check(misplaced).status == "wrong"
+    (bench.folder / "data" / recording.storages[0][0]).write_bytes(b"")
+    with pytest.raises(TunerError, match="cut short"):
+        replay.tensors(CPU)

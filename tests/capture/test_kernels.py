@@ -264,7 +264,8 @@ def test_the_budgets_hold(bench):
 
     launches = bench.capture(program, max_bytes=45_000, max_shapes=3)["scale"].launches
     outcomes = {each.shape.get("size"): (each.count, each.reason and each.reason[-13:]) for each in launches}
-    assert outcomes == {"1000": (1, None), "4000": (1, "ed --max-size"), "1001": (1, None), None: (3, "--max-shapes)")}
+    too_large = {"4000": (1, "ed --max-size"), "1002": (2, "ed --max-size")}  # so 1002 does not displace 1000
+    assert outcomes == {"1000": (1, None), "1001": (1, None), None: (1, "--max-shapes)"), **too_large}
     assert sum(file.stat().st_size for file in (bench.folder / DATA).iterdir()) <= 45_000
 
 

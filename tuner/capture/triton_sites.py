@@ -295,7 +295,8 @@ class AutotunedSite(PlainSite):
         self._tuning.skips_all = True
 
     def _route(self, launcher: Launcher, chosen: Any, args: Args, kwargs: Kwargs) -> Route:
-        autotuner, launch = self.kernel, launcher.bound(chosen)
+        autotuner = self.kernel
+        launch: Route = launcher.bound(chosen)
         if chosen.pre_hook is None:
             launch = self._repeating(autotuner.fn, chosen.all_kwargs(), launch)
         self._tuning.skip(args, kwargs, partial(most_like, chosen.all_kwargs()))

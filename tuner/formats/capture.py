@@ -12,7 +12,7 @@ from tuner.core.errors import TunerError, choices
 from tuner.core.files import check_format, read_text, write_atomically
 from tuner.core.task import Config, Shape, Value
 
-FORMAT = 1
+FORMAT = 2  # a capture with no sampled storage is written as format 1
 SUFFIX = ".capture"
 INDEX = "capture.json"
 DATA = "data"
@@ -80,6 +80,7 @@ class Recording:
     authors: list[Config]  # of a call, the changes to try first
     constants: Config  # the `constexpr` arguments that the host code gave; of a call, the value of every name
     call: Call | None = None
+    sampled: list[_Count] = field(default_factory=list)  # the storages whose files hold only a sample of their values
 
     @property
     def files(self) -> list[str]:
@@ -89,6 +90,7 @@ class Recording:
         for file in self.files:
             _require(re.fullmatch(r"[0-9a-f]+", file), f"a data file is named {file!r:.60}")
         _require(all(view.storage < len(self.storages) for view in self.views.values()), "a tensor has no storage")
+        _require({view.storage for view in self.views.values()} >= {*self.sampled}, "a sample has no tensor")
 
 
 @dataclass(frozen=True)
@@ -211,4 +213,5 @@ def _parse(path: Path, text: str) -> Capture:
 
 
 def write_capture(folder: Path, capture: Capture) -> None:
-    write_atomically(folder / INDEX, json.dumps({"format": FORMAT, **asdict(capture)}).encode())
+    sampled = any(each.recording and each.recording.sampled for kernel in capture.kernels for each in kernel.launches)
+    write_atomically(folder / INDEX, json.dumps({"format": FORMAT if sampled else 1, **asdict(capture)}).encode())

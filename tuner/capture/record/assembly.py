@@ -116,12 +116,29 @@ def _kernel(events: Events) -> CapturedKernel:
     by_shape: dict[object, Events] = defaultdict(list)
     for event, count in events:
         by_shape[key_of(event["shape"])].append((event, count))
-    launches = sorted(map(_launch, by_shape.values()), key=lambda launch: (-launch.total_us, str(launch.shape)))
+    found = _launches([*by_shape.values()])
+    launches = [launch for launch in found if launch.shape or launch.count] or found
+    launches.sort(key=lambda launch: (-launch.total_us, str(launch.shape)))
     proposals = [event for event, _ in events if "values" in event]
     names = proposals[0]["values"] if proposals else ()
     values = {name: in_order(v for each in proposals for v in each["values"].get(name, ())) for name in names}
     name, module, source = (_first(events, key) for key in ("name", "module", "source"))
     return CapturedKernel(name, module, source, launches, values, _first(events, "rules") or [])
+
+
+def _launches(shapes: list[Events]) -> list[Launch]:
+    """A shape that a hotter one displaced keeps its recording if a chosen shape could not be recorded."""
+    launches: list[Launch] = []
+    displaced: list[tuple[Launch, str]] = []
+    for events in shapes:
+        if (reason := _first(events, "displaced")) and sum(event.get("chosen", 0) for event, _ in events) <= 0:
+            displaced.append((_launch(events), reason))
+        else:
+            launches.append(_launch(events))
+    room = sum(bool(launch.shape) and not launch.recording for launch in launches)
+    displaced.sort(key=lambda item: (not item[0].recording, -item[0].total_us))
+    launches += [launch for launch, _ in displaced[:room]]
+    return launches + [replace(launch, recording=None, reason=reason) for launch, reason in displaced[room:]]
 
 
 def _launch(events: Events) -> Launch:

@@ -29,18 +29,24 @@ class BlobStore:
     def __init__(self, folder: Path, budget: int) -> None:
         self._folder, self._budget = folder, budget
 
-    def store_tensors(self, tensors: Mapping[str, Tensor]) -> tuple[list[tuple[str, int]], dict[str, View]]:
-        """Stores whole storages, since a kernel may reach past a view. Returns their files and sizes, and the views."""
+    def store_tensors(
+        self, tensors: Mapping[str, Tensor], samples: Mapping[str, Tensor] | None = None
+    ) -> tuple[list[tuple[str, int]], dict[str, View]]:
+        """Stores whole storages, since a kernel may reach past a view. Returns their files and sizes, and the views.
+
+        Where a label has a sample, that is stored in place of its storage.
+        """
         storages, views = _storages(tensors.values()), {}
         for label, tensor in tensors.items():
             index, dtype = [*storages].index(_extent(tensor)), str(tensor.dtype).removeprefix("torch.")
             views[label] = View(index, dtype, [*tensor.shape], [*tensor.stride()], int(tensor.storage_offset()))
         if any(start + size > later for (start, size), (later, _) in pairwise(sorted(storages))):
             raise Untunable("two of its tensors overlap without sharing a storage")
-        if (size := sum(size for _, size in storages)) > self._budget:
+        kept = storages | {_extent(tensors[label]): each.untyped_storage() for label, each in (samples or {}).items()}
+        if (size := sum(storage.nbytes() for storage in kept.values())) > self._budget:
             raise _too_large(size)
-        contents = [*map(_content, storages.values())]
-        return list(zip(self.store(contents), map(len, contents), strict=True)), views
+        files = self.store([*map(_content, kept.values())])
+        return [(file, size) for file, (_, size) in zip(files, storages, strict=True)], views
 
     def store(self, contents: Sequence[memoryview]) -> list[str]:
         """Stores all or none, and returns the files' names."""

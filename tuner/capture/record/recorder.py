@@ -1,8 +1,9 @@
-"""Runs in the captured program: counts and times its launches, and records the first of each shape."""
+"""Runs in the captured program: counts and times its launches, and records one of each of the hottest shapes."""
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -20,11 +21,14 @@ from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.definition import Definition
 from tuner.capture.host.entry import notice_launch
 from tuner.capture.interrupt import note_launch
+from tuner.capture.kernel_text import KernelText
 from tuner.capture.pickling import pickle_recipe
 from tuner.capture.record import tunability
 from tuner.capture.record.blob_store import BlobStore, DiskFull, blob_names
 from tuner.capture.record.calls import CallRecorder
 from tuner.capture.record.effects import noting_effects
+from tuner.capture.record.sampling import samples_of
+from tuner.capture.record.shapes import KernelShapes, ShapeState
 from tuner.capture.record.timing import timed
 from tuner.capture.site import ID, LaunchInfo, Site, Untunable, reason_of
 from tuner.capture.spaces import Traits
@@ -33,48 +37,31 @@ from tuner.formats.capture import INDUCTOR, Recording
 _SAMPLES = 3  # launches of each shape that are timed
 
 
-@dataclass
-class _ShapeState:
-    about: dict[str, Any]  # names the kernel and the shape in each event
-    counter: int
-    samples: int = 0
-    claim: Path | None = None  # the process that creates this file records the shape
-    has_tiles: bool = False  # of a call that this process has recorded
-
-
-@dataclass
-class _KernelState:
-    """Several objects may stand for one kernel, and several keys for one shape."""
-
-    shapes: dict[str, _ShapeState] = field(default_factory=dict)  # by id
-    overflow: _ShapeState | None = None  # all beyond `--max-shapes`
-
-
 class Recorder:
     def __init__(self, session: Path, data: str, max_bytes: int, max_shapes: int, autotune: bool = True) -> None:
         """Without `autotune`, an author's autotuner takes its first config that compiles, and times none."""
-        self._session, self._max_shapes, self._autotune = session, max_shapes, autotune
+        self._session, self._autotune = session, autotune
         self._log, self._blobs = EventLog(session), BlobStore(Path(data), max_bytes)
-        self._kernels: dict[str, _KernelState] = {}
+        self._kernels: dict[str, KernelShapes] = defaultdict(lambda: KernelShapes(self._log, session, max_shapes))
         path = [str(Path(p).resolve()) for p in sys.path]
         self._log.add(python="{}.{}".format(*sys.version_info), path=path, autotuned=autotune)
 
     def route(self, site: Site) -> Route:
         if not self._autotune:
             site.never_tune()
-        kernel, counts = self._kernels.setdefault(site.source, _KernelState()), self._log.counts
-        by_key: dict[Hashable, _ShapeState] = {}
+        kernel = self._kernels[site.source]
+        by_key: dict[Hashable, ShapeState] = {}
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             try:
                 state = by_key.get(key := site.key(args, kwargs)) or self._state(site, kernel, args, kwargs)
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return site.run(*args, **kwargs)
-            if state is not kernel.overflow:
+            if not kernel.is_full or state.chosen:
                 by_key[key] = state
-            counts[state.counter] += 1
+            kernel.count(state)
             on_card = not site.interpreted
-            if state.samples >= _SAMPLES or (on_card and torch.cuda.is_current_stream_capturing()):
+            if not state.chosen or state.samples >= _SAMPLES or (on_card and torch.cuda.is_current_stream_capturing()):
                 return site.run(*args, **kwargs)
             state.samples += 1
             if site.module != INDUCTOR:  # Inductor's host code has no tile to vary
@@ -92,9 +79,8 @@ class Recorder:
     def route_calls(self, function: FunctionType, definition: Definition, launches: bool) -> Run:
         """Records the first call of each shape. Its launches are recorded as well, for when it cannot be tuned."""
         site = CallSite(function, definition)
-        counts = self._log.counts
         is_host: bool | None = launches or None  # until the first call shows it
-        by_key: dict[Hashable, _ShapeState] = {}
+        by_key: dict[Hashable, ShapeState] = {}
 
         def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal is_host
@@ -102,13 +88,13 @@ class Recorder:
             try:
                 if not (is_host := site.may_launch(args, kwargs) if is_host is None else is_host):
                     raise Untunable
-                kernel = self._kernels.setdefault(site.source, _KernelState())
+                kernel = self._kernels[site.source]
                 state = by_key.get(key := site.key(args, kwargs)) or self._state(site, kernel, args, kwargs)
             except Exception:  # it launches nothing, or these are no real tensors
                 return function(*args, **kwargs)
-            if state is not kernel.overflow:
+            if not kernel.is_full or state.chosen:
                 by_key[key] = state
-            counts[state.counter] += 1
+            kernel.count(state)
             if state.claim and not (
                 site.leading_tensor(args, kwargs).is_cuda and torch.cuda.is_current_stream_capturing()
             ):
@@ -120,7 +106,7 @@ class Recorder:
         hide_from_dynamo(call)
         return call
 
-    def _record_call(self, site: CallSite, state: _ShapeState, args: Args, kwargs: Kwargs) -> Any:
+    def _record_call(self, site: CallSite, state: ShapeState, args: Args, kwargs: Kwargs) -> Any:
         recorder = None
         with _logging_errors(self._log, state):
             recorder = CallRecorder(site, args, kwargs, self._blobs)
@@ -134,23 +120,26 @@ class Recorder:
             state.has_tiles = bool(recording.call and recording.call.tiles)
         return result
 
-    def _state(self, site: Site | CallSite, kernel: _KernelState, args: Args, kwargs: Kwargs) -> _ShapeState:
-        is_function = isinstance(site, CallSite)
-        names = {"name": site.name, "module": site.module, "source": site.source, "function": is_function}
+    def _state(self, site: Site | CallSite, kernel: KernelShapes, args: Args, kwargs: Kwargs) -> ShapeState:
+        note_launch(self._session)
         shape = site.shape(args, kwargs)
-        dtype, id = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch."), str(shape[ID])
-        if id not in kernel.shapes:
-            note_launch(self._session)
-            if len(kernel.shapes) >= self._max_shapes:
-                about = {**names, "shape": {}, "dtype": ""}
-                reason = f"only {self._max_shapes} shapes of a kernel are recorded (--max-shapes)"
-                kernel.overflow = kernel.overflow or _ShapeState(about, self._log.add(**about, reason=reason), _SAMPLES)
-                return kernel.overflow
-            about, claim = {**names, "shape": shape, "dtype": dtype}, self._session / f"{site.source}-{id}.claim"
-            kernel.shapes[id] = _ShapeState(
-                about, self._log.add(**about, **site.sizes(args, kwargs)._asdict()), claim=claim
-            )
-        return kernel.shapes[id]
+
+        def make() -> ShapeState:
+            is_function = isinstance(site, CallSite)
+            names = {"name": site.name, "module": site.module, "source": site.source, "function": is_function}
+            dtype = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch.")
+            elements = sum(tensor.numel() for tensor in _tensors(site, args, kwargs))
+            return ShapeState(names | {"shape": shape, "dtype": dtype}, site.sizes(args, kwargs)._asdict(), elements)
+
+        return kernel.state(str(shape[ID]), make)
+
+
+def _tensors(site: Site | CallSite, args: Args, kwargs: Kwargs) -> Iterable[Tensor]:
+    if isinstance(site, CallSite):
+        return site.tensors(args, kwargs)
+    found: dict[str, Tensor] = {}
+    with_slots([*args, *kwargs.values()], "", found)
+    return found.values()
 
 
 @dataclass
@@ -158,7 +147,7 @@ class _LaunchRecorder:
     """Records one launch: its tensors before it runs, and its code and configs after."""
 
     site: Site
-    state: _ShapeState
+    state: ShapeState
     log: EventLog
     blobs: BlobStore
     args: Args
@@ -180,7 +169,10 @@ class _LaunchRecorder:
             self._arguments = {name: with_slots(value, name, self.tensors) for name, value in given.items()}
             tunability.check_arguments(self.tensors, self._arguments)
             self._with_addresses = tunability.tensors_with_addresses(self.tensors)
-            self._storages, self._views = self.blobs.store_tensors(self.tensors)
+            generated = self.site.module == INDUCTOR
+            samples = samples_of(self.tensors, KernelText.source_of(self.site.kernel.fn)[0]) if generated else {}
+            self._storages, self._views = self.blobs.store_tensors(self.tensors, samples)
+            self._sampled = sorted(self._views[label].storage for label in samples)
             self.saved = True
 
     def finish(self) -> None:
@@ -197,7 +189,9 @@ class _LaunchRecorder:
                 raise Untunable(tunability.EMPTY)
             tunability.check_pointers(self.tensors, self._with_addresses, texts)
             (recipe,) = self.blobs.store([memoryview(code)])
-            recording = Recording(recipe, self._storages, self._views, info.default, info.authors, info.constants)
+            recording = Recording(
+                recipe, self._storages, self._views, info.default, info.authors, info.constants, sampled=self._sampled
+            )
             self.log.add(**self.state.about, recording=asdict(recording), **asdict(info.propose(Traits.of(texts))))
 
     def _did_nothing(self, info: LaunchInfo, texts: list[str]) -> bool:
@@ -208,7 +202,7 @@ class _LaunchRecorder:
 
 
 @contextmanager
-def _logging_errors(log: EventLog, state: _ShapeState) -> Iterator[None]:
+def _logging_errors(log: EventLog, state: ShapeState) -> Iterator[None]:
     """Whatever goes wrong with a recording becomes its reason, and the program goes on."""
     try:
         with no_dispatch_modes(), torch.no_grad():
@@ -228,7 +222,7 @@ def _as_one_call(function: Run, args: Args, kwargs: Kwargs) -> Any:
         thread.call = None
 
 
-def _claim(state: _ShapeState) -> bool:
+def _claim(state: ShapeState) -> bool:
     """Whether this launch is the first of its shape, in any process."""
     with suppress(OSError):
         if state.claim:

@@ -22,6 +22,7 @@ from tuner.formats.capture import DATA, INDEX, Recording, View
 
 Tensors = dict[str, Tensor]
 T = TypeVar("T")
+_DRAWS = 2**24  # at a time, since each needs an index of eight bytes
 
 
 class Outcome(NamedTuple):
@@ -79,7 +80,7 @@ class Replay(ABC):
 
     def tensors(self, device: torch.device) -> Tensors:
         """As the program passed them, with their strides and aliases."""
-        storages = [self._bytes(file, size, device).untyped_storage() for file, size in self._recording.storages]
+        storages = [self._storage(index, device).untyped_storage() for index in range(len(self._recording.storages))]
         return {
             label: torch.empty(0, dtype=self._checked_dtype(label, view), device=device).set_(
                 storages[view.storage], view.offset, view.shape, view.stride
@@ -99,6 +100,21 @@ class Replay(ABC):
 
     def _damaged(self, cause: str) -> TunerError:
         return TunerError(f"{self._data.with_name(INDEX)} is damaged ({cause}); capture the program again")
+
+    def _storage(self, index: int, device: torch.device) -> Tensor:
+        """One that was sampled is filled with draws from its sample, which are the same each time."""
+        file, size = self._recording.storages[index]
+        if index not in self._recording.sampled or device.type == "meta":
+            return self._bytes(file, size, device)
+        label, view = next(item for item in self._recording.views.items() if item[1].storage == index)
+        dtype, path = self._checked_dtype(label, view), self._data / file
+        count = path.stat().st_size // dtype.itemsize if path.is_file() else 0
+        sample = self._bytes(file, max(count, 1) * dtype.itemsize, device).view(dtype)
+        content, generator = torch.zeros(size, dtype=torch.uint8, device=device), torch.Generator(device)
+        generator.manual_seed(index)
+        for part in torch.split(content[: size - size % dtype.itemsize].view(dtype), _DRAWS):
+            part.copy_(sample[torch.randint(count, part.shape, generator=generator, device=device)])
+        return content
 
     def _bytes(self, file: str, size: int, device: torch.device) -> Tensor:
         content = torch.empty(size, dtype=torch.uint8, device="meta" if device.type == "meta" else "cpu")
