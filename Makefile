@@ -3,9 +3,11 @@ BIN := .venv/bin
 # pip byte-compiles on one core, its packages' tests included. A few of their files are for other Pythons, and fail.
 PRECOMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib tuner || true
 
-.PHONY: install run test lint
+.PHONY: install engines run test lint
 
-install: .venv/installed .engines/stand_ins.py
+install: .venv/installed
+
+engines: .engines/stand_ins.py
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -27,7 +29,7 @@ run: install
 	$(BIN)/tuner export matmul -o configs
 	TUNER_CONFIG_DIR=configs $(BIN)/python examples/call_matmul.py
 
-test: install
+test: install engines
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install

@@ -2,7 +2,7 @@
 
 python benchmarks/engines.py --gpu h100
 
-It needs no network and no whole engine, only the folder `.engines` that `make install` unpacks. Every search starts
+It needs no network and no whole engine, only the folder `.engines` that `make engines` unpacks. Every search starts
 from empty caches. A gain is from the finals, where the winner, the engine's config and the untuned engine take turns.
 """
 
@@ -119,7 +119,7 @@ def main() -> None:
     if unknown := set(options.searches) - SEARCHES.keys():
         parser.error(f"unknown search {unknown.pop()}")
     if not (options.sources / "stand_ins.py").exists():
-        parser.error(f"{options.sources} was not unpacked; run `make install`")
+        parser.error(f"{options.sources} was not unpacked; run `make engines`")
     gpu = choose_card(options.gpu).gpu
     os.environ["STAND_IN_GPU"] = gpu.name
     print(f"{gpu.name}\n\n| Search | Time | Kernel | Shapes | Trials | Against its config now | Against untuned |")

@@ -13,7 +13,7 @@ SOURCES = Path(__file__).parents[2] / ".engines"
 @pytest.fixture(scope="module")
 def engines():
     """Makes the unchanged files of vLLM and SGLang importable, with stand-ins for the rest of each."""
-    assert (SOURCES / "stand_ins.py").exists(), "run `make install`, which unpacks the engines' files"
+    assert (SOURCES / "stand_ins.py").exists(), "run `make engines`, which unpacks the engines' files"
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(SOURCES)
         patch.setattr(torch.cuda, "get_device_capability", torch.cuda.get_device_capability)  # a stand-in replaces it
