@@ -107,7 +107,7 @@ class Player:
             return self._replay.trial(task, configs[samples.index([])]).result(), 0.0
         return Race(samples), sum(1e-6 * us + self.machine.trial_s / 10 for own in samples for us in own)
 
-    def check(self, target: str, task: Task, config: Config, near: object, goal: Goal) -> tuple[Measurement, float]:
+    def check(self, target: str, task: Task, config: Config, *_: object) -> tuple[Measurement, float]:
         return replace(self._replay.check(task, config).result(), latency_us=None), self.machine.check_s
 
     def _timings(self, task: Task, config: Config, count: int) -> list[float]:

@@ -10,44 +10,51 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .activation import activation
-    from .attention import attention
+    from .activation import activation, activation_backward
+    from .attention import attention, attention_backward
     from .batched_matmul import bmm, grouped_gemm
     from .conv2d import conv2d, conv2d_dgrad, conv2d_wgrad
-    from .cross_entropy import cross_entropy
+    from .cross_entropy import cross_entropy, cross_entropy_backward
     from .cutlass_matmul import cutlass_matmul
     from .fused_moe import fused_moe
-    from .layernorm import layernorm
+    from .layernorm import layernorm, layernorm_backward
     from .matmul import matmul
     from .matmul_w4a16 import matmul_w4a16, pack_w4
     from .quantize_fp8 import quantize_fp8
     from .reduce import reduce
-    from .rmsnorm import rmsnorm
+    from .rmsnorm import rmsnorm, rmsnorm_backward
     from .rope import rope
-    from .softmax import softmax
-    from .swiglu import swiglu
+    from .softmax import softmax, softmax_backward
+    from .swiglu import swiglu, swiglu_backward
 
 __all__ = [
     "activation",
+    "activation_backward",
     "attention",
+    "attention_backward",
     "bmm",
     "conv2d",
     "conv2d_dgrad",
     "conv2d_wgrad",
     "cross_entropy",
+    "cross_entropy_backward",
     "cutlass_matmul",
     "fused_moe",
     "grouped_gemm",
     "layernorm",
+    "layernorm_backward",
     "matmul",
     "matmul_w4a16",
     "pack_w4",
     "quantize_fp8",
     "reduce",
     "rmsnorm",
+    "rmsnorm_backward",
     "rope",
     "softmax",
+    "softmax_backward",
     "swiglu",
+    "swiglu_backward",
 ]
 
 _FILES = {
@@ -56,7 +63,7 @@ _FILES = {
     "conv2d_dgrad": "conv2d",
     "conv2d_wgrad": "conv2d",
     "pack_w4": "matmul_w4a16",
-}  # the others have files of their own names
+}  # the others have files of their own names, which also hold their backward passes
 
 
 class _Library(ModuleType):
@@ -65,7 +72,8 @@ class _Library(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f".{_FILES.get(name, name)}", __name__), name)
+        file = _FILES.get(name, name.removesuffix("_backward"))
+        globals()[name] = getattr(import_module(f".{file}", __name__), name)
         return globals()[name]
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, causal or not, with grouped heads and any lengths."""
+"""Scaled dot-product attention, causal or not, with grouped heads and any lengths, and its gradients."""
 
 import math
 from typing import Any
@@ -10,10 +10,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tuner
 
 from ._attention import attend, merge
+from ._attention_gradients import differentiate
 from ._checks import check_tensors
 from ._dependent_launch import can_follow
 from ._matmul.tiles import addressable, describe
 from ._sizes import cdiv, power_of_2
+from ._training import by_autograd, check_alike, lowered, register
 
 _MAX_D = 256
 _MAX_SPLITS = 64
@@ -151,3 +153,83 @@ def attention(
             block_s = 16 if splits <= 16 else _MAX_SPLITS
             merge[(B * HQ * SQ,)](parts, logs, out, splits, D, block_d, block_s, early, launch_pdl=early)
     return out
+
+
+def _gradient_shape(
+    grad: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor, *options: Any
+) -> dict[str, Any]:
+    check_alike("attention_backward", "grad", grad, query.shape)
+    check_alike("attention_backward", "out", out, query.shape)
+    return _shape(query, key, value, *options)
+
+
+def _gradient_inputs(
+    B: int, HQ: int, HKV: int, SQ: int, SKV: int, D: int, dtype: torch.dtype, device: torch.device, causal: bool = False
+) -> tuple[Any, ...]:
+    query, key, value, _ = _inputs(B, HQ, HKV, SQ, SKV, D, dtype, device)
+    out = torch.empty_like(query) if query.is_meta else _reference(query, key, value, causal, None)
+    return torch.randn_like(query), query, key, value, out, causal
+
+
+def _by_autograd(forward: Any) -> Any:
+    return lambda grad, q, k, v, out, *options: by_autograd(lambda *qkv: forward(*qkv, *options), (q, k, v), grad)
+
+
+def _gradient_default(SQ: int, SKV: int, D: int, dtype: torch.dtype, gpu: Any) -> dict[str, Any]:
+    """Tiles that stay in registers, and that fit the shared memory of every card since Ampere."""
+    if dtype == torch.float32 and gpu.capability:
+        first = second = (16, 16, 8, 2)
+    elif D > 128:
+        first = second = (32, 16, 8, 2)
+    elif gpu.capability == 90:
+        first, second = (64, 64, 4, 2 if D > 64 else 3), (64, 64 if D <= 64 else 32, 4, 3)
+    else:
+        first = second = (64, 32 if gpu.capability else 64, 4, 2)
+    names = ("TILE", "STEP", "WARPS", "STAGES")
+    tiles = {f"{side}_{n}": v for side, own in (("Q", first), ("K", second)) for n, v in zip(names, own, strict=True)}
+    return {"TMA": gpu.capability >= 90 and dtype != torch.float32, **tiles, "GROUP_H": 8, "WAVES": 2}
+
+
+@tuner.template(
+    space="../search_spaces/attention_backward.toml",
+    shapes="../studies/backward.toml",
+    default=_gradient_default,
+    shape=_gradient_shape,
+    inputs=_gradient_inputs,
+    reference=_by_autograd(_reference),
+    outputs=lambda grad, *tensors: tuple(each.new_empty(each.shape) for each in tensors[:3]),
+    baseline=_by_autograd(_flash),
+    baseline_name="flash SDPA's two passes",
+    exact=("D",),
+    vary=("query", "key", "value"),
+    flops=lambda B, HQ, SQ, SKV, D, causal: _flops(B, HQ, SQ, SKV, D, causal) * 5 // 2,
+    cache_launches=True,
+)
+def attention_backward(
+    grad: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor,
+    causal: bool = False, scale: float | None = None, *, config: dict[str, Any],
+) -> tuple[torch.Tensor, ...]:  # fmt: skip
+    """The gradients of the query, key and value, given `out = attention(...)` and the gradient of `out`."""
+    check_tensors("attention_backward", grad, query, key, value, out)
+    (_, HQ, SQ, D), (HKV, SKV) = query.shape, key.shape[1:3]
+    if not (query.numel() and SKV):
+        return tuple(each.new_zeros(each.shape) for each in (query, key, value))
+    if SQ * (HQ // HKV) + SKV > 2**31 - 1024:
+        raise ValueError(f"attention_backward counts queries and keys in 32 bits, which {SQ} and {SKV} exceed")
+    scale = D**-0.5 if scale is None else float(scale)
+    unseeing = max(SQ - SKV, 0) if causal else 0  # the first queries, which see no key
+    grad, query, out = (each[:, :, unseeing:] for each in (grad, query, out))
+    dq, dk, dv = differentiate(grad, query, key, value, out, bool(causal), scale, _LEAST_SCALE, config)
+    return functional.pad(dq, (0, 0, unseeing, 0)) if unseeing else dq, dk, dv
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.options = inputs[3:]
+    ctx.save_for_backward(*inputs[:3], output)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> Any:
+    return attention_backward(grad, *ctx.saved_tensors, *ctx.options)
+
+
+register(attention, _backward, _save, lambda query, key, value, *options: lowered(query, key, value))

@@ -16,6 +16,7 @@ from ._dependent_launch import can_follow
 from ._matmul.batched import default_tiles, multiply
 from ._matmul.split_k import sum_splits
 from ._sizes import cdiv
+from ._training import lowered, register
 
 Tensor = torch.Tensor
 Sizes = Sequence[int]
@@ -206,3 +207,22 @@ def conv2d_wgrad(
         if splits > 1:
             sum_splits(parts, out)
     return out[..., : g.C].contiguous().permute(0, 3, 1, 2)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, weight, _, *ctx.steps = inputs
+    ctx.sizes = input.shape, weight.shape
+    ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    input, weight = ctx.saved_tensors
+    grad = channels_last(grad, grad.shape[1]).permute(0, 3, 1, 2)  # one copy for both kernels
+    return (
+        None if weight is None else conv2d_dgrad(ctx.sizes[0], weight, grad, *ctx.steps),
+        None if input is None else conv2d_wgrad(input, ctx.sizes[1], grad, *ctx.steps),
+        grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None,
+    )
+
+
+register(conv2d, _backward, _save, lambda input, weight, bias, *steps: lowered(input, weight, bias))

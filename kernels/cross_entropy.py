@@ -1,4 +1,4 @@
-"""Cross-entropy of logits against class indices. The logits are read once, and no probability is stored."""
+"""Cross-entropy of logits against class indices, and its gradient. No probability is stored."""
 
 from typing import Any
 
@@ -22,11 +22,13 @@ from ._rows.addressing import (
     share_of,
     split_tile,
 )
-from ._rows.exponentials import MINUS_INFINITY, fold_exponentials
-from ._rows.two_pass import empty_summary
+from ._rows.exponentials import MINUS_INFINITY, exp, fold_exponentials
+from ._rows.two_pass import SIZES, default, empty_summary, launch, sweep
 from ._sizes import cdiv, power_of_2
+from ._training import by_autograd, check_alike, register
 
 _REDUCTIONS = ("mean", "sum", "none")
+_FACTORS_AT_ONCE = 4096
 
 
 @triton.jit(do_not_specialize=["M", "N"])
@@ -145,3 +147,101 @@ def cross_entropy(
             num_warps=16, launch_pdl=early,
         )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["M", "N", "grad_step", "ignore_index"])
+def _row_factors(grad, target, factors, M, N, grad_step, ignore_index, MEAN: tl.constexpr, ROWS: tl.constexpr):
+    """The gradient of each row's loss: 0 if it is ignored, and NaN if its class does not exist."""
+    steps, count = (M - 1) // ROWS + 1, 1.0
+    if MEAN:
+        counts = tl.zeros((ROWS,), tl.int32)
+        for step in range(steps):
+            some = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)
+            counts += ((tl.load(target + some, some < M, 0) != ignore_index) & (some < M)).to(tl.int32)
+        count = tl.maximum(tl.sum(counts.to(tl.float32)), 1.0)
+    for step in range(tl.program_id(0), steps, tl.num_programs(0)):
+        rows = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)
+        wanted, given = tl.load(target + rows, rows < M, 0), tl.load(grad + rows * grad_step, rows < M, 0.0)
+        factor = tl.where((wanted >= 0) & (wanted < N), given.to(tl.float32) / count, float("nan"))
+        tl.store(factors + rows, tl.where(wanted == ignore_index, 0.0, factor), rows < M)
+
+
+@triton.jit
+def _differences(values, summary, tile, extra):
+    """The probabilities, less 1 at the target. An ignored row gets zeros, whatever it holds."""
+    target, factors, M = extra
+    rows, columns = tile[0], tile[1]
+    wanted, factor = tl.load(target + rows, rows < M, 0), tl.load(factors + rows, rows < M, 0.0)
+    shares = exp(values - summary[0]) * (1 / summary[1])
+    return tl.where(factor == 0, 0.0, tl.where(columns == wanted.to(columns.dtype), shares - 1, shares) * factor)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _logit_gradients(logits, out, words, M, N, gap, patience, target, factors, PLAN: tl.constexpr):
+    sweep(
+        logits, out, words, M, N, gap, patience, None, None, None, None, (target, factors, M),
+        fold_exponentials, _differences, MINUS_INFINITY, PLAN,
+    )  # fmt: skip
+
+
+def _gradient_shape(grad: Tensor, logits: Tensor, target: Tensor, ignore_index: int, reduction: str) -> dict[str, Any]:
+    """The reduction hardly changes the work, so it is no dimension."""
+    shape = _shape(logits, target, ignore_index, reduction)
+    check_alike("cross_entropy_backward", "grad", grad, target.shape if reduction == "none" else ())
+    return {"M": shape["M"], "N": shape["N"]}
+
+
+def _gradient_inputs(M: int, N: int, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
+    return torch.ones((), dtype=dtype, device=device), *_inputs(M, N, dtype, device)
+
+
+def _gradient_default(M: int, N: int, gpu: Any) -> dict[str, Any]:
+    """For long rows, what the searches of `softmax` chose on an H100."""
+    if 32768 < N <= 4096 * min(128, gpu.sms):
+        return {"ROWS": 1, "BLOCK": 4096, "SPLIT": True, "STREAM": False, "num_warps": 4}
+    return {**default(M, N), "STREAM": N > 16384}
+
+
+@tuner.template(
+    space="../search_spaces/softmax.toml",
+    shapes="../studies/backward.toml",
+    default=_gradient_default,
+    shape=_gradient_shape,
+    inputs=_gradient_inputs,
+    reference=lambda grad, logits, *rest: by_autograd(lambda x: _reference(x, *rest), (logits,), grad)[0],
+    baseline_name="torch's two passes",
+    outputs=lambda grad, logits, *_: logits.new_empty(logits.shape),
+    cache_launches=True,
+)
+def cross_entropy_backward(
+    grad: Tensor, logits: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean",
+    *, config: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    """The gradient of the logits, given that of `cross_entropy` with the same arguments."""
+    check_tensors("cross_entropy_backward", grad, logits)
+    if target.dtype != torch.int64:
+        raise TypeError(f"cross_entropy_backward takes class indices in int64, not {target.dtype}")
+    check_placement("cross_entropy_backward", logits, target)
+    (M, N), out = logits.shape, logits.new_empty(logits.shape)
+    if not out.numel():
+        return out
+    target, factors, mean = target.contiguous(), logits.new_empty(M, dtype=torch.float32), reduction == "mean"
+    with torch.cuda.device(logits.get_device()):
+        _row_factors[(1 if mean else cdiv(M, _FACTORS_AT_ONCE),)](
+            grad, target, factors, M, N, grad.stride(0) if grad.dim() else 0, ignore_index, mean, _FACTORS_AT_ONCE,
+            num_warps=16,
+        )  # fmt: skip
+    launch(_logit_gradients, logits, out, target, factors, **config)
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    logits, target, *ctx.options = inputs
+    ctx.save_for_backward(logits, target)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return cross_entropy_backward(grad, *ctx.saved_tensors, *ctx.options), None
+
+
+register(cross_entropy, _backward, _save)

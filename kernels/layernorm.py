@@ -1,4 +1,4 @@
-"""LayerNorm over the last dimension, computed in float32, with or without a residual added first."""
+"""LayerNorm over the last dimension, computed in float32, with or without a residual added first, and its gradients."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from torch import Tensor
 
 import tuner
 
+from ._rows import norm_gradients
 from ._rows.norms import Normed, norm_shape, normalise
 from ._rows.two_pass import SIZES, default, sweep
+from ._training import by_autograd, promoted, register
 
 
 @triton.jit
@@ -72,3 +74,55 @@ def layernorm(
 ) -> Normed:  # fmt: skip
     """`(x - mean) / sqrt(variance + eps) * weight + bias`. With a residual: that of `x + residual`, and the sum."""
     return normalise("layernorm", _layernorm, x, weight, bias, eps, residual, config)
+
+
+def _gradient_shape(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: bool, eps: float, grad_sum: Tensor | None
+) -> dict[str, Any]:
+    return {**norm_gradients.shape("layernorm_backward", grad, x, weight, grad_sum), "bias": bool(bias)}
+
+
+def _gradient_inputs(
+    M: int, N: int, dtype: torch.dtype, device: torch.device, residual: bool = False, bias: bool = True
+) -> dict[str, Any]:
+    return {**norm_gradients.inputs(M, N, dtype, device, residual), "bias": bias}
+
+
+def _gradient_reference(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: bool, eps: float, grad_sum: Tensor | None
+) -> tuple[Tensor, ...]:
+    leaves = (x, weight, torch.zeros_like(weight)) if bias else (x, weight)
+    dx, *others = by_autograd(lambda x, weight, bias=None: _reference(x, weight, bias, eps, None), leaves, grad)
+    return dx if grad_sum is None else dx + grad_sum, *others
+
+
+@tuner.template(
+    space="../search_spaces/norm_backward.toml",
+    shapes="../studies/backward.toml",
+    default=norm_gradients.default,
+    shape=_gradient_shape,
+    inputs=_gradient_inputs,
+    reference=_gradient_reference,
+    baseline_name="torch's two passes",
+    outputs=lambda grad, x, weight, bias, *_: norm_gradients.empty_gradients(x, bias),
+    cache_launches=True,
+)
+def layernorm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: bool = True, eps: float = 1e-5, grad_sum: Tensor | None = None,
+    *, config: dict[str, Any],
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The gradients of `x`, `weight` and, with `bias`, of the bias. A residual is as in `rmsnorm_backward`."""
+    return norm_gradients.differentiate("layernorm_backward", grad, x, weight, eps, grad_sum, True, bias, **config)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    x, weight, _, ctx.eps, residual = inputs
+    ctx.save_for_backward(x if residual is None else output[1], weight)
+
+
+def _backward(ctx: Any, grad: Tensor, grad_sum: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    dx, dweight, *dbias = layernorm_backward(grad, *ctx.saved_tensors, ctx.needs_input_grad[2], ctx.eps, grad_sum)
+    return dx, dweight, dbias[0] if dbias else None, None, None if grad_sum is None else dx
+
+
+register(layernorm, _backward, _save, promoted)

@@ -1,4 +1,4 @@
-"""RMSNorm over the last dimension, computed in float32, with or without a residual added first."""
+"""RMSNorm over the last dimension, computed in float32, with or without a residual added first, and its gradients."""
 
 from typing import Any
 
@@ -9,8 +9,10 @@ from torch import Tensor
 
 import tuner
 
+from ._rows import norm_gradients
 from ._rows.norms import Normed, norm_shape, normalise
 from ._rows.two_pass import SIZES, default, sweep
+from ._training import by_autograd, promoted, register
 
 
 @triton.jit
@@ -54,3 +56,42 @@ def rmsnorm(
 ) -> Normed:
     """`x / sqrt(mean(x^2) + eps) * weight`. With a residual: that of `x + residual`, and the sum itself."""
     return normalise("rmsnorm", _rmsnorm, x, weight, None, eps, residual, config)
+
+
+def _gradient_reference(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float, grad_sum: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    dx, dweight = by_autograd(lambda x, weight: _reference(x, weight, eps, None), (x, weight), grad)
+    return dx if grad_sum is None else dx + grad_sum, dweight
+
+
+@tuner.template(
+    space="../search_spaces/norm_backward.toml",
+    shapes="../studies/backward.toml",
+    default=norm_gradients.default,
+    shape=lambda grad, x, weight, eps, grad_sum: norm_gradients.shape("rmsnorm_backward", grad, x, weight, grad_sum),
+    inputs=norm_gradients.inputs,
+    reference=_gradient_reference,
+    baseline_name="torch's two passes",
+    outputs=lambda grad, x, *_: norm_gradients.empty_gradients(x, False),
+    cache_launches=True,
+)
+def rmsnorm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6, grad_sum: Tensor | None = None,
+    *, config: dict[str, Any],
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The gradients of `x` and `weight`. After a residual, `x` is the sum, and `grad_sum` is that result's gradient."""
+    return norm_gradients.differentiate("rmsnorm_backward", grad, x, weight, eps, grad_sum, False, False, **config)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    x, weight, ctx.eps, residual = inputs
+    ctx.save_for_backward(x if residual is None else output[1], weight)
+
+
+def _backward(ctx: Any, grad: Tensor, grad_sum: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    dx, dweight = rmsnorm_backward(grad, *ctx.saved_tensors, ctx.eps, grad_sum)
+    return dx, dweight, None, None if grad_sum is None else dx
+
+
+register(rmsnorm, _backward, _save, promoted)

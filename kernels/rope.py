@@ -1,4 +1,4 @@
-"""Rotary position embedding, computed in float32."""
+"""Rotary position embedding, computed in float32, and its gradients."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ import tuner
 from ._checks import check_tensors
 from ._rows.addressing import eviction
 from ._sizes import power_of_2
+from ._training import promoted, register
 
 _WIDEST = 1024
 
@@ -112,3 +113,23 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, *, conf
             bool(interleaved), eviction(config["STREAM"]), tokens, heads, num_warps=config["num_warps"],
         )  # fmt: skip
     return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, cos, sin, ctx.interleaved = inputs
+    ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, cos, sin)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The gradient of `x` is that of the result, turned back. Tables are seldom learned, so torch finds theirs."""
+    x, cos, sin = ctx.saved_tensors
+    dx = rope(grad, cos, -sin, ctx.interleaved) if ctx.needs_input_grad[0] else None
+    if x is None:
+        return dx, None, None
+    pairs, axis = ((x.shape[3] // 2, 2), -1) if ctx.interleaved else ((2, x.shape[3] // 2), -2)
+    (first, second), (dfirst, dsecond) = (each.float().unflatten(3, pairs).unbind(axis) for each in (x, grad))
+    terms = dfirst * first + dsecond * second, dsecond * first - dfirst * second
+    return dx, *(each.sum(1).sum_to_size(cos.shape).to(cos.dtype) for each in terms)
+
+
+register(rope, _backward, _save, promoted)

@@ -57,7 +57,7 @@ def epilogue_of(a: torch.Tensor, N: int, bias: Optional, activation: str | None,
     """Checks the extras of a call, and names them as the `epilogue` dimension does."""
     steps = []
     if scales[0] is not None or scales[1] is not None:
-        for scale, whole in zip(scales, [(a.shape[0], 1), (1, N)], strict=True):
+        for scale, whole in zip(scales, [(*a.shape[:-1], 1), (1, N)], strict=True):
             if a.dtype != FP8 or scale is None or scale.dtype != torch.float32:
                 raise TypeError("matmul takes scale_a and scale_b together, in float32, for float8 operands")
             if scale.shape not in (whole, (), (1,), (1, 1)):

@@ -26,7 +26,7 @@ def trained(template, monkeypatch):
 
     def run(reference, backward, inputs=_pair, **options):
         made = template(reference, inputs, **options)
-        made = replace(made, backward=backward_of(made, backward, None))
+        made = replace(made, backward=backward_of(made, backward, None, in_search=True))
         return full.full_gate(made, SHAPE, torch.float32, CPU, reference, 0, [])
 
     return run

@@ -34,3 +34,8 @@ def test_a_search_tunes_both_passes(cli):
 
 def test_gradients_under_autocast_in_eager_mode_and_with_inductor(python):
     python("-c", STEP)
+
+
+@pytest.mark.parametrize("part", ["gate", "step"])
+def test_the_librarys_gradients_pass_the_full_gate_and_train_a_llama_block(python, part):
+    python(EXAMPLE.parents[1] / "benchmarks/training.py", "--gpu", "auto", "--only", part)

@@ -72,5 +72,3 @@ def test_bad_calls():
         attention(q, k, v)
     with pytest.raises(ValueError, match="at most 256"):
         attention(*tensors(1, 1, 1, 1, 1, 257))
-    with pytest.raises(RuntimeError, match="no backward"):
-        attention(k, k, v.requires_grad_())

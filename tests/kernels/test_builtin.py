@@ -95,7 +95,7 @@ def test_views_that_tma_cannot_address_get_pointers():
     [
         (torch.ones(3, 2), "K x N"),
         (torch.ones(2, 2, dtype=torch.float16), "of one dtype"),
-        (torch.ones(2, 2, requires_grad=True), "no backward"),
+        (torch.ones(1, 2, 2), "K x N"),
     ],
 )
 def test_bad_operands(b, message):

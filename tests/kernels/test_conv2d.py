@@ -84,4 +84,4 @@ def test_bad_calls():
         with pytest.raises(ValueError, match=message):
             call()
     with pytest.raises(RuntimeError, match="no backward"):
-        conv2d(x, w, torch.ones(2, requires_grad=True))
+        conv2d_wgrad(x, w.shape, conv2d(x, w).requires_grad_())

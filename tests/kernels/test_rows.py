@@ -238,13 +238,14 @@ def small_shapes(kernel):
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.__name__)
-def test_each_study_passes_the_quick_gate_and_gradients_raise(kernel):
+def test_each_study_passes_the_quick_gate_and_no_gradient_is_dropped(kernel):
     for shape in small_shapes(kernel):
         verdict = Case(kernel.template, shape, torch.float16, CPU, seed=0).check(kernel)
         assert verdict.ok, (shape, verdict.reason)
-    args, _ = kernel.template.make_inputs(shape, torch.float32, CPU)
-    with pytest.raises(RuntimeError, match="no backward"):
-        kernel(args[0].detach().requires_grad_(), *args[1:])
+    if kernel.template.backward is None:
+        args, _ = kernel.template.make_inputs(shape, torch.float32, CPU)
+        with pytest.raises(RuntimeError, match="no backward"):
+            kernel(args[0].detach().requires_grad_(), *args[1:])
 
 
 SIZES = st.one_of(st.integers(0, 70), st.builds(lambda p, d: 2**p + d, st.integers(1, 32), st.integers(-1, 1)))

@@ -142,6 +142,27 @@ def test_register_autocast_casts_only_under_autocast(mode):
     assert (result.dtype, a.grad.dtype) == (torch.float16, torch.float32)
 
 
+@both_modes
+def test_autocast_may_be_registered_for_each_device_and_chosen_by_a_function(mode):
+    product = templated(lambda a, b, lower=False: a * b)
+    product.register_autocast("cpu", lambda a, b, lower: torch.float16 if lower else None)
+    product.register_autocast("cuda")
+    a = torch.ones(2)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert [mode(product)(a, a).dtype, mode(product)(a, a, lower=True).dtype] == [torch.float32, torch.float16]
+
+
+def test_a_result_may_be_changed_in_place_unless_it_is_a_view_of_an_argument():
+    fresh, view = templated(lambda x: (2 * x).T), templated(lambda x: x.T)
+    fresh.register_autograd(lambda ctx, dy: 2 * dy.T)
+    view.register_autograd(lambda ctx, dy: dy.T)
+    x = torch.tensor([[1.0, -1.0]], requires_grad=True)
+    fresh(x).relu_().sum().backward()
+    assert x.grad.tolist() == [[2, 0]]
+    with pytest.raises(RuntimeError, match="is a view"):
+        view(x * 1).relu_()
+
+
 def test_a_reference_may_use_autograd():
     def by_autograd(dy, x):
         assert not torch.autograd.is_multithreading_enabled()  # on a card, torch would fail an internal assertion

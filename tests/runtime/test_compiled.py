@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tuner
-from tuner.kernels import matmul, rmsnorm
+from tuner.kernels import bmm, matmul, rmsnorm
 
 
 @pytest.fixture(autouse=True)
@@ -84,8 +84,8 @@ def test_outputs_stands_in_for_a_reference_that_differs():
 
 
 def test_a_gradient_is_never_dropped():
-    compiled, x = torch.compile(lambda x: matmul(x, x), fullgraph=True), torch.ones(4, 4, requires_grad=True)
-    with pytest.raises(Exception, match="matmul has no backward pass"):
+    compiled, x = torch.compile(lambda x: bmm(x, x), fullgraph=True), torch.ones(1, 4, 4, requires_grad=True)
+    with pytest.raises(Exception, match="bmm has no backward pass"):
         compiled(x)
 
 

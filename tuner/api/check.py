@@ -49,7 +49,7 @@ def check(
 
 def _check_workload(pool: WorkerPool, workload: Workload, exhaustive: bool, observer: Observer) -> list[Result]:
     """Gates the config that a call would use, or a config file's own, and with `exhaustive` all the others."""
-    bench = LocalBench(pool, workload.description)
+    bench = LocalBench(pool, workload.description, gradients=True)
     results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
     started, trials = [], []
     for problem in workload.problems:

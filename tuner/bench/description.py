@@ -23,7 +23,7 @@ class Description:
     exact: tuple[str, ...]
     settable: frozenset[str] | None  # as in `Template`
     first_are_authors: bool = False  # as in `Template`
-    has_backward: bool = False
+    has_backward: bool = False  # one that a search takes along
 
     @property
     def captured(self) -> bool:

@@ -39,8 +39,10 @@ def still_holds(trial: Trial, description: Description, gpu: Gpu, timeout_s: flo
 
 
 class LocalBench(Bench):
-    def __init__(self, pool: WorkerPool, description: Description) -> None:
+    def __init__(self, pool: WorkerPool, description: Description, gradients: bool = False) -> None:
+        """With `gradients`, the full gate also checks a backward pass that searches leave out."""
         self._pool, self._description, self._target = pool, description, description.target
+        self._gradients = gradients or description.has_backward
         self._builds = pool.builds
         self.timing, self.goal = description.origin.timing, description.origin.goal
         self.rounds = (_SUSTAINED_ROUNDS if self.timing == "sustained" else _ROUNDS) if pool.on_card else 1
@@ -151,8 +153,8 @@ class LocalBench(Bench):
     async def _check(self, task: Task, config: Config) -> Measurement:
         binaries, near = await self._build_for_check(task, config)
         await self._prepare(task)
-        start = time.monotonic()
-        verdict = _compile_failure(binaries) or await self._measure("check", task, config, near, self.goal)
+        start, arguments = time.monotonic(), (task, config, near, self.goal, self._gradients)
+        verdict = _compile_failure(binaries) or await self._measure("check", *arguments)
         self._longest_check_s = max(self._longest_check_s, time.monotonic() - start)
         # The backward pass or its configs may be at fault. No hash covers those, so a later search must check again.
         return replace(verdict, doubtful=True) if self._description.has_backward and not verdict.ok else verdict

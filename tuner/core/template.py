@@ -28,6 +28,7 @@ class Backward:
     function: Function
     setup_context: Function | None
     setup_parameters: dict[str, str]  # its name for each of `ctx`, `inputs`, `keyword_only_inputs` and `output`
+    in_search: bool = True  # whether a search of the template checks it, and tunes the templates that it calls
 
 
 @dataclass(frozen=True)

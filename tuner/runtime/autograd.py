@@ -18,13 +18,13 @@ _SETUP_PARAMETERS = ("ctx", "inputs", "keyword_only_inputs", "output")
 _CAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def backward_of(template: Template, backward: Function, setup_context: Function | None) -> Backward:
+def backward_of(template: Template, backward: Function, setup_context: Function | None, in_search: bool) -> Backward:
     """Checks what `register_autograd` was given."""
     for role, given in {"backward": backward, "setup_context": setup_context or backward}.items():
         if not callable(given):
             raise TunerError(f"the {role} of {template.name} must be a function, not {given!r:.60}")
     if setup_context is None:
-        return Backward(backward, None, {})
+        return Backward(backward, None, {}, in_search)
     parameters = inspect.signature(setup_context).parameters
     names = [name for name, each in parameters.items() if each.default is each.empty or name in _SETUP_PARAMETERS]
     if len(names) not in (3, 4):
@@ -33,7 +33,8 @@ def backward_of(template: Template, backward: Function, setup_context: Function 
             "or (ctx, inputs, keyword_only_inputs, output)"
         )
     roles = [role for role in _SETUP_PARAMETERS if len(names) == 4 or role != "keyword_only_inputs"]
-    return Backward(backward, setup_context, dict(zip(names if {*names} == {*roles} else roles, names, strict=True)))
+    by_role = dict(zip(names if {*names} == {*roles} else roles, names, strict=True))
+    return Backward(backward, setup_context, by_role, in_search)
 
 
 class Formula:
@@ -128,6 +129,7 @@ def call_with_backward(template: Template, forward: Function, arguments: Argumen
         nonlocal results
         outputs: list[Tensor] = []
         results = slotted(forward(*arguments[0], **arguments[1]), outputs)
+        outputs = [_without_base(output, inputs[1:] + outputs) for output in outputs]
         if not outputs:
             raise RuntimeError(f"{template.name} has a backward pass, so it must return tensors, not {results!r:.60}")
         ctx.tuner_formula = Formula(template, form, results)
@@ -138,24 +140,35 @@ def call_with_backward(template: Template, forward: Function, arguments: Argumen
     return filled(results, outputs)
 
 
+def _without_base(output: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """Autograd forbids changing a view in place if a custom function made it. One of its own buffers is safe."""
+    if output._base is None:
+        return output
+    storage = output.untyped_storage()
+    is_shared = any(not each.is_sparse and each.untyped_storage() is storage for each in tensors if each is not output)
+    return output if is_shared else output.detach()
+
+
 @dataclass(frozen=True)
 class Autocast:
     """What `register_autocast` was given."""
 
     device_type: str
-    dtype: torch.dtype | None
+    dtype: torch.dtype | Function | None
 
     def __post_init__(self) -> None:
         if self.device_type not in ("cuda", "cpu"):
             raise TunerError(f'the device type for autocast is "cuda" or "cpu", not {self.device_type!r:.60}')
-        if self.dtype not in (None, *_CAST):
+        if not (self.dtype in (None, *_CAST) or callable(self.dtype)):
             raise TunerError(f"autocast casts to torch.float16, bfloat16 or float32, not to {self.dtype!r:.60}")
 
-    def is_on(self) -> bool:
-        return torch.is_autocast_enabled(self.device_type)
-
-    def cast(self, arguments: Arguments) -> Arguments:
-        dtype = self.dtype or torch.get_autocast_dtype(self.device_type)
+    def cast(self, template: Template, arguments: Arguments) -> Arguments | None:
+        """The arguments of a call under autocast, or None if they are to stay as they are."""
+        dtype: Any = self.dtype or torch.get_autocast_dtype(self.device_type)
+        if callable(dtype):
+            args, kwargs = template.bind(*arguments)
+            if (dtype := dtype(*args, **kwargs)) is None:
+                return None
 
         def cast(leaf: Any) -> Any:
             is_eligible = isinstance(leaf, Tensor) and leaf.dtype in _CAST and leaf.device.type == self.device_type

@@ -35,8 +35,9 @@ def call(handle: str, args: tuple[Any, ...], kwargs: dict[str, Any], config: Map
     if type(tensor) in (Tensor, torch.nn.Parameter):  # after a graph break, or in a graph that is run as it is
         untraced = torch.compiler.disable(kernel.__call__)  # type: ignore[no-untyped-call]
         return untraced(*args, **kwargs, config=config)
-    if kernel.autocast and kernel.autocast.is_on():
-        args, kwargs = kernel.autocast.cast((args, kwargs))
+    for device_type, autocast in kernel.autocast.items():
+        if torch.is_autocast_enabled(device_type):
+            args, kwargs = autocast.cast(kernel.template, (args, kwargs)) or (args, kwargs)
     operands: list[Any] = []
     form = map_leaves(lambda leaf: _lift(leaf, operands), (args, kwargs, config))
     operator, template = _Operator(kernel, form, operands), kernel.template

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import is_grad_enabled
+from torch import is_autocast_enabled, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tuner.core.dtypes import dtype_name
@@ -61,7 +61,7 @@ class Kernel:
         # The most that `shape` has ever read. Cached launches depend on layouts, whatever it reads.
         self._reads = Reads.LAYOUTS if template.cache_launches else Reads.SIZES
         self._warned_of_gradient = False
-        self.autocast: Autocast | None = None
+        self.autocast: dict[str, Autocast] = {}  # by the kind of device
         # Its name in a compiled graph. It is the same in each run of a program, so that the graph stays cached.
         self._made[template.name] += 1
         self.handle = f"{template.name}#{self._made[template.name]}"
@@ -72,10 +72,10 @@ class Kernel:
             from tuner.runtime.compiled import call
 
             return call(self.handle, args, kwargs, config)
-        if self.autocast and self.autocast.is_on():
-            args, kwargs = self.autocast.cast((args, kwargs))
-            with torch.autocast(self.autocast.device_type, enabled=False):
-                return self(*args, **kwargs, config=config)
+        for place in self.autocast:
+            if is_autocast_enabled(place) and (cast := self.autocast[place].cast(self.template, (args, kwargs))):
+                with torch.autocast(place, enabled=False):
+                    return self(*cast[0], **cast[1], config=config)
         # This is the hot path. A call whose key matches an earlier call's does not even run `shape`.
         facts: list[Any] = [beyond_sizes := self._reads, config_dir_mark() if config is None else repr(config)]
         if kwargs:
@@ -130,7 +130,9 @@ class Kernel:
             )
         return returned
 
-    def register_autograd(self, backward: Function, /, *, setup_context: Function | None = None) -> None:
+    def register_autograd(
+        self, backward: Function, /, *, setup_context: Function | None = None, in_search: bool = True
+    ) -> None:
         """Gives the kernel a backward pass, as the method of this name does for a `torch.library` custom op.
 
         The full gate then also checks the gradients, and a search also tunes the templates that `backward` calls.
@@ -139,6 +141,7 @@ class Kernel:
             backward: takes `ctx` and a gradient for each result, and returns one for each positional argument.
             setup_context: takes `ctx, inputs, output`, and saves on `ctx` what `backward` needs. It also takes
                 `keyword_only_inputs` if the host function has such parameters besides `config`.
+            in_search: if False, a search keeps to the forward pass, and only `tuner check` checks the gradients.
 
         Example:
             def setup_context(ctx, inputs, output):
@@ -149,17 +152,18 @@ class Kernel:
 
             softmax.register_autograd(backward, setup_context=setup_context)
         """
-        vars(self.template)["backward"] = backward_of(self.template, backward, setup_context)
+        vars(self.template)["backward"] = backward_of(self.template, backward, setup_context, in_search)
 
-    def register_autocast(self, device_type: str, cast_inputs: torch.dtype | None = None) -> None:
+    def register_autocast(self, device_type: str, cast_inputs: torch.dtype | Function | None = None) -> None:
         """Under `torch.autocast` for this kind of device, casts the floating arguments before each call.
 
-        They become `cast_inputs` or, if that is None, autocast's own dtype, as for `torch.matmul`.
+        They become `cast_inputs` or, if that is None, autocast's own dtype, as for `torch.matmul`. It may also be a
+        function of the call's arguments, as `shape` is, which returns the dtype, or None to cast nothing.
 
         Example:
             linear.register_autocast("cuda")
         """
-        self.autocast = Autocast(device_type, cast_inputs)
+        self.autocast[device_type] = Autocast(device_type, cast_inputs)
 
     def __reduce__(self) -> str:
         return self.template.function.__qualname__  # by reference, as a function is pickled

@@ -70,7 +70,7 @@ class Describer:
             space,
             *declared,
             first_are_authors=template.first_are_authors,
-            has_backward=template.backward is not None,
+            has_backward=template.backward is not None and template.backward.in_search,
         )
 
     def resolve(self, target: str, asked: Shape, dtype: str) -> Resolved:
