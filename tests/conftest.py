@@ -28,6 +28,20 @@ def _private_state(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
+@pytest.fixture(scope="session")
+def _tritons_own_runs():
+    from triton.runtime import autotuner, interpreter, jit
+
+    return {kind: kind.run for kind in (autotuner.Autotuner, jit.JITFunction, interpreter.InterpretedFunction)}
+
+
+@pytest.fixture(autouse=True)
+def _no_launch_hooks(_tritons_own_runs):
+    """Replaying a host function leaves hooks on Triton's classes, and those turn cached launches off."""
+    for kind, run in _tritons_own_runs.items():
+        kind.run = run
+
+
 @pytest.fixture
 def python(tmp_path):
     """Runs Python in the test's folder, as a user would, and checks its exit code."""
