@@ -130,6 +130,16 @@ def _each(x, numbers, y, USE: tl.constexpr, BLOCK: tl.constexpr):
         row += amount * tl.sum(row[None, :] * (i[:, None] + i[None, :]), 1)
     elif USE == "seed of each tile":
         row += amount * tl.rand(tile, lanes)
+    elif USE == "rolled":
+        row += amount * tl.load(x + tile * BLOCK + (lanes + 1) % BLOCK)
+    elif USE == "its side":
+        row += amount * row.shape[0]
+    elif USE == "its elements":
+        row += amount * row.numel
+    elif USE == "programs":
+        row += amount * tl.num_programs(0)
+    elif USE == "zeros of its shape":
+        row += amount + tl.zeros(row.shape, tl.float32)
     elif USE == "pairs":
         even, odd = tl.split(tl.reshape(row, (BLOCK // 2, 2)))
         row = tl.reshape(tl.join(odd, even), (BLOCK,)) * amount
@@ -143,9 +153,11 @@ def _each(x, numbers, y, USE: tl.constexpr, BLOCK: tl.constexpr):
 
 _BY_TILE = "scan", "sort", "flip", "rotary halves", "position in the tile", "every other tile", "first tile", "scale"
 _BY_TILE += "first tile's branch", "neighbour in the tile", "previous tile", "mixes the tile", "seed of each tile"
+_BY_TILE += "rolled", "its side", "its elements", "programs"
+_BY_POSITION = "pairs", "groups of four", "packed", "zeros of its shape"
 
 
-@case(0, 1, uses=dict.fromkeys(_BY_TILE, "depends on") | dict.fromkeys(["pairs", "groups of four", "packed"]))
+@case(0, 1, uses=dict.fromkeys(_BY_TILE, "depends on") | dict.fromkeys(_BY_POSITION))
 def elementwise(x, numbers, use):
     y = torch.empty_like(x)
     _each[(tiles(),)](x, numbers, y, use, BLOCK)

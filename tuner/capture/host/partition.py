@@ -20,6 +20,7 @@ from tuner.capture.host.tile_blocks import block_builtin, subscripted
 from tuner.capture.host.tile_dependence import IN_TILES, LANES, MERGED, ROUNDED, Mark, Sweeps, Value, joined
 
 _LIMITS = ("min", "max", "minimum", "maximum", "clamp")
+_PROGRAMS = "tl.num_programs"  # it may order the tiles among the programs, but no result may hold it
 _HUGE = 1e20  # a constant that stands for infinity
 _NARROW = (torch.int8, torch.uint8, torch.int16)
 _ATOMICS = {"atomic_add": "sum", "atomic_max": "max", "atomic_min": "min"}
@@ -89,7 +90,7 @@ class _Walk(KernelWalk[Value]):
     def _check_edges(self) -> None:
         for node, sweeps, needed in self._edges:
             if (own := sweeps & self._own_blocks) and (
-                missing := needed.difference(*(self._masks[each] for each in own))
+                missing := needed.difference([_PROGRAMS], *(self._masks[each] for each in own))
             ):
                 names = sorted(str(each) for each in missing if isinstance(each, str | int))
                 self._object(f"no mask repeats the end{f' at {names[0]}' if names else ''} for each element", node)
@@ -145,6 +146,11 @@ class _Walk(KernelWalk[Value]):
                 return self._compared(node, op, parts[0], parts[1], plain)
             case ast.Attribute(_, "dtype" | "type"):
                 return Value()
+            case ast.Attribute(_, "shape"):
+                sides = tuple(Value().marked(*[Mark.SIZE] * bool(axis)) for axis in parts[0].axes)
+                return replace(joined(sides), items=sides)
+            case ast.Attribute(_, "numel"):
+                return Value().marked(*[Mark.MULTIPLE] * any(parts[0].axes))
             case ast.Attribute(_, "T"):
                 return replace(parts[0], axes=parts[0].axes[::-1])
             case ast.Subscript(_, index):
@@ -324,6 +330,8 @@ class _Walk(KernelWalk[Value]):
         every = [*args, *keywords.values()]
         if name == "program_id":
             return self._index(("program", every[0].constant), Value())
+        if name == "num_programs" and ("program", every[0].constant) in self.counting:
+            return Value(given=frozenset([_PROGRAMS]))
         if name == "swizzle2d":
             return Value(items=tuple(self._index((call, axis), Value()) for axis in range(2)))
         if name == "cdiv" and len(every) == 2:
@@ -359,6 +367,8 @@ class _Walk(KernelWalk[Value]):
             place = place.without(Mark.MULTIPLE)
         self._require(place, "an address or a mask", call)
         self._require(stored, "a stored value", call, partial=name not in ("store", "atomic_xchg", "atomic_cas"))
+        if _PROGRAMS in stored.given:
+            self._object(f"a stored value depends on {Mark.COUNT.value}", call)
         return Value(axes=place.axes, data=address.pointers, partial=stored.partial)
 
     def _is_partial(self, address: Value, name: str, stored: Value) -> bool:

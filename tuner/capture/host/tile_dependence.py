@@ -145,6 +145,8 @@ def scaled(value: Value, size: Value) -> Value:
 
 def divided_by_size(node: ast.AST, value: Value, size: Value, remainder: bool) -> Value:
     result = replace(joined([value, size]), starts=NONE, marks=value.marks - {Mark.SIZE, Mark.MULTIPLE, Mark.END})
+    if remainder and value.has_lanes:  # as in `(lanes + 1) % BLOCK`
+        return result.marked(Mark.ORDER)
     if remainder:
         result = replace(result, indices=NONE, marks=result.marks - IN_TILES)
         return result.marked(Mark.UNIT if value.data and not (value.indices or value.moving) else Mark.PLACE)
