@@ -13,12 +13,11 @@ import time
 import timeit
 from functools import partial
 from itertools import count
-from types import SimpleNamespace
 
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
+from stand_in_driver import activate
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
@@ -32,17 +31,6 @@ from tuner.core.task import Task
 from tuner.formats.capture import CAPTURED
 
 _CALLS, _ROUNDS = 200, 60
-_ABSENT_CARD = SimpleNamespace(
-    get_current_device=lambda: 0,
-    get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    launcher_cls=lambda source, metadata: lambda *args: None,
-    utils=SimpleNamespace(
-        load_binary=lambda *args: (1, 2, 32, 0, 1024),
-        unload_module=lambda module: None,
-        get_device_properties=lambda device: {"max_shared_mem": 2**17},
-    ),
-)
 
 
 @triton.jit
@@ -86,7 +74,7 @@ def main() -> None:
     parser.add_argument("--gpu", default="cpu")
     on_card = parser.parse_args().gpu != "cpu"
     if not on_card:
-        triton.runtime.driver.set_active(_ABSENT_CARD)
+        activate(lambda source, metadata: lambda *args: None)
     x, y, z, other = (torch.empty(rows, 64, device="cuda" if on_card else "cpu") for rows in (8, 8, 8, 9))
     args, keywords, lengths = (x, y, z, 64, 64, 1e-6), {"grid": (8,), "warmup": False}, count(65)
     store(PlainSite(kernel, None), x, {"num_warps": 2}, args, keywords | {"BLOCK": 64})

@@ -7,7 +7,7 @@ import torch
 import tuner
 
 from ._checks import check_placement
-from ._matmul.operands import product_sizes, random_matrix
+from ._matmul.operands import random_matrix
 from ._matmul.tiles import addressable
 from ._sizes import cdiv
 
@@ -22,9 +22,11 @@ def _layout(x: torch.Tensor, usual: str) -> str:
 
 
 def _shape(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
-    sizes = product_sizes("cutlass_matmul", a, b)
+    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
+        raise ValueError(f"cutlass_matmul needs an M x K and a K x N matrix, not {tuple(a.shape)} and {tuple(b.shape)}")
     if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.bfloat16):
         raise TypeError(f"cutlass_matmul takes two float16 or two bfloat16 matrices, not {a.dtype} and {b.dtype}")
+    sizes = {"M": a.shape[0], "N": b.shape[1], "K": a.shape[1]}
     return {**sizes, "a_layout": _layout(a, "row"), "b_layout": _layout(b, "col")}
 
 

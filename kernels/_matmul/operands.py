@@ -1,14 +1,8 @@
-"""What `matmul` and `cutlass_matmul` share: their sizes, and their random operands."""
+"""The random operands of `matmul` and `cutlass_matmul`."""
 
 import torch
 
 from .epilogue import FP8
-
-
-def product_sizes(kernel: str, a: torch.Tensor, b: torch.Tensor) -> dict[str, int]:
-    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
-        raise ValueError(f"{kernel} needs an M x K and a K x N matrix, not {tuple(a.shape)} and {tuple(b.shape)}")
-    return {"M": a.shape[0], "N": b.shape[1], "K": a.shape[1]}
 
 
 def random_matrix(rows: int, cols: int, layout: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
+from stand_in_driver import activate, now
 from triton.backends.nvidia import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tuner
 
-launches, runs, now = [], [], SimpleNamespace(device=0, stream=7)
+launches, runs = [], []
 
 
 def plain(value):
@@ -27,18 +27,7 @@ def launcher(x, y, z, stream, function, packed, metadata, enter_hook, exit_hook,
     launches.append(plain((x, y, z, stream, function, packed, *args)))
 
 
-card = SimpleNamespace(
-    get_current_device=lambda: now.device,
-    get_current_stream=lambda device: now.stream,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    launcher_cls=lambda source, metadata: launcher,
-    utils=SimpleNamespace(
-        load_binary=lambda *args: (1, 2, 32, 0, 1024),
-        unload_module=lambda module: None,
-        get_device_properties=lambda device: {"max_shared_mem": 2**17},
-    ),
-)
-triton.runtime.driver.set_active(card)
+card = activate(lambda source, metadata: launcher)
 if hasattr(driver, "make_launcher"):  # Triton 3.6, whose C launcher is called directly
     card.launcher_cls, card.utils.fill_tma_descriptor = driver.CudaLauncher, lambda *args: repr(args)
     stub = partial(lambda *args: launches.append(plain(args[:10] + args[13:])))

@@ -160,4 +160,6 @@ def test_the_gate_finds_a_host_function_that_breaks_its_promise():
 
 
 def test_a_compiled_kernel_gets_the_arguments_that_triton_would_give_it(python):
-    python(Path(__file__).with_name("absent_card_launches.py"))
+    python(
+        Path(__file__).with_name("absent_card_launches.py"), PYTHONPATH=str(Path(__file__).parents[2] / "benchmarks")
+    )

@@ -154,4 +154,6 @@ def test_a_new_config_gets_the_hook_that_its_values_call_for(authors, new, hook)
 
 
 def test_a_pin_launches_the_search_s_binary_with_the_arguments_that_triton_would_give_it(python):
-    python(Path(__file__).parent / "programs" / "absent_card.py")
+    python(
+        Path(__file__).parent / "programs" / "absent_card.py", PYTHONPATH=str(Path(__file__).parents[2] / "benchmarks")
+    )

@@ -59,12 +59,16 @@ def _release() -> str:
     return ".".join(triton.__version__.split(".")[:2])
 
 
-def is_observed() -> bool:
-    """Whether a profiler, a capture or pins need to see each launch."""
+def has_launch_hooks() -> bool:
+    """Whether Triton has a hook to call before or after each launch, as a profiler sets."""
     runtime = knobs.runtime
     enter, leave = runtime.launch_enter_hook, runtime.launch_exit_hook
-    is_hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
-    return bool(is_hooked) or getattr(JITFunction.run, "__globals__", None) is not _TRITONS_OWN
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def is_observed() -> bool:
+    """Whether a profiler, a capture or pins need to see each launch."""
+    return has_launch_hooks() or getattr(JITFunction.run, "__globals__", None) is not _TRITONS_OWN
 
 
 def device_and_stream_getters() -> tuple[Callable[[], int], Callable[[int], int | None]]:

@@ -16,7 +16,7 @@ from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
-from tuner.backends.direct_launch import device_and_stream_getters, is_supported
+from tuner.backends.direct_launch import device_and_stream_getters, has_launch_hooks, is_supported
 from tuner.backends.launch_hooks import Args, Kwargs, Route
 from tuner.backends.triton_autotuner import load_binary
 
@@ -67,8 +67,7 @@ def repeating(function: Any, settings: Kwargs, launch: Route) -> Route:
 
     def route(args: Args, kwargs: Kwargs) -> Any:
         now = (device := get_device()), function.hash, _runtime.debug, _compilation.instrumentation_mode
-        enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-        if now != first or hooks or getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+        if now != first or hooks or has_launch_hooks():
             return first_launch(args, kwargs) if first is None else launch(args, kwargs)
         values = [*args, *rest]
         for place, name in given:
@@ -108,8 +107,7 @@ def direct_launch(function: Any, grid: tuple[int, ...], args: Args, settings: Kw
     def route(args: Args, kwargs: Kwargs) -> None:
         if makes_descriptors:  # each thread has its own allocator, so Inductor too sets it at every launch
             triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))
-        enter, leave = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-        if not is_known or getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+        if not is_known or has_launch_hooks():
             launch(*args[:count], *constants, stream=kwargs["stream"])
         else:
             handles = kwargs["stream"], binary.function, binary.packed_metadata

@@ -2,12 +2,11 @@
 
 import pickle
 import sys
-from types import SimpleNamespace
 
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
+from stand_in_driver import activate, now
 from triton.runtime import jit
 
 import tuner
@@ -22,7 +21,7 @@ from tuner.core.result import Origin, Result
 from tuner.core.task import Task
 from tuner.formats.capture import CAPTURED
 
-launches, dispatches, now = [], [], SimpleNamespace(device=0, stream=7)
+launches, dispatches = [], []
 
 
 def launcher_of(source, metadata):
@@ -36,18 +35,7 @@ def id_of(value):
     return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
-card = SimpleNamespace(
-    get_current_device=lambda: now.device,
-    get_current_stream=lambda device: now.stream,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    launcher_cls=launcher_of,
-    utils=SimpleNamespace(
-        load_binary=lambda *args: (1, 2 + now.device, 32, 0, 1024),
-        unload_module=lambda module: None,
-        get_device_properties=lambda device: {"max_shared_mem": 2**17},
-    ),
-)
-triton.runtime.driver.set_active(card)
+activate(launcher_of)
 plain_run, cache_key = jit.JITFunction.run, jit.compute_cache_key
 jit.compute_cache_key = lambda *args: dispatches.append(None) or cache_key(*args)
 

@@ -23,7 +23,7 @@ from tuner.capture.host.modes import Modes
 from tuner.capture.host.state import reachable
 from tuner.capture.kernel_globals import KernelGlobals, function_of, values_read
 from tuner.capture.kernel_text import is_shared
-from tuner.capture.launch_key import Sizes, digest, stable_text
+from tuner.capture.launch_key import Sizes, digest, extent, stable_text
 from tuner.capture.site import ID, MAX_SHOWN
 from tuner.capture.triton_sites import module_of
 from tuner.core import syntax
@@ -222,15 +222,9 @@ class CallSite:
 
 def _aliases(tensors: list[Tensor]) -> tuple[tuple[int, int, int], ...]:
     """The pairs whose memory overlaps, as with `out=x`, each with its distance. A tile may be right only for those."""
-    spans = [(t.data_ptr(), _extent(t.shape, t.stride()) * t.itemsize) for t in tensors]
+    spans = [(t.data_ptr(), extent(t.shape, t.stride()) * t.itemsize) for t in tensors]
     pairs = combinations(enumerate(spans), 2)
     return tuple([(i, j, b - a) for (i, (a, length)), (j, (b, other)) in pairs if length and -other < b - a < length])
-
-
-@lru_cache(maxsize=1024)
-def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The elements from a tensor's first to its last."""
-    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 @lru_cache(maxsize=1024)

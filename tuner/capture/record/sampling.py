@@ -7,11 +7,13 @@ text is plain enough to show where a value is used. A kernel that a person wrote
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from tuner.core import syntax
 
 _LEAST_BYTES = 2**20
 _SAMPLE = 4096
@@ -39,7 +41,7 @@ class Uses:
         known = -1
         while known != (known := sum(map(len, uses._sources.values()))):  # a loop carries values backwards
             for targets, value in assignments:
-                for name in _names(targets):
+                for name in syntax.names(targets):
                     uses._sources[name] |= uses._reaching([value])
         for node in nodes:
             if isinstance(node, ast.Call):
@@ -50,25 +52,20 @@ class Uses:
                     uses.exact |= left | right
         return uses
 
-    def _reaching(self, nodes: Iterable[ast.AST]) -> set[str]:
-        return {
-            each for name in _names(nodes) for each in ([name] if _POINTER.fullmatch(name) else self._sources[name])
-        }
+    def _reaching(self, nodes: list[ast.expr]) -> set[str]:
+        names = syntax.names(nodes)
+        return {each for name in names for each in ([name] if _POINTER.fullmatch(name) else self._sources[name])}
 
     def _note_call(self, call: ast.Call) -> None:
         called = ast.unparse(call.func).rpartition(".")[2]
         if called in ("load", "store") or called.startswith("atomic_"):
-            pointers = set(filter(_POINTER.fullmatch, names := _names(call.args[:1])))
+            pointers = set(filter(_POINTER.fullmatch, names := syntax.names(call.args[:1])))
             self.loaded |= set() if called == "store" else pointers
             self.exact |= {source for name in names for source in self._sources[name]}
         elif called == "device_assert" or any(_POINTER.fullmatch(ast.unparse(each)) for each in call.args):
             self.exact |= self._reaching(call.args)
         elif "exp" in called or "softmax" in called:
             self.exponents |= self._reaching(call.args)
-
-
-def _names(nodes: Iterable[ast.AST]) -> set[str]:
-    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def samples_of(tensors: Mapping[str, Tensor], text: str) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tuner.capture.accesses import argument_of, stored_and_loaded
 from tuner.capture.arguments import with_tensors
+from tuner.capture.launch_key import extent
 from tuner.capture.launcher import LAUNCH_OPTIONS, Recipe, as_value, pruned
 from tuner.capture.spaces import Traits
 from tuner.core.errors import TunerError, summary
@@ -93,8 +94,8 @@ class Replay(ABC):
         dtype = vars(torch).get(view.dtype)
         if not isinstance(dtype, torch.dtype):
             raise self._damaged(f"the dtype of {label} is {view.dtype!r:.60}")
-        last = view.offset + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
-        if all(view.shape) and (last + 1) * dtype.itemsize > self._recording.storages[view.storage][1]:
+        length = extent(tuple(view.shape), tuple(view.stride))
+        if all(view.shape) and (view.offset + length) * dtype.itemsize > self._recording.storages[view.storage][1]:
             raise self._damaged(f"{label} reaches past its storage")
         return dtype
 
