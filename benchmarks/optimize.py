@@ -1,6 +1,6 @@
 """Runs `tuner optimize` on whole training steps from an empty store, and checks its verdict by other means.
 
-pip install torchvision transformers fla-core
+pip install torchvision transformers flash-linear-attention
 python benchmarks/optimize.py --gpu h100 resnet llama fla
 """
 
@@ -15,8 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-# The search's time, and how long each run goes on after its first launch.
-_BUDGETS = {"resnet": ("90s", "45s"), "llama": ("30s", "20s"), "fla": ("30s", "20s"), "tiny": ("10s", "4s")}
+_SEARCH_TIMES = {"resnet": "90s", "llama": "30s", "fla": "30s", "tiny": "10s"}
+_TRAINING_S = 5.0  # for which the optimized program steps after its first step
 _ROUNDS, _STEPS = 5, 10
 
 
@@ -61,14 +61,12 @@ def make_step(name: str) -> Callable[[], None]:
 
 
 def be_program(name: str, timed: bool) -> None:
-    """It steps for ever, or answers each line of stdin with one round of timings."""
+    """It trains for a few seconds, or answers each line of stdin with one round of timings."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     import torch
 
     step, on_card = make_step(name), torch.cuda.is_available()
-    while not timed:
-        step()
 
     def seconds(count: int) -> float:
         began = time.perf_counter()
@@ -78,10 +76,18 @@ def be_program(name: str, timed: bool) -> None:
             torch.cuda.synchronize()
         return (time.perf_counter() - began) / count
 
-    print(json.dumps({"first_s": seconds(1)}), file=answers, flush=True)
+    if not timed:
+        step()
+        until = time.perf_counter() + _TRAINING_S
+        while time.perf_counter() < until:
+            step()
+        return
+    print("{}", file=answers, flush=True)
     for line in sys.stdin:
-        seconds(2)
-        if line.strip() == "clock":
+        if line.strip() == "first":
+            found = {"first_s": seconds(1)}
+        elif line.strip() == "clock":
+            seconds(2)
             found = {"step_ms": 1e3 * seconds(_STEPS)}
         else:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -99,10 +105,10 @@ def measure(name: str, gpu: str, folder: Path, descent: bool) -> None:
         return own | places | more | ({"TRITON_INTERPRET": "1"} if gpu == "cpu" else {})
 
     tuner, program = [sys.executable, "-m", "tuner"], [sys.executable, __file__, "--program", name]
-    if name in ("resnet", "llama"):  # Inductor's first compile would otherwise fall inside --for
-        subprocess.run([*program, "--timed"], env=environment("ours"), input="", stdout=subprocess.PIPE, check=True)
-    (search, each_run), began = _BUDGETS[name], time.monotonic()
-    options = ["--gpu", gpu, "--time", search, "--for", each_run, "--summary", str(folder / "summary.json")]
+    if name in ("resnet", "llama") and not (folder / "ours").exists():  # its owner has run it before
+        print(name, by_turns({"from empty caches": (program, environment("ours"))}, []), flush=True)
+    options = ["--gpu", gpu, "--time", _SEARCH_TIMES[name], "--summary", str(folder / "summary.json")]
+    began = time.monotonic()
     subprocess.run([*tuner, "optimize", *options, "--", *program], env=environment("ours"), check=True)
     summary, took = json.loads((folder / "summary.json").read_text()), time.monotonic() - began
     size = sum(file.stat().st_size for file in Path(summary["capture"]).rglob("*"))
@@ -128,8 +134,9 @@ def by_turns(variants: dict[str, tuple[list[str], dict]], questions: list[str]) 
         for variant, (command, environment) in variants.items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             runs[variant] = subprocess.Popen([*command, "--timed"], env=environment, **pipes)
-            answers[variant] += json.loads(runs[variant].stdout.readline()).items()
-        for question in sorted(questions * _ROUNDS):
+        for run in runs.values():
+            run.stdout.readline()  # it has made its model
+        for question in ["first", *sorted(questions * _ROUNDS)]:
             for variant, run in runs.items():
                 print(question, file=run.stdin, flush=True)
                 answers[variant] += json.loads(run.stdout.readline()).items()
@@ -141,9 +148,10 @@ def by_turns(variants: dict[str, tuple[list[str], dict]], questions: list[str]) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("programs", nargs="+", choices=_BUDGETS)
+    parser.add_argument("programs", nargs="+", choices=_SEARCH_TIMES)
     parser.add_argument("--gpu", default="auto", help="as for tuner optimize; cpu runs only tiny")
     parser.add_argument("--descent", action="store_true", help="add Inductor's coordinate descent, which takes minutes")
+    parser.add_argument("--keep", type=Path, help="a folder for each program's store, caches and summary")
     parser.add_argument("--program", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--timed", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -152,7 +160,7 @@ def main() -> None:
             be_program(name, arguments.timed)
         else:
             with tempfile.TemporaryDirectory() as folder:
-                measure(name, arguments.gpu, Path(folder), arguments.descent)
+                measure(name, arguments.gpu, (arguments.keep or Path(folder)).resolve() / name, arguments.descent)
 
 
 if __name__ == "__main__":
