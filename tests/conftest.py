@@ -48,6 +48,8 @@ def python(tmp_path):
 
     def run(*args, code=0, **variables):
         env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
+        if variables.get("PYTHONPATH") and os.environ.get("PYTHONPATH"):  # it may be how tuner itself is installed
+            env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         command = [sys.executable, *map(str, args)]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
         assert done.returncode == code, done.stdout + done.stderr
