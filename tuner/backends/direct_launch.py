@@ -75,7 +75,11 @@ def device_and_stream_getters() -> tuple[Callable[[], int], Callable[[int], int 
     """Functions that give the current device, and a device's current stream."""
     if knobs.runtime.interpret:
         return (lambda: 0), (lambda device: None)
-    return driver.active.get_current_device, driver.active.get_current_stream
+    get_device = driver.active.get_current_device
+    if get_device is torch.cuda.current_device:  # which checks in Python, at each call, that CUDA has been started
+        get_device()
+        get_device = torch._C._cuda_getDevice
+    return get_device, driver.active.get_current_stream
 
 
 @contextmanager

@@ -3,12 +3,13 @@
 That function, the *plan*, allocates, runs torch's operators and launches the compiled kernels, with the sizes, grids
 and scalars that were recorded and with new pointers. For a softmax it reads:
 
-    def plan(a0):
-        if c0() != 0 or c4:
-            return NOT_RUN
-        stream = c1(0)
-        t1 = c3((16, 1003), (1003, 1), c2)
-        c5(16, 1, 1, stream, 94301, c6, None, None, None, a0.data_ptr(), t1.data_ptr(), 1003, 1024)
+    def plan(args, kwargs):
+        if c0() or c1() or c2() != 0 or c6:
+            return ordinary(args, kwargs)
+        a0, = args
+        stream = c3(0)
+        t1 = c5((16, 1003), (1003, 1), c4)
+        c7(16, 1, 1, stream, 94301, c8, None, None, None, a0.data_ptr(), t1.data_ptr(), 1003, 1024)
         return t1
 
 Only integers, booleans and None are written into its text. Each other value is a global of its own.
@@ -30,7 +31,6 @@ from tuner.backends.dispatch import Interceptor, Operator
 from tuner.core.task import Config
 from tuner.core.template import Function, HostCall, host_call
 
-NOT_RUN = object()
 # Recording takes about 1 ms, and a repeated call saves 10 to 120 us, so rare calls are not worth it.
 _CALLS_BEFORE_RECORDING = 8
 _MAX_STEPS = 64
@@ -41,28 +41,25 @@ _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _recording = threading.Lock()
 
 
-def cached(ordinary: HostCall, in_gate: bool = False) -> HostCall:
+def cached(ordinary: HostCall, keep: Callable[[HostCall], None], in_gate: bool = False) -> HostCall:
     """For calls that agree in all but their tensors' addresses and values. `ordinary` runs the host function.
 
-    With `in_gate`, the second call is recorded, and the plan allocates where the gate's dispatch modes can see it.
+    Once there is a plan, `keep` gets it, for the later calls. With `in_gate`, the second call is recorded, and the plan
+    allocates where the gate's dispatch modes can see it.
     """
-    return _CachedCall(ordinary, in_gate).run if direct_launch.is_supported() else ordinary
+    return _CachedCall(ordinary, keep, in_gate).run if direct_launch.is_supported() else ordinary
 
 
 class _CachedCall:
-    def __init__(self, ordinary: HostCall, in_gate: bool) -> None:
-        self._ordinary, self._in_gate = ordinary, in_gate
-        self._plan: Callable[..., Any] | None = None
+    def __init__(self, ordinary: HostCall, keep: Callable[[HostCall], None], in_gate: bool) -> None:
+        self._ordinary, self._keep, self._in_gate = ordinary, keep, in_gate
         self._calls_left = 1 if in_gate else _CALLS_BEFORE_RECORDING
         self._may_record = True
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_observed() or (_count_dispatch_modes() and not self._in_gate):
             return self._ordinary(args, kwargs)
-        if (plan := self._plan) is not None:
-            if (returned := plan(*args, *kwargs.values())) is not NOT_RUN:
-                return returned
-        elif self._calls_left > 0:
+        if self._calls_left > 0:
             self._calls_left -= 1
         elif self._may_record and _are_distinct((*args, *kwargs.values())) and _recording.acquire(blocking=False):
             try:
@@ -76,7 +73,8 @@ class _CachedCall:
         recorder = _Recorder((*args, *kwargs.values()), self._in_gate)
         with recorder, direct_launch.watching(recorder.launch):
             returned = self._ordinary(args, kwargs)
-        self._plan = recorder.plan(returned)
+        if plan := recorder.plan(returned, self._ordinary, bool(kwargs)):
+            self._keep(plan)
         return returned
 
 
@@ -94,7 +92,7 @@ def cached_in_gate(function: Function) -> Function:
             return function(*args, **kwargs, config=config)
         key = repr([config, *kwargs, *map(describe, values)])
         if key not in calls:
-            calls[key] = cached(host_call(function, config), in_gate=True)
+            calls[key] = cached(host_call(function, config), partial(calls.__setitem__, key), in_gate=True)
         return calls[key](args, kwargs)
 
     return call
@@ -134,10 +132,12 @@ class _Recorder(Interceptor):
         named = zip(self._parameters, values, strict=True)
         self._known = {id(value): _Known(value, name) for name, value in named if isinstance(value, Tensor)}
         self._device = next(iter(self._known.values())).tensor.device
-        self._globals: dict[str, Any] = {"NOT_RUN": NOT_RUN}
+        self._globals: dict[str, Any] = {}
         self._get_device, self._get_stream = direct_launch.device_and_stream_getters()
         self._place = self._current_place()
-        self._obstacles = [f"{self._constant(self._get_device)}() != {self._place[0]:d}"]
+        watchers = [is_observed] if in_gate else [is_observed, _count_dispatch_modes]
+        self._obstacles = [f"{self._constant(watcher)}()" for watcher in watchers]
+        self._obstacles.append(f"{self._constant(self._get_device)}() != {self._place[0]:d}")
         self._lines = [f"stream = {self._constant(self._get_stream)}({self._place[0]:d})"]
         self._launches, self._is_launching = 0, False
         # A host function can read a tensor on the CPU without any operator.
@@ -174,14 +174,16 @@ class _Recorder(Interceptor):
         finally:
             self._is_launching = False
 
-    def plan(self, returned: Any) -> Callable[..., Any] | None:
+    def plan(self, returned: Any, ordinary: HostCall, has_keywords: bool) -> HostCall | None:
         with self._step():
             self._lines.append(f"return {self._expression(returned, self._result)}")
         if not (self._is_repeatable and self._launches):
             return None
-        body = [f"if {' or '.join(dict.fromkeys(self._obstacles))}:", "    return NOT_RUN", *self._lines]
-        exec("\n    ".join([f"def plan({', '.join(self._parameters)}):", *body]), self._globals)
-        plan: Callable[..., Any] = self._globals.pop("plan")
+        check = [f"if {' or '.join(dict.fromkeys(self._obstacles))}:", "    return ordinary(args, kwargs)"]
+        unpack = f"{', '.join(self._parameters)}, = {'*args, *kwargs.values()' if has_keywords else 'args'}"
+        self._globals["ordinary"] = ordinary
+        exec("\n    ".join(["def plan(args, kwargs):", *check, unpack, *self._lines]), self._globals)
+        plan: HostCall = self._globals.pop("plan")
         return plan
 
     def _add_operator(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -272,7 +274,7 @@ class _Recorder(Interceptor):
     def _constant(self, value: Any) -> str:
         if value is None or type(value) in (int, bool):
             return repr(value)
-        self._globals[name := f"c{len(self._globals) - 1}"] = value
+        self._globals[name := f"c{len(self._globals)}"] = value
         return name
 
     def _find(self, value: Any) -> _Known:

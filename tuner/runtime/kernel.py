@@ -216,7 +216,7 @@ class Kernel:
         if self.template.cache_launches and (self.template.backward is not None or not key[-1]):
             from tuner.backends.launch_cache import cached
 
-            host = cached(host)
+            host = cached(host, functools.partial(self._by_call.__setitem__, key))
         _remember(self._by_call, key, host)
         return host
 
