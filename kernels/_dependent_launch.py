@@ -21,6 +21,6 @@ def lead(EARLY: tl.constexpr):
 
 @triton.jit
 def follow(EARLY: tl.constexpr):
-    """Waits until the kernel before has ended. It must come before this one touches any memory."""
+    """Waits until the kernel before has ended. Until then, this one may only read what that one does not write."""
     if EARLY:
         tl.extra.cuda.gdc_wait()

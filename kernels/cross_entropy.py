@@ -28,7 +28,7 @@ from ._sizes import cdiv, power_of_2
 from ._training import by_autograd, check_alike, register
 
 _REDUCTIONS = ("mean", "sum", "none")
-_FACTORS_AT_ONCE = 4096
+_COUNTED_AT_ONCE = 4096
 
 
 @triton.jit(do_not_specialize=["M", "N"])
@@ -149,37 +149,44 @@ def cross_entropy(
     return out
 
 
-@triton.jit(do_not_specialize=["M", "N", "grad_step", "ignore_index"])
-def _row_factors(grad, target, factors, M, N, grad_step, ignore_index, MEAN: tl.constexpr, ROWS: tl.constexpr):
-    """The gradient of each row's loss: 0 if it is ignored, and NaN if its class does not exist."""
-    steps, count = (M - 1) // ROWS + 1, 1.0
-    if MEAN:
-        counts = tl.zeros((ROWS,), tl.int32)
-        for step in range(steps):
-            some = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)
-            counts += ((tl.load(target + some, some < M, 0) != ignore_index) & (some < M)).to(tl.int32)
-        count = tl.maximum(tl.sum(counts.to(tl.float32)), 1.0)
-    for step in range(tl.program_id(0), steps, tl.num_programs(0)):
+@triton.jit(do_not_specialize=["M", "ignore_index"])
+def _count_rows(target, count, M, ignore_index, EARLY: tl.constexpr, ROWS: tl.constexpr):
+    """What a mean divides by: the number of rows that are not ignored, or 1 if all are."""
+    lead(EARLY)
+    counts = tl.zeros((ROWS,), tl.int32)
+    for step in range((M - 1) // ROWS + 1):
         rows = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)
-        wanted, given = tl.load(target + rows, rows < M, 0), tl.load(grad + rows * grad_step, rows < M, 0.0)
-        factor = tl.where((wanted >= 0) & (wanted < N), given.to(tl.float32) / count, float("nan"))
-        tl.store(factors + rows, tl.where(wanted == ignore_index, 0.0, factor), rows < M)
+        counts += ((tl.load(target + rows, rows < M, 0) != ignore_index) & (rows < M)).to(tl.int32)
+    tl.store(count, tl.maximum(tl.sum(counts.to(tl.float32)), 1.0))
 
 
 @triton.jit
 def _differences(values, summary, tile, extra):
     """The probabilities, less 1 at the target. An ignored row gets zeros, whatever it holds."""
-    target, factors, M = extra
-    rows, columns = tile[0], tile[1]
-    wanted, factor = tl.load(target + rows, rows < M, 0), tl.load(factors + rows, rows < M, 0.0)
+    wanted, factor = extra[0], extra[1]
+    if extra[2] is not None:
+        follow(extra[3])
+        factor /= tl.load(extra[2])
     shares = exp(values - summary[0]) * (1 / summary[1])
-    return tl.where(factor == 0, 0.0, tl.where(columns == wanted.to(columns.dtype), shares - 1, shares) * factor)
+    return tl.where(factor == 0, 0.0, tl.where(tile[1] == wanted.to(tile[1].dtype), shares - 1, shares) * factor)
 
 
-@triton.jit(do_not_specialize=SIZES)
-def _logit_gradients(logits, out, words, M, N, gap, patience, target, factors, PLAN: tl.constexpr):
+@triton.heuristics({"launch_pdl": lambda arguments: arguments["EARLY"]})
+@triton.jit(do_not_specialize=[*SIZES, "grad_step", "ignore_index"])
+def _logit_gradients(
+    logits, out, words, M, N, gap, patience, grad, target, count, grad_step, ignore_index,
+    EARLY: tl.constexpr, PLAN: tl.constexpr,
+):  # fmt: skip
+    """A row's factor is the gradient of its loss: 0 if it is ignored, and NaN if its class does not exist."""
+    group = tl.program_id(0)
+    if PLAN[0] == "split":
+        group //= (N - 1) // PLAN[2] + 1
+    rows = group.to(tl.int64) * PLAN[1] + tl.arange(0, PLAN[1])[:, None]
+    wanted, given = tl.load(target + rows, rows < M, 0), tl.load(grad + rows * grad_step, rows < M, 0.0)
+    factor = tl.where((wanted >= 0) & (wanted < N), given.to(tl.float32), float("nan"))
     sweep(
-        logits, out, words, M, N, gap, patience, None, None, None, None, (target, factors, M),
+        logits, out, words, M, N, gap, patience, None, None, None, None,
+        (wanted, tl.where(wanted == ignore_index, 0.0, factor), count, EARLY),
         fold_exponentials, _differences, MINUS_INFINITY, PLAN,
     )  # fmt: skip
 
@@ -222,16 +229,17 @@ def cross_entropy_backward(
     if target.dtype != torch.int64:
         raise TypeError(f"cross_entropy_backward takes class indices in int64, not {target.dtype}")
     check_placement("cross_entropy_backward", logits, target)
-    (M, N), out = logits.shape, logits.new_empty(logits.shape)
+    out = logits.new_empty(logits.shape)
     if not out.numel():
         return out
-    target, factors, mean = target.contiguous(), logits.new_empty(M, dtype=torch.float32), reduction == "mean"
-    with torch.cuda.device(logits.get_device()):
-        _row_factors[(1 if mean else cdiv(M, _FACTORS_AT_ONCE),)](
-            grad, target, factors, M, N, grad.stride(0) if grad.dim() else 0, ignore_index, mean, _FACTORS_AT_ONCE,
-            num_warps=16,
-        )  # fmt: skip
-    launch(_logit_gradients, logits, out, target, factors, **config)
+    logits, target, count, early = as_rows(logits)[0], target.contiguous(), None, False
+    if reduction == "mean":
+        # The second kernel may start early only if nothing is launched between the two, as it is for split rows.
+        count, early = logits.new_empty((), dtype=torch.float32), can_follow(logits) and not config["SPLIT"]
+        with torch.cuda.device(logits.get_device()):
+            _count_rows[(1,)](target, count, len(target), ignore_index, early, _COUNTED_AT_ONCE, num_warps=16)
+    step = grad.stride(0) if grad.dim() else 0
+    launch(_logit_gradients, logits, out, grad, target, count, step, ignore_index, early, **config)
     return out
 
 
