@@ -11,13 +11,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
+
+from scipy import stats
 
 _SEARCH_TIMES = {"resnet": "90s", "llama": "30s", "fla": "30s", "tiny": "10s"}
-_TRAINING_S = 5.0  # for which the optimized program steps after its first step
-_ROUNDS, _STEPS = 5, 10
+_TRAINING_S = 4.0  # for which the optimized program steps after its first step
+_ROUNDS, _STEPS = 12, 5
+_CLAIMS = {"gpu_ms": "gpu_saved", "inductor_ms": "triton_saved"}  # the verdict's names for the profile's figures
 
 
 def make_step(name: str) -> Callable[[], None]:
@@ -90,6 +94,7 @@ def be_program(name: str, timed: bool) -> None:
             seconds(2)
             found = {"step_ms": 1e3 * seconds(_STEPS)}
         else:
+            seconds(1)
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 seconds(_STEPS)
             times = {each.key: each.self_device_time_total / 1e3 / _STEPS for each in profile.key_averages()}
@@ -106,7 +111,8 @@ def measure(name: str, gpu: str, folder: Path, descent: bool) -> None:
 
     tuner, program = [sys.executable, "-m", "tuner"], [sys.executable, __file__, "--program", name]
     if name in ("resnet", "llama") and not (folder / "ours").exists():  # its owner has run it before
-        print(name, by_turns({"from empty caches": (program, environment("ours"))}, []), flush=True)
+        (first_s,) = by_turns({"plain": (program, environment("ours"))}, [])["plain"]["first_s"]
+        print(f"{name}: from empty caches, the first step takes {first_s:.0f} s", flush=True)
     options = ["--gpu", gpu, "--time", _SEARCH_TIMES[name], "--summary", str(folder / "summary.json")]
     began = time.monotonic()
     subprocess.run([*tuner, "optimize", *options, "--", *program], env=environment("ours"), check=True)
@@ -119,31 +125,40 @@ def measure(name: str, gpu: str, folder: Path, descent: bool) -> None:
     if descent and name in ("resnet", "llama"):
         variants["descent"] = program, environment("descent", TORCHINDUCTOR_COORDINATE_DESCENT_TUNING="1")
     found = by_turns(variants, ["clock"] if gpu == "cpu" else ["clock", "profile"])
+    (folder / "rounds.json").write_text(json.dumps(found))
     for variant, figures in found.items():
-        print(f"  {variant}: " + ", ".join(f"{key} {value:.3f}" for key, value in figures.items()))
-    if "gpu_saved" in (metrics := summary["metrics"]):
-        key, low, high = "step_ms" if gpu == "cpu" else "gpu_ms", metrics["gpu_saved_low"], metrics["gpu_saved_high"]
-        saved = 1 - found["pinned"][key] / found["plain"][key]
-        print(f"  {key} falls by {saved:.1%}, {'in' if low <= saved <= high else 'OUTSIDE'} {low:.1%} to {high:.1%}")
+        print(f"  {variant}: " + ", ".join(f"{key} {median(values):.3f}" for key, values in figures.items()))
+    for key in [key for key in found["plain"] if key != "first_s"]:
+        saved = [1 - ours / theirs for ours, theirs in zip(found["pinned"][key], found["plain"][key], strict=True)]
+        margin = stats.sem(saved) * stats.t.ppf(0.975, len(saved) - 1)
+        claimed = [summary["metrics"].get(f"{_CLAIMS.get(key)}{end}") for end in ("_low", "_high")]
+        verdict = "" if None in claimed else f"; the verdict says {claimed[0]:.1%} to {claimed[1]:.1%}"
+        print(f"  {key} falls by {mean(saved):.1%} ({mean(saved) - margin:.1%} to {mean(saved) + margin:.1%}){verdict}")
 
 
-def by_turns(variants: dict[str, tuple[list[str], dict]], questions: list[str]) -> dict[str, dict[str, float]]:
-    """The medians of each variant. All the clock's rounds come first, as a profiler slows later launches."""
-    runs, answers = {}, {variant: [] for variant in variants}
+def by_turns(variants: dict[str, tuple[list[str], dict]], questions: list[str]) -> dict[str, dict[str, list[float]]]:
+    """Each variant's figures in each round. The clock's rounds come first, as a profiler slows later launches.
+
+    The order is reversed in every other round, since the card's clock depends on what it ran just before.
+    """
+    runs, answers = {}, {variant: defaultdict(list) for variant in variants}
     try:
         for variant, (command, environment) in variants.items():
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             runs[variant] = subprocess.Popen([*command, "--timed"], env=environment, **pipes)
         for run in runs.values():
             run.stdout.readline()  # it has made its model
-        for question in ["first", *sorted(questions * _ROUNDS)]:
-            for variant, run in runs.items():
-                print(question, file=run.stdin, flush=True)
-                answers[variant] += json.loads(run.stdout.readline()).items()
+        for number, question in enumerate(["first", *sorted(questions * _ROUNDS)]):
+            for variant in reversed(runs) if number % 2 else runs:
+                print(question, file=runs[variant].stdin, flush=True)
+                for key, value in json.loads(runs[variant].stdout.readline()).items():
+                    answers[variant][key].append(value)
     finally:
         for run in runs.values():
-            run.communicate()
-    return {name: {key: median(v for k, v in own if k == key) for key in dict(own)} for name, own in answers.items()}
+            run.stdin.close()
+        for run in runs.values():
+            run.wait()
+    return answers
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from collections import Counter
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -17,7 +18,8 @@ from tuner.api.scheduling import disagreements
 from tuner.bench.cards import choose_card
 from tuner.bench.problems import load_workload
 from tuner.bench.workers.describer import Describer
-from tuner.capture.pin.files import store_folder
+from tuner.capture.pin.files import clear_pins, store_folder
+from tuner.capture.pin.report import NO_GAIN, Miss, PinReport
 from tuner.capture.spaces import Traits, triton_space
 from tuner.core.errors import TunerError
 from tuner.core.result import Rejection, Result
@@ -194,6 +196,15 @@ def test_a_bad_pin_never_stops_the_program(bench):
     next(store_folder().glob("*/*.json")).write_text("{")
     with pytest.warns(UserWarning, match="is not valid JSON"):
         assert bench.run(lambda: launch(kernel)) == {"not tuned on this card": 1}
+
+
+def test_a_kernel_whose_search_gained_nothing_is_not_called_untuned(bench):
+    kernel = bench.capture(lambda: launch(scale, BLOCK=32))["scale"]
+    bench.pin(kernel, num_warps=1)
+    clear_pins(kernel.name, kernel.source, "cpu-interpreter")
+    assert bench.run(lambda: launch(scale, BLOCK=32)) == {NO_GAIN: 1}
+    report = PinReport(0, 0, Counter({Miss("a", NO_GAIN): 2, Miss("b", NO_GAIN): 3}), [], [])
+    assert list(report._lines())[1:] == [f"missed: 2 kernels, 5 launches: {NO_GAIN}"]
 
 
 @triton.jit

@@ -1,11 +1,10 @@
 """The store's pins for one captured program: those to compare with their authors' configs, and dropping the losers."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 
 from tuner.analysis.proof import PinVerdict
-from tuner.capture.pin.files import Pins, revert_pin, store_folder, stored_path
+from tuner.capture.pin.files import Pins, clear_pins, revert_pin, store_folder
 from tuner.capture.pin.nearby import Pin
 from tuner.formats.capture import Capture, CapturedKernel
 
@@ -31,11 +30,8 @@ class ProgramPins:
             revert_pin(pin.kernel, self._capture.kernel(pin.kernel).source, self._gpu, str(pin.shape["id"]))
         for unit in (unit for unit in self._capture.units if not unit.autotunes):
             pins, own = self._stored(unit), {launch.shape.get("id") for launch in unit.launches}
-            if pins.keys() <= own and not any(map(_differs, pins.values())):
-                path = stored_path(unit.name, unit.source, self._gpu)
-                with suppress(OSError):  # there is none, or another card's file is beside it
-                    path.unlink()
-                    path.parent.rmdir()
+            if pins and pins.keys() <= own and not any(map(_differs, pins.values())):
+                clear_pins(unit.name, unit.source, self._gpu)
 
     def drop_all(self) -> list[PinVerdict]:
         dropped = [replace(pin, outcome="dropped") for pin in self.compared.values()]

@@ -49,7 +49,11 @@ class CardTracer:
     def start(self) -> None:
         if torch.autograd.profiler._is_profiler_enabled:
             raise RuntimeError("the program runs torch's profiler itself")
-        self._profile = torch.autograd.profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True)
+        make = functools.partial(torch.autograd.profiler.profile, use_device="cuda", use_cpu=False, use_kineto=True)
+        if self._profile is None and threading.current_thread() is threading.main_thread():
+            with make():  # Kineto prints an error if a process's first session is on any other thread
+                pass
+        self._profile = make()
         self._on_own_thread(self._profile.__enter__)
         time.sleep(_MARGIN_S)
 

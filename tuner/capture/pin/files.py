@@ -55,6 +55,7 @@ class Pins:
         files = [file for file in files if file.goal == files[0].goal]
         self.by_id = {str(entry.shape.get("id")): Pin(entry) for file in reversed(files) for entry in file.entries}
         self.configs = {id: pin.entry.config for id, pin in self.by_id.items()}
+        self.were_searched = bool(files)
         self.bitwise = any(file.goal.bitwise for file in files)
 
     @property
@@ -103,6 +104,13 @@ def revert_pin(name: str, source: str, gpu: str, id: str) -> None:
         file = read_config_file(path)
         entries = [new for old in file.entries for new in (reverted(old) if old.shape.get("id") == id else [old])]
         write_config_file(path, replace(file, entries=entries))
+
+
+def clear_pins(name: str, source: str, gpu: str) -> None:
+    """The file stays, with no entries, so that a pinned program can say that the kernel was searched."""
+    path = stored_path(name, source, gpu)
+    with locked(path.parent):
+        write_config_file(path, replace(read_config_file(path), entries=[]))
 
 
 def with_nearby(file: ConfigFile) -> ConfigFile:

@@ -20,7 +20,7 @@ from tuner.capture.host.overrides import Overridden
 from tuner.capture.launcher import changed_tiles
 from tuner.capture.pin.files import Pins, pin_files
 from tuner.capture.pin.nearby import Pin, nearest
-from tuner.capture.pin.report import AUTHORS, WINNER
+from tuner.capture.pin.report import AUTHORS, NO_GAIN, WINNER
 from tuner.capture.site import ID, NOT_TUNED, Site, Untunable
 from tuner.capture.triton_sites import site_of
 from tuner.core.errors import summary
@@ -168,6 +168,8 @@ class Pinner:
         return self._recorder.route(site)  # type: ignore[no-any-return]
 
     def _why_none(self, site: Site | CallSite, gpu: str) -> str:
+        if self._pins(site.name, site.source, gpu).were_searched:
+            return NO_GAIN
         files = pin_files(self._folders, gpu, site.name) if site.module != INDUCTOR else ()
         edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
         return "edited since it was tuned" if edited else "not tuned on this card"

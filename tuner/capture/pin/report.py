@@ -15,6 +15,7 @@ from tuner.core.goal import Goal
 
 _MAX_LISTED, _MAX_SHAPES = 8, 3
 WINNER, AUTHORS = "the winner", "the author's config"  # what a missed shape may take from the nearest tuned one
+NO_GAIN = "the search found nothing better than the author's config"
 
 
 class Miss(NamedTuple):
@@ -77,14 +78,16 @@ class PinReport:
         if names := list(dict.fromkeys(self.unused)):
             more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
             yield f"never used: {_counted(len(self.unused), 'pin')} of {', '.join(names[:_MAX_LISTED])}{more}"
-        elif not self.pins_hit:
+        elif not self.pins_hit and all(miss.reason != NO_GAIN for miss in self.misses):
             places = " or ".join(map(str, self.folders))
             yield f"There are no pins for this card in {places}. To make some: tuner capture, then tuner search"
 
     def _missed(self) -> Iterator[str]:
         kernels: dict[tuple[str, str], Counter[Miss]] = defaultdict(Counter)
+        searched = {miss.kernel for miss in self.misses if miss.reason == NO_GAIN}
         for miss, count in self.misses.items():
-            kernels[miss.kernel, miss.reason][miss] = count
+            together = miss.reason == NO_GAIN and len(searched) > 1
+            kernels[_counted(len(searched), "kernel") if together else miss.kernel, miss.reason][miss] = count
         for (kernel, why), own in sorted(kernels.items(), key=lambda item: -item[1].total())[:_MAX_LISTED]:
             yield f"missed: {kernel}, {_counted(own.total(), 'launch')}: {why}"
             named = [(miss, count) for miss, count in own.most_common() if miss.shape][:_MAX_SHAPES]
