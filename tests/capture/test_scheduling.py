@@ -40,13 +40,31 @@ def queue(tmp_path):
     return make
 
 
-@pytest.mark.parametrize(("time_us", "expected"), [(100, 0.01), (125, 0.2), (1000, 0.5), (90, 0.01), (10, 0.5)])
+@pytest.mark.parametrize(("time_us", "expected"), [(103, 0.01), (128, 0.2), (1000, 0.5), (90, 0.01), (10, 0.5)])
 def test_headroom_is_the_distance_from_a_copy_unless_the_launch_reads_less(time_us, expected):
     assert headroom(kernel("k", time_us).launches[0], GBPS) == pytest.approx(expected)
 
 
+def test_a_tensor_that_is_read_and_written_counts_twice():
+    (launch,) = kernel("k", 253).launches
+    launch.recording.views["in_out_ptr0"] = launch.recording.views.pop("x")
+    assert headroom(launch, GBPS) == pytest.approx(0.2)
+
+
+def test_a_kernel_that_hardly_outlasts_the_timer_comes_late_however_often_it_runs(queue):
+    tiny, large = kernel("tiny", 3.3, count=53), kernel("large", 128)
+    tiny.launches[0].recording.views.pop("x")
+    assert [index for index, _, _ in queue([tiny, large], Budget(), Limits(1, gbps=GBPS)).lane()] == [1, 0]
+
+
+@pytest.mark.parametrize(("may_skip", "gated"), [(True, [False, True]), (False, [True, True])])
+def test_the_authors_config_skips_the_full_gate_only_if_it_will_not_be_pinned(queue, may_skip, gated):
+    kernels = [kernel("a", 900), kernel("b", 700, module="fla", authors=[AUTHORS, OTHER])]
+    assert [budget.gates_default for _, _, budget in queue(kernels, Budget(), Limits(1), may_skip).lane()] == gated
+
+
 def test_time_goes_where_most_can_be_won_and_a_kernel_at_copy_speed_gets_few_trials(queue):
-    kernels = [kernel("copy", 101, count=50), kernel("small", 200), kernel("large", 200, count=16)]
+    kernels = [kernel("copy", 103, count=50), kernel("small", 203), kernel("large", 203, count=16)]
     now = time.monotonic()
     found = queue(kernels, Budget(deadline=now + 100), Limits(1, gbps=GBPS))
     taken = [(kernels[index].name, budget) for index, _, budget in found.lane()]

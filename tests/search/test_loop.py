@@ -287,6 +287,19 @@ def test_a_deadline_that_has_passed_still_gives_a_winner():
     assert result.trials < 20
 
 
+def test_a_late_task_makes_its_least_trials_and_has_one_full_gate():
+    bench, checked = Rigged(table(range(40, 0, -1))), []
+    check, bench.check = bench.check, lambda task, config: checked.append(config) or check(task, config)
+    (result,) = search(bench, Budget(deadline=time.monotonic() - 1, least_trials=12))
+    assert (result.trials, checked) == (12, [result.config])
+
+
+@pytest.mark.parametrize("latencies", [[10, 20], [20, 10]])
+def test_a_default_that_is_not_gated_spares_no_other_config_the_gate(latencies):
+    (result,) = search(Rigged(table(latencies), refused=[0, 1]), Budget(exhaustive=True, gates_default=False))
+    assert (result.status, result.config) == ("ok", {"B": 0})
+
+
 def test_the_interval_covers_the_median():
     draws = np.random.default_rng(0).standard_normal((1000, 24))
     assert 0.94 < np.mean([low <= 0 <= high for low, high in map(interval, draws)]) < 0.995

@@ -105,14 +105,14 @@ class LocalBench(Bench):
         self._pool.submit(self._build_for_check(task, config))
 
     async def _trial(self, task: Task, config: Config, token: object) -> Measurement:
-        prepared = self._prepare(task)
-        names = await self._plan(task, config)
-        self._unplanned.discard(token)
-        self._compiling += 1
+        # A capture's reference is the default config, which is its first trial. Until a compiler has built that, the
+        # measuring process would compile it too, and the card would wait.
+        built = asyncio.Event()
+        prepared = self._prepare(task, built if self._description.captured else None)
         try:
-            binaries = await self._builds.build(self._target, task, config, names)
+            names, binaries = await self._build_for_trial(task, config, token)
         finally:
-            self._compiling -= 1
+            built.set()
         await prepared
         measurement = _compile_failure(binaries) or await self._measure("trial", task, config, names, self.goal)
         if not binaries:
@@ -125,6 +125,15 @@ class LocalBench(Bench):
             registers=_most(measurement.registers, *(binary.registers for binary in binaries)),
             spills=_most(measurement.spills, *(binary.spills for binary in binaries)),
         )
+
+    async def _build_for_trial(self, task: Task, config: Config, token: object) -> tuple[tuple[str, ...], list[Binary]]:
+        names = await self._plan(task, config)
+        self._unplanned.discard(token)
+        self._compiling += 1
+        try:
+            return names, await self._builds.build(self._target, task, config, names)
+        finally:
+            self._compiling -= 1
 
     async def _race(self, task: Task, configs: Sequence[Config], rounds: int, baseline: bool) -> Race:
         await asyncio.gather(self._prepare(task), *(self._build(task, config) for config in configs))
@@ -174,9 +183,11 @@ class LocalBench(Bench):
     async def _build(self, task: Task, config: Config) -> list[Binary]:
         return await self._builds.build(self._target, task, config, await self._plan(task, config))
 
-    def _prepare(self, task: Task) -> asyncio.Future[None]:
+    def _prepare(self, task: Task, after: asyncio.Event | None = None) -> asyncio.Future[None]:
         async def prepare() -> None:
             await asyncio.shield(asyncio.wrap_future(self._pool.started))
+            if after:
+                await after.wait()
             try:
                 self._case_s[task] = await self._pool.measurer.call("prepare", self._target, task)
             except WorkerDied as death:

@@ -39,6 +39,10 @@ class Budget:
     trials: int | None = None  # per task
     deadline: float | None = None  # on the monotonic clock
     exhaustive: bool = False
+    # For one of a program's many kernels, whose time is short: a task makes this many trials even if it is late, and
+    # has its finals only once.
+    least_trials: int = 0
+    gates_default: bool = True  # False where a default that wins is not pinned, so that nothing changes for the program
 
 
 class Listener:
@@ -95,12 +99,12 @@ class Search:
         """`then` is called once every task has a result. Its trials may still change winners, until `deadline`."""
         try:
             self._start_given_configs()
-            if self._budget.deadline is None:
-                self._phase(math.inf, math.inf)
+            if not self._has_phases:
+                self._phase(self._budget.deadline or math.inf, math.inf)
                 if self._budget == Budget():
                     self._share_winners()
             else:
-                self._run_until(self._budget.deadline)
+                self._run_until(self._budget.deadline or math.inf)
             failed = {task: error for task, error in self._unmeasurable.items() if self._states[task].winner is None}
             raise_if_all_mistaken(failed, len(self._states))
             if then:
@@ -110,6 +114,11 @@ class Search:
             self._cancel()
             self._studies.close()
         return [state.result(self._bench.timing) for state in self._states.values()]
+
+    @property
+    def _has_phases(self) -> bool:
+        """If so, a task may have several finals, and its result is reported only at the end."""
+        return self._budget.deadline is not None and not self._budget.least_trials
 
     def explore(self) -> None:
         """As `run`, but with no finals and so no results. It ends when the budget's trials or its time are spent."""
@@ -146,13 +155,15 @@ class Search:
         changed = {task: self._states[task] for task in won if len(self._states[task].trials) > won[task][1]}
         self._open = {task: state for task, state in changed.items() if state.best_us * _WORTH_FINALS < won[task][0]}
         self._spent.update(self._open)
-        reported = set(self._open if self._budget.deadline is None else ())  # as their finals end
+        reported = set(() if self._has_phases else self._open)  # as their finals end
         self._phase(math.inf, deadline)
         for task in changed.keys() - reported:
             self._listener.result(changed[task].result(self._bench.timing))
 
     def _start_given_configs(self) -> None:
         for task, state in self._states.items():
+            if state.problem.default and not self._budget.gates_default:
+                state.certified.add(key_of(state.problem.default))
             offered = state.problem.default, *state.problem.first, *self._first
             given = {key_of(c): c for c in offered if c and state.may_try(c)}
             for key, config in given.items():
@@ -217,6 +228,14 @@ class Search:
         limit = self._budget.trials
         return None if limit is None else max(0, limit - len(self._states[task].trials) - self._in_flight[task])
 
+    def _left(self, task: Task, late: bool) -> int | None:
+        """How many more trials may start now. When it is late, only a task that has too few gets any."""
+        made, quota, least = len(self._states[task].trials), self._quota(task), self._budget.least_trials
+        if not late or not (made or least):
+            return quota
+        lacking = max(0, least - made - self._in_flight[task])
+        return lacking if quota is None else min(quota, lacking)
+
     def _should_close(self, task: Task, late: bool) -> bool:
         state, in_flight = self._states[task], self._in_flight[task]
         if self._quota(task) == 0 and not in_flight:
@@ -226,7 +245,7 @@ class Search:
             return True
         if default is not None and key_of(default) not in state.trials:
             return False
-        if late:
+        if late and len(state.trials) >= self._budget.least_trials:
             return bool(state.curve) or (bool(state.trials) and not in_flight)
         if self._budget != Budget():
             return False
@@ -241,8 +260,7 @@ class Search:
                     self._bench.anticipate(task, trial.config)
 
     def _propose(self, late: bool) -> None:
-        wanting = [task for task, state in self._open.items() if not (late and state.trials)]
-        quota = {task: left for task in wanting if (left := self._quota(task)) != 0}
+        quota = {task: left for task in self._open if (left := self._left(task, late)) != 0}
         idle, capacity = not self._trials, self._bench.capacity()
         if not quota or not capacity.trials:
             return
@@ -324,5 +342,5 @@ class Search:
 
     def _finish(self, task: Task, outcome: Result) -> None:
         self._states[task].conclude(outcome)
-        if self._budget.deadline is None:
+        if not self._has_phases:
             self._listener.result(self._states[task].result(self._bench.timing))
