@@ -249,6 +249,13 @@ def custom_op(x: torch.Tensor) -> torch.Tensor:
     return y
 
 
+class Projection(torch.nn.Linear):
+    def forward(self, x):
+        x, width = super().forward(x), 16
+        _scale[(triton.cdiv(len(x), width),)](x, y := torch.empty_like(x), len(x), BLOCK=width)
+        return y
+
+
 def with_dropout(x):
     y, width = torch.empty_like(x), 16
     _scale[(triton.cdiv(len(x), width),)](x * (torch.rand(len(x)) < 2), y, len(x), BLOCK=width)

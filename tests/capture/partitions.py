@@ -499,6 +499,52 @@ def helper_that_only_other_data_calls(x, numbers, _):
     return _doubled(x) if not numbers[0] else _rare_path(x)
 
 
+@triton.jit
+def _aligned(x, numbers, y, USE: tl.constexpr, BLOCK: tl.constexpr):
+    """Its bounds are multiples of 16, and of 32 too on the recorded data."""
+    start, lanes = tl.program_id(0) * BLOCK, tl.arange(0, BLOCK)
+    first, i = tl.load(numbers), start + lanes
+    last = first + tl.load(numbers + 1)
+    if USE == "source by the tile's start":
+        row = tl.load(x + i, i < last, other=0.0)
+        tl.store(y + i, row if start < first else -row)
+    elif USE == "address by the tile's start":
+        tl.store(y + i, tl.load(x + i) * tl.load(x + (start < first).to(tl.int32)), i < first + 128)
+    elif USE == "mask on another entry":
+        end = tl.load(numbers + 2) + 64
+        if start < first:
+            tl.store(y + i, tl.load(x + i), i < end)
+    elif USE == "padding stored":
+        if start < first:
+            tl.store(y + first // 2 + i, tl.load(x + i, i < first, other=1.0))
+    elif start < first:
+        tl.store(y + i, tl.load(x + i), i < tl.load(numbers))
+
+
+@case(
+    64,
+    48,
+    uses={
+        "source by the tile's start": "no mask repeats the end",
+        "address by the tile's start": "an address depends on a comparison of a tile's edge",
+        "mask on another entry": "no mask repeats the end",
+        "padding stored": "a whole tile is stored past an end",
+        "same entry loaded twice": None,
+    },
+)
+def aligned(x, numbers, use):
+    _aligned[(tiles(),)](x, numbers, y := torch.zeros_like(x), use, BLOCK)
+    return y
+
+
+@case(1, 100, "a tile's number")
+def peaks_that_are_returned(x, numbers, _):
+    count = tiles(int(numbers[0]))
+    peaks, sums = x.new_empty(count), x.new_empty(count)
+    _softmax_parts[(count,)](x, numbers, peaks, sums, BLOCK)
+    return peaks
+
+
 def reset(monkeypatch, calls=0):
     """As after so many calls."""
     module = sys.modules[__name__]

@@ -26,7 +26,7 @@ def results(monkeypatch, case, block, number, calls):
 
 def agrees(monkeypatch, case, number, calls):
     written, larger = (results(monkeypatch, case, block, number, calls) for block in (16, 32))
-    return torch.allclose(written, larger, rtol=1e-4, atol=1e-4)
+    return written.shape == larger.shape and torch.allclose(written, larger, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", CASES)

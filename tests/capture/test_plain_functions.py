@@ -103,6 +103,17 @@ def test_an_autograd_function_is_tuned_and_pinned(bench, tmp_path, function, til
     assert (hosts.SEEN, x.grad.unique().tolist()) == ([64], [2])
 
 
+@pytest.mark.parametrize("make", [lambda: hosts.Projection(len(data()), 100), lambda: torch.ops.tuner_hosts.double])
+def test_a_layer_that_calls_its_base_class_and_an_operator_are_tuned_and_pinned(bench, tmp_path, make):
+    with torch.no_grad():
+        template = template_of(tmp_path, function := make(), [(data(),)])
+        assert verdict(template, {"width": 64}).ok
+        bench.pin(read_capture(template.file).functions[0], width=64)
+        hosts.SEEN.clear()
+        bench.run(lambda: function(data()))
+    assert set(hosts.SEEN) == {64}
+
+
 def test_what_an_applied_function_saves_counts_though_no_example_needs_a_gradient(tmp_path):
     template = template_of(tmp_path, hosts.applies_chunked, [(data(),)])
     assert (

@@ -18,7 +18,14 @@ from triton.runtime.autotuner import Autotuner
 
 from tuner.api.templates import dump
 from tuner.backends.launch_hooks import Args, Kwargs, Run, thread
-from tuner.backends.torch_objects import forward_of, implementation_of, new_context, plain_triton_ops, takes_context
+from tuner.backends.torch_objects import (
+    definition_of_op,
+    forward_of,
+    implementation_of,
+    new_context,
+    plain_triton_ops,
+    takes_context,
+)
 from tuner.capture.event_log import Events
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.entry import as_written, definition_of
@@ -80,7 +87,7 @@ def capture_function(target: Any, examples: Any, space: Any, reference: Any, par
 
 def _unwrapped(target: Any) -> tuple[FunctionType, Callable[[Args], Args]]:
     """The plain function, and what gives the arguments that come before an example's: `self`, or autograd's `ctx`."""
-    target = target.forward if isinstance(target, torch.nn.Module) else target
+    target = target.forward if isinstance(target, torch.nn.Module) else definition_of_op(target)
     target = target.apply if isinstance(target, type) and issubclass(target, torch.autograd.Function) else target
     function = forward_of(target) or implementation_of(target.__func__ if isinstance(target, MethodType) else target)
     function = inspect.unwrap(function) if callable(function) else None

@@ -9,7 +9,8 @@ from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
+from torch._library.custom_ops import CustomOpDef, _maybe_get_opdef
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd.function import FunctionCtx
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -66,6 +67,17 @@ def implementation_of(value: Any) -> Any:
     function: Any = value._init_fn
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     return cells["fn"].cell_contents if function.__module__ == "torch._library.triton" else function
+
+
+def definition_of_op(value: Any) -> Any:
+    """What `torch.library.custom_op` returned for this `torch.ops` operator. Any other value is returned as it is."""
+    overload = getattr(value, "default", value) if isinstance(value, OpOverloadPacket) else value
+    return (isinstance(overload, OpOverload) and _maybe_get_opdef(overload)) or value
+
+
+def is_torch_layer_method(function: Any) -> bool:
+    """Whether one of torch's own layers defines it, as `Linear` does `forward`. Those of `Module` do not count."""
+    return function.__module__.startswith("torch.nn.modules.") and function.__module__ != torch.nn.Module.__module__
 
 
 def forward_of(callee: Any) -> Any:

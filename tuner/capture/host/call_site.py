@@ -16,8 +16,8 @@ from torch.autograd.function import FunctionCtx
 from triton.runtime.jit import KernelInterface
 
 from tuner.backends.launch_hooks import Args, Kwargs
-from tuner.backends.torch_objects import UnpackedContext, attributes_of, forward_of
-from tuner.capture.host.definition import Definition, codes_in, label_of
+from tuner.backends.torch_objects import UnpackedContext, attributes_of, forward_of, is_torch_layer_method
+from tuner.capture.host.definition import Definition, codes_in, label_of, with_code
 from tuner.capture.host.entry import as_written, function_name
 from tuner.capture.host.modes import Modes
 from tuner.capture.host.state import reachable
@@ -52,7 +52,8 @@ class CallSite:
 
     @cached_property
     def source(self) -> str:
-        return code_hash(self.function)
+        """Of a copy, as an intercepted function is. The hash may also reach the original, as through `super()`."""
+        return code_hash(with_code(self.function.__code__, self.function))
 
     def may_launch(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether it reaches a kernel. What looks like a launch may be `self.layers[i](x)`."""
@@ -254,7 +255,9 @@ def _names_in_methods(kind: type, names: frozenset[str]) -> tuple[frozenset[str]
     called = {*names, "__call__", "forward"}
     members = [member for base in kind.__mro__ for name, member in vars(base).items() if name in called]
     inner = [getattr(member, "fget", None) or getattr(member, "__func__", member) for member in members]
-    found = _attribute_names(_reached(filter(None, map(function_of, inner))))
+    functions = list(filter(None, map(function_of, inner)))
+    inherited = [each for each in functions if is_torch_layer_method(each)]
+    found = _attribute_names([*_reached(functions), *inherited])
     return found if found[0] <= names else _names_in_methods(kind, names | found[0])
 
 

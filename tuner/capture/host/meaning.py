@@ -61,7 +61,7 @@ class Meaning:
             marks={name: mark(name) for name in signs if not given[name].is_pointer},
             varying={name for name, flow in flows.items() if flow.varies and not given[name].is_pointer},
             sized=sized,
-            scratch=sized | {name for name, storage in buffers.items() if storage not in self._lasting},
+            scratch={name for name, storage in buffers.items() if storage not in self._lasting},
             partial=computed | {name: self._partial[own] for name, own in buffers.items() if own in self._partial},
             grid_varies=any(
                 axis.varies and (self._signs(axis) or not self._signs(grid)) for axis in grid.items.values() or [grid]

@@ -9,7 +9,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,11 +21,20 @@ from tuner.capture.host.tile_dependence import IN_TILES, LANES, MERGED, ROUNDED,
 
 _LIMITS = ("min", "max", "minimum", "maximum", "clamp")
 _PROGRAMS = "tl.num_programs"  # it may order the tiles among the programs, but no result may hold it
+_ON_EDGE = "a comparison of a tile's edge"  # it may skip work, but no address may follow from it
 _HUGE = 1e20  # a constant that stands for infinity
 _NARROW = (torch.int8, torch.uint8, torch.int16)
 _ATOMICS = {"atomic_add": "sum", "atomic_max": "max", "atomic_min": "min"}
 _LASTING = frozenset([Mark.UNIT, Mark.LIMIT, Mark.UNMERGED, Mark.TIE, Mark.NARROW, Mark.ORDER, Mark.SCAN])
 _EDGE = (Mark.SIZE, Mark.END, *IN_TILES)
+
+_Names = frozenset[Hashable]  # all that a condition follows from
+
+
+class _Loaded(NamedTuple):
+    """A bound that is the same for all elements of a tile. Two entries of one tensor are different bounds."""
+
+    address: str
 
 
 @dataclass
@@ -35,7 +44,7 @@ class Roles:
     marks: Mapping[str, Mark]  # of the integers that change with it
     varying: Collection[str]  # other numbers and flags that may differ between calls of one shape
     sized: Collection[str]  # buffers whose size changes with it
-    scratch: Collection[str]  # those, and the others that may take partial results
+    scratch: Collection[str]  # the call's own buffers, which may take partial results
     partial: Mapping[str, frozenset[str]]  # those that hold some already, with their kinds
     grid_varies: bool  # the number of its tiles follows from data
 
@@ -60,8 +69,9 @@ class _Walk(KernelWalk[Value]):
         self.counting, self.blocks = set(counting), set(blocks or ())
         self._is_first, self._own_blocks = blocks is None, blocks or NONE  # not those that a loop inherits
         self._objections: list[str] = []
-        self._masks: dict[Hashable, set[Hashable]] = defaultdict(set)  # what each sweep's positions are compared with
-        self._edges: list[tuple[ast.AST, Sweeps, frozenset[Hashable]]] = []  # and what its tiles' edges are
+        self._masks: dict[Hashable, set[_Names]] = defaultdict(set)  # what each sweep's positions are compared with
+        self._unmasked: list[tuple[ast.AST, Sweeps]] = []  # stores of whole tiles, at places that were loaded
+        self._edges: list[tuple[ast.AST, Sweeps, _Names]] = []  # conditions on whole tiles
         self._bounded: dict[Hashable, dict[ast.AST, bool]] = defaultdict(dict)  # loops; whether within one tile
         self._loops: list[tuple[ast.AST, dict[str, Value], bool]] = []  # with what each carries; whether within a tile
         self._target = ""
@@ -89,17 +99,24 @@ class _Walk(KernelWalk[Value]):
 
     def _check_edges(self) -> None:
         for node, sweeps, needed in self._edges:
-            if (own := sweeps & self._own_blocks) and (
-                missing := needed.difference([_PROGRAMS], *(self._masks[each] for each in own))
-            ):
+            masks = [mask for each in sweeps & self._own_blocks for mask in self._masks[each]]
+            if _loads(needed):  # a mask that adds another loaded bound ends the elements somewhere else
+                masks = [mask for mask in masks if _loads(mask) <= _loads(needed)]
+            if sweeps & self._own_blocks and (missing := needed.difference([_PROGRAMS, _ON_EDGE], *masks)):
                 names = sorted(str(each) for each in missing if isinstance(each, str | int))
+                names += sorted(each.address for each in _loads(missing))
                 self._object(f"no mask repeats the end{f' at {names[0]}' if names else ''} for each element", node)
         for loops in self._bounded.values():
             if len(loops) == 1 and all(loops.values()):
                 self._object("a loop covers only the program's own tile", *loops)
-        programs = [self._masks[each] for each in self.blocks if each not in self._loop_nodes()]
-        if self._roles.grid_varies and programs and not any(self._is_data(each) for mask in programs for each in mask):
+        programs = self.blocks - self._loop_nodes()
+        compared = (name for each in programs for mask in self._masks[each] for name in mask)
+        if self._roles.grid_varies and programs and not any(map(self._is_data, compared)):
             self._objections.append("no mask ends the tiles, whose number follows from a tensor's values")
+        ended = NONE.union(*(sweeps for _, sweeps, needed in self._edges if any(map(self._is_data, needed))))
+        for node, sweeps in self._unmasked:
+            if sweeps & ended or (self._roles.grid_varies and sweeps & programs):
+                self._object("a whole tile is stored past an end that follows from a tensor's values", node)
 
     def _loop_nodes(self) -> set[Hashable]:
         return {each for each in self.blocks if isinstance(each, ast.For | ast.While)}
@@ -170,9 +187,10 @@ class _Walk(KernelWalk[Value]):
         if is_equality and result.marks & IN_TILES:
             return result.without(*IN_TILES).marked(Mark.PICKED)
         if result.starts or result.marks & IN_TILES:
-            return self._edge(node, result)
+            edge = self._edge(node, result)
+            return replace(edge, given=edge.given | {_ON_EDGE})
         for sweep in () if result.dependence() else result.sweeps:
-            self._masks[sweep] |= result.data | result.moving | result.given
+            self._masks[sweep].add(result.data | result.moving | result.given)
         return result
 
     def _edge(self, node: ast.AST, value: Value, others: Sweeps = NONE) -> Value:
@@ -357,7 +375,7 @@ class _Walk(KernelWalk[Value]):
             address = replace(joined([address, offsets]), axes=tuple(o.starts for o in offsets.items), starts=NONE)
         self.blocks |= address.sweeps
         for sweep in address.sweeps if address.bounded else ():
-            self._masks[sweep] |= address.data | address.given
+            self._masks[sweep].add(address.data | address.given)
         stored = Value() if name == "load" else keywords.get("value") or keywords.get("val") or rest[0]
         stored = rules.merged(stored, _ATOMICS.get(name, ""))
         place = joined([self._if_picked(address), *(each for each in rest if each is not stored)])
@@ -365,11 +383,19 @@ class _Walk(KernelWalk[Value]):
             return self._scratch_access(call, name, place, stored)
         if address.pointers and address.pointers <= {*self._roles.sized}:  # its rows may be padded to whole tiles
             place = place.without(Mark.MULTIPLE)
+        elif name != "load" and address.data and not address.bounded:
+            masks = [each for each in rest if each is not stored]
+            self._unmasked.append((call, address.sweeps - joined(masks).sweeps))
+        if _ON_EDGE in address.given:
+            self._object(f"an address depends on {_ON_EDGE}", call)
         self._require(place, "an address or a mask", call)
         self._require(stored, "a stored value", call, partial=name not in ("store", "atomic_xchg", "atomic_cas"))
         if _PROGRAMS in stored.given:
             self._object(f"a stored value depends on {Mark.COUNT.value}", call)
-        return Value(axes=place.axes, data=address.pointers, partial=stored.partial)
+        is_searched = any(isinstance(loop, ast.While) for loop, _, _ in self._loops)  # which entry is not known
+        is_bound = name == "load" and call.args and not (place.axes or is_searched)
+        given = frozenset([_Loaded(ast.unparse(call.args[0]))] if is_bound else [])
+        return Value(axes=place.axes, data=address.pointers, partial=stored.partial, given=given)
 
     def _is_partial(self, address: Value, name: str, stored: Value) -> bool:
         """Whether this loads partial results, or stores them where no element of the tile has an entry of its own."""
@@ -389,6 +415,10 @@ class _Walk(KernelWalk[Value]):
         is_chosen = not place.data.isdisjoint(self._roles.partial) and not place.axes
         loaded = Value(axes=tuple(NONE for _ in place.axes), data=place.pointers)
         return loaded if is_chosen else replace(loaded, partial=frozenset([MERGED]), kinds=kinds)
+
+
+def _loads(names: _Names) -> set[_Loaded]:
+    return {each for each in names if isinstance(each, _Loaded)}
 
 
 def _both(left: Value, right: Value) -> list[tuple[Value, Value]]:

@@ -55,7 +55,7 @@ class Value(Described):
     indices: Sweeps = NONE  # the programs' and loops' indices in it that no tile has scaled
     moving: frozenset[Hashable] = NONE  # all the loops, and the other tiles' lanes, that it follows from
     data: frozenset[str] = NONE  # the arguments that it was loaded from, and those that differ between calls
-    given: frozenset[str | int] = NONE  # the other arguments, and the literals
+    given: frozenset[Hashable] = NONE  # the other arguments, the literals, and the bounds that were loaded
     pointers: frozenset[str] = NONE
     bounded: bool = False  # a block pointer, which masks its own edges
 
