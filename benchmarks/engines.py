@@ -30,6 +30,7 @@ QWEN3 = {"model_type": "qwen3_moe", "head_dim": 128}  # the family's other defau
 # Sizes that the interpreter gets through, in place of any model's.
 TINY = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 2, "num_experts_per_tok": 1, "head_dim": 32}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 4, "mamba_num_heads": 1, "mamba_head_dim": 16, "n_groups": 1}
+FEW = "--tokens 1,16,64,256,1024,4096"  # of the 18 counts in vLLM's files
 DENSE_TOKENS, DENSE_GAIN, LIMIT_S = (1, 64, 512, 4096), 1.8, 180
 
 
@@ -41,9 +42,11 @@ class Search(NamedTuple):
 
 SEARCHES = {
     "qwen3-fp8": Search(QWEN3 | FP8, "--engine vllm"),
-    "qwen3-bf16": Search(QWEN3, "--engine vllm"),
-    "qwen3-bf16-tp2": Search(QWEN3, "--engine vllm --tp 2", shipped=True),
-    "qwen3-next-fp8-tp4": Search({"model_type": "qwen3_next"} | FP8, "vllm_experts --engine vllm --tp 4", shipped=True),
+    "qwen3-bf16": Search(QWEN3, f"--engine vllm {FEW}"),
+    "qwen3-bf16-tp2": Search(QWEN3, f"--engine vllm --tp 2 {FEW}", shipped=True),
+    "qwen3-next-fp8-tp4": Search(
+        {"model_type": "qwen3_next"} | FP8, f"vllm_experts --engine vllm --tp 4 {FEW}", shipped=True
+    ),
     "nemotron-h": Search({"model_type": "nemotron_h"}, "--engine vllm --tokens 1,64"),
     "qwen3-fp8-sglang": Search(QWEN3 | FP8, "--engine sglang --tokens 1,512 --trials 40"),
 }

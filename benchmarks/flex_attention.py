@@ -3,6 +3,7 @@
 python benchmarks/flex_attention.py --gpu h100
 """
 
+import os
 import sys
 from functools import cache, partial
 from pathlib import Path
@@ -11,6 +12,18 @@ from programs import Rival, main
 
 DOCUMENTS = (700, 1300, 150, 900, 450, 596)  # their lengths, in a sequence of 4,096
 SOFT_CAP = 50.0
+# What max-autotune chose for each head size, with torch 2.11 on an H100. Finding that again takes five minutes.
+REPLAY = "REPLAY_MAX_AUTOTUNE"
+FORWARD_CHOICE = {"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3}
+BACKWARD_NAMES = "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2", "num_warps", "num_stages"
+BACKWARD_CHOICES = {64: (32, 64, 64, 32, 4, 1), 128: (64, 128, 128, 64, 8, 3), 256: (64, 64, 64, 64, 4, 2)}
+
+
+def kernel_options(width: int) -> dict | None:
+    if not os.environ.get(REPLAY):
+        return None
+    backward = {f"bwd_{name}": value for name, value in zip(BACKWARD_NAMES, BACKWARD_CHOICES[width], strict=True)}
+    return {f"fwd_{name}": value for name, value in FORWARD_CHOICE.items()} | backward
 
 
 def steps(on_card: bool) -> dict:
@@ -41,7 +54,8 @@ def steps(on_card: bool) -> dict:
         shape = batch, heads, length, width if on_card else 16
         inputs = [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for _ in "qkv"]
         mask = create_block_mask(rule, None, None, length, length, device=device)
-        return inputs, partial(torch.compile(flex_attention, dynamic=False), *inputs, score_mod, mask)
+        compiled = torch.compile(flex_attention, dynamic=False)
+        return inputs, partial(compiled, *inputs, score_mod, mask, kernel_options=kernel_options(width))
 
     def forward(case):
         _, call = attention(*case)
@@ -58,5 +72,5 @@ def steps(on_card: bool) -> dict:
 
 
 if __name__ == "__main__":
-    rival = Rival("max-autotune", "TORCHINDUCTOR_MAX_AUTOTUNE")
+    rival = Rival("max-autotune", "TORCHINDUCTOR_MAX_AUTOTUNE", REPLAY)
     main(__file__, steps, 32, rival, targets={"forward": 1.35, "backward": 1.05})

@@ -26,6 +26,7 @@ class Rival(NamedTuple):
 
     name: str
     variable: str  # of the environment, which turns it on
+    replay: str | None = None  # another, with which the program gives Inductor the choices of an earlier run
 
 
 def main(
@@ -48,6 +49,8 @@ def main(
     parser.add_argument("--keep", type=Path, help="a new folder for the logs, the capture's index and the store")
     parser.add_argument("--pins", type=Path, help="the store/pins that an earlier run kept, in place of a search")
     parser.add_argument("--no-rival", action="store_true", help="leave out Inductor's own autotuner")
+    if rival and rival.replay:
+        parser.add_argument("--replay-rival", action="store_true", help="time its known choices, without its search")
     parser.add_argument("--program", type=Path, help=argparse.SUPPRESS)  # be the program, and write results there
     parser.add_argument("--part", nargs=2, type=int, default=(0, 1), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -55,6 +58,8 @@ def main(
     if arguments.program:
         be_program(steps, arguments.program, arguments.part, on_card, graphs, compiled=rival is not None)
         return
+    if getattr(arguments, "replay_rival", False):
+        rival = Rival(f"{rival.name}-replayed", rival.replay)
     if arguments.keep and arguments.keep.exists() and any(arguments.keep.iterdir()):
         parser.error(f"{arguments.keep} is not empty, and an older store would be resumed")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
