@@ -1,5 +1,6 @@
 """`cache_launches`: when a call skips its host function, and that it then gives the same results."""
 
+import ctypes
 from collections import namedtuple
 from pathlib import Path
 
@@ -33,6 +34,23 @@ def _scale(x, y, n, stride, factor):
 @triton.jit
 def _copy(source, target):
     target.store([0, 0], source.load([0, 0]))
+
+
+@triton.jit
+def _gather(addresses, y):
+    at = tl.arange(0, 8)
+    tl.store(y + at, tl.load(tl.load(addresses + at).to(tl.pointer_type(tl.float32))))
+
+
+def gather(addresses):
+    _gather[(1,)](addresses, out := torch.empty(8))
+    return out
+
+
+def with_other_data(x):
+    y = torch.empty_like(x)
+    y.data = x + 1
+    return scale(y)
 
 
 def scale(x, factor=2.0, out=None):
@@ -81,6 +99,8 @@ REPEATABLE = {
     "views and nested results": through_views,
     "descriptors": by_descriptors,
     "in place": lambda x: scale(x, out=x),
+    "out= of the right size": lambda x: scale(torch.add(x, 1, out=x.new_empty(8))),
+    "splits at numbers": lambda x: scale(x.tensor_split([3])[1]),
 }
 UNREPEATABLE = {
     "reads a value": lambda x: scale(x, x[0].item()),
@@ -89,6 +109,14 @@ UNREPEATABLE = {
     "resizes": lambda x: scale(x, out=x.new_empty(0).resize_(8)),
     "as_strided": on_another_storage_offset,
     "passes an address": lambda x: scale(x, out=x.new_empty(8), factor=x.data_ptr()) * 0,
+    "adds an address to a tensor": lambda x: gather(x.data_ptr() + 4 * torch.arange(8)),
+    "a range of addresses": lambda x: gather(torch.arange(x.data_ptr(), x.data_ptr() + 32, 4)),
+    "a list of addresses": lambda x: gather(torch.tensor([each.data_ptr() for each in x])),
+    "assigns data": with_other_data,
+    "tolist": lambda x: scale(x, x.tolist()[0]),
+    "numpy": lambda x: scale(x, float(x.numpy()[0])),
+    "splits at a tensor": lambda x: scale(x.tensor_split((x[:1] > 0).long() + 1)[1]),
+    "out= resizes": lambda x: scale(torch.add(x, 1, out=x.new_empty(0))),
     "no launch": lambda x: x * 2,
 }
 
@@ -153,7 +181,7 @@ def test_a_cached_call_trains():
 
 def test_the_gate_finds_a_host_function_that_breaks_its_promise():
     roles = {"inputs": lambda: (torch.randn(8),), "reference": lambda x: x * x[0]}
-    template = cached(lambda x: scale(x, x.tolist()[0]), **roles)[0].template  # on the CPU, `tolist` is no operator
+    template = cached(lambda x: scale(x, ctypes.c_float.from_address(x.data_ptr()).value), **roles)[0].template
     call = launch_cache.cached_in_gate(template.function)
     verdict = full_gate(template, {}, torch.float32, torch.device("cpu"), lambda x: call(x, config={}), 0, [])
     assert verdict.status == "wrong"

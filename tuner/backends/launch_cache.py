@@ -24,6 +24,7 @@ from typing import Any
 
 import torch
 from torch import Tag, Tensor
+from torch.overrides import TorchFunctionMode
 
 from tuner.backends import direct_launch
 from tuner.backends.direct_launch import Descriptor, Launch, is_observed
@@ -36,6 +37,19 @@ _CALLS_BEFORE_RECORDING = 8
 _MAX_STEPS = 64
 _ALLOCATIONS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 _UNREPEATABLE = {Tag.data_dependent_output, Tag.dynamic_output_shape, Tag.inplace_view}
+# These read or change a tensor, and no operator shows it. `__set__` is any assignment, as to `data`.
+_WITHOUT_OPERATOR = {
+    "tolist",
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "apply_",
+    "map_",
+    "map2_",
+    "requires_grad_",
+    "__set__",
+}
+_LOWEST_ADDRESS = 2**20
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.Size)
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _recording = threading.Lock()
@@ -71,7 +85,7 @@ class _CachedCall:
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._may_record = False
         recorder = _Recorder((*args, *kwargs.values()), self._in_gate)
-        with recorder, direct_launch.watching(recorder.launch):
+        with recorder, _MethodWatcher(recorder.refuse), direct_launch.watching(recorder.launch):
             returned = self._ordinary(args, kwargs)
         if plan := recorder.plan(returned, self._ordinary, bool(kwargs)):
             self._keep(plan)
@@ -121,6 +135,20 @@ class _Known:
     owner: "_Known | None" = None  # the argument or result that it is a view of
 
 
+class _MethodWatcher(TorchFunctionMode):
+    """Calls `refuse` when a tensor is used in a way that its operators do not show."""
+
+    def __init__(self, refuse: Callable[[], None]) -> None:
+        super().__init__()
+        self._refuse = refuse
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _WITHOUT_OPERATOR or (name == "tensor_split" and len(_tensors(args, kwargs)) > 1):
+            self._refuse()
+        return func(*args, **kwargs)
+
+
 class _Recorder(Interceptor):
     """Writes a plan while the host function runs as usual."""
 
@@ -157,8 +185,16 @@ class _Recorder(Interceptor):
         if not self._is_repeatable:
             self._known.clear()
 
+    def refuse(self) -> None:
+        """There will be no plan, unless a launch is under way: the interpreter reads its arguments."""
+        self._is_repeatable &= self._is_launching
+
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watched = _tensors(args, kwargs) if operator.written else []
+        before = _placements(watched)
         result = operator.call(*args, **kwargs)
+        if _placements(watched) != before:  # as when `out=` resizes a buffer
+            self.refuse()
         if self._is_repeatable and not self._is_launching:
             with self._step():
                 self._add_operator(operator, args, kwargs, result)
@@ -235,8 +271,13 @@ class _Recorder(Interceptor):
             return f"{self._constant(direct_launch.descriptor_maker(value))}({self._find(value.base).text})"
         if hasattr(value, "data_ptr"):
             return self._address(self._find(value)) if by_address else self._find(value).text
-        if isinstance(value, int) and value >= 2**32 and any(_holds(k.tensor, value) for k in self._known.values()):
-            raise _Unrepeatable  # an address that is passed as a number
+        return self._scalar(value)
+
+    def _scalar(self, value: Any) -> str:
+        """An address that is used as a number would be another one at the next call."""
+        may_be_address = isinstance(value, int | float) and value >= _LOWEST_ADDRESS
+        if may_be_address and any(_holds(known.tensor, value) for known in self._known.values()):
+            raise _Unrepeatable
         return self._constant(value)
 
     def _address(self, known: _Known) -> str:
@@ -245,10 +286,10 @@ class _Recorder(Interceptor):
         return f"{known.owner.text}.data_ptr() + {known.tensor.data_ptr() - known.owner.tensor.data_ptr():d}"
 
     def _operand(self, value: Any) -> str:
-        return self._find(value).text if isinstance(value, Tensor) else self._constant(value)
+        return self._find(value).text if isinstance(value, Tensor) else self._scalar(value)
 
     def _result(self, value: Any) -> str:
-        return self._constant(value) if _is_plain(value) else self._find(value).text
+        return self._scalar(value) if _is_plain(value) else self._find(value).text
 
     def _call(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], leaf: Callable[[Any], str] | None = None
@@ -284,6 +325,17 @@ class _Recorder(Interceptor):
         return self._known[id(value)]
 
 
-def _holds(tensor: Tensor, address: int) -> bool:
+def _holds(tensor: Tensor, address: float) -> bool:
+    if tensor.layout is not torch.strided:
+        return False
     storage = tensor.untyped_storage()
     return 0 <= address - storage.data_ptr() <= storage.nbytes()
+
+
+def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    groups = (value if isinstance(value, tuple | list) else [value] for value in (*args, *kwargs.values()))
+    return [each for group in groups for each in group if isinstance(each, Tensor)]
+
+
+def _placements(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return [(each.shape, each.stride(), each.data_ptr()) for each in tensors if each.layout is torch.strided]
