@@ -7,7 +7,7 @@ from pathlib import Path
 from tuner.core.errors import TunerError, choices
 from tuner.core.task import Shape
 from tuner.workload.model import has_float8, operator_plan, parse_tokens
-from tuner.workload.model_config import packaged_table, read_mamba_sizes, read_sizes
+from tuner.workload.model_config import packaged_table, read_mamba_sizes, read_quantised_parts, read_sizes
 from tuner.workload.plan import Plan
 from tuner.workload.shapes import parse_dtypes
 
@@ -50,8 +50,9 @@ def engine_plan(
         (sizes, stored), operators = mamba, table["mamba"]
     else:
         (sizes, stored), layers = read_sizes(path, serving.tp), packaged_table("model_operators.toml")
+        sizes |= read_quantised_parts(path, table["modules"])
         operators = table["transformer"] | {"linears": layers["linears"]}
-        operators["names"] = layers["names"] | operators["names"]
+        operators["names"] = operators["sizes"] | layers["names"] | operators["names"]
     _check_experts(sizes, serving)
     # Both engines run a float32 checkpoint in 16 bits.
     dtype = asked[0] if asked else "float16" if stored == "float16" or arch == "cpu" else "bfloat16"

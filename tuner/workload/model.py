@@ -53,6 +53,9 @@ def operator_plan(
     for name, text in operators.get("names", {}).items():
         for step in steps:
             step[name] = _value(text, step)
+    for row in operators.get("refused", ()):
+        if _value(row["when"], steps[0]):
+            raise TunerError(row["why"].format_map(steps[0]))
     layers = _rows(operators.get("linears", ()), steps[:1])
     linears = [step | {"bias": False} | layer for layer in layers for step in steps]
     jobs = []

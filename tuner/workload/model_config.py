@@ -1,9 +1,11 @@
 """Reads a Hugging Face `config.json` as the sizes of one rank's share of the model."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib.resources import files
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from tuner.workload.shapes import parse_dimension
 FORMAT = 1
 MAX_BYTES = 2**24
 MAX_SIZE = 2**24  # so that products of sizes stay exact in an expression
+_MAX_LAYERS = 1024  # later ones are taken to be quantised as these are
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -40,10 +43,8 @@ def read_sizes(path: Path, tp: int) -> tuple[Shape, str | None]:
     A size of 0 means that the model has no such layer.
     """
     with _config(path) as (whole, written, family):
-        defaults, traits = _family(family)
-        fields = defaults | written
-        fields |= {key: written[other] for other, key in _SYNONYMS.items() if written.get(other) is not None}
-        weights, group = _quantisation(whole.get("quantization_config") or written.get("quantization_config"))
+        fields, traits = _fields(whole, written, family)
+        weights, group = _quantisation(fields["quantization_config"])
         vocabulary = _size(fields, "vocab_size")
         sizes: Shape = {"hidden": _size(fields, "hidden_size"), "ranks": tp, "weights": weights, "group": group}
         sizes["family"] = family or ""
@@ -52,13 +53,31 @@ def read_sizes(path: Path, tp: int) -> tuple[Shape, str | None]:
         return sizes | _feed_forward(fields, tp, traits["shared_expert"]) | traits, _dtype(written, whole)
 
 
+def read_quantised_parts(path: Path, modules: Fields) -> Shape:
+    """The `quant_method`, and for each part of a block whether any layer has it `quantised_` and any has it `plain_`.
+
+    `modules` names the linear layers of each part, as `usual` and for each family that differs.
+    """
+    with _config(path) as (whole, written, family):
+        fields = _fields(whole, written, family)[0]
+        config = fields["quantization_config"] if isinstance(fields["quantization_config"], dict) else {}
+        roots = ["model"] if written is whole else ["model.language_model", "language_model.model"]
+        is_plain, layers = _plain_modules(config), _layers_by_part(fields)
+        found: Shape = {"quant_method": str(config.get("quant_method"))}
+        for part, names in (modules["usual"] | modules.get(family or "", {})).items():
+            aliases = ([[f"{root}.layers.{n}.{name}" for root in roots] for name in names] for n in layers[part])
+            plain = [not fields["quantization_config"] or all(map(is_plain, layer)) for layer in aliases]
+            found |= {f"plain_{part}": any(plain), f"quantised_{part}": not all(plain)}
+        return found
+
+
 def read_mamba_sizes(path: Path, tp: int, families: Fields) -> tuple[Shape, str | None] | None:
     """The same for its Mamba-2 layers, or None if it is of none of the `families`, which give each size's key."""
     with _config(path) as (whole, written, family):
         if family not in families:
             return None
         keys = families[family]
-        sizes: Shape = {name: _size(written, *keys[name]) for name in ("headdim", "dstate")}
+        sizes: Shape = {"headdim": _mamba_head_size(written, keys), "dstate": _size(written, *keys["dstate"])}
         sizes |= {"family": family, "heads": _share(written, keys["heads"][0], tp, keys["heads"][1])}
         # Ranks that outnumber the groups each hold a copy of one.
         groups = _size(written, *keys["groups"])
@@ -66,6 +85,22 @@ def read_mamba_sizes(path: Path, tp: int, families: Fields) -> tuple[Shape, str 
         if "cache_dtype" in keys:
             sizes["cache_dtype"] = dtype_name(written.get(keys["cache_dtype"][0]) or keys["cache_dtype"][1])
         return sizes, _dtype(written, whole)
+
+
+def _mamba_head_size(written: Fields, keys: Fields) -> int:
+    """With "auto", the heads share the layer's width. Unless that is given, it is a multiple of the hidden size."""
+    key, default = keys["headdim"]
+    if default != "auto":
+        return _size(written, key, default)
+    if written.get(key) is not None and str(written[key]).strip().lower() != "auto":
+        return _size(written, key)
+    if "width" in keys and written.get(*keys["width"]) is not None:
+        width = _size(written, *keys["width"])
+    else:
+        width = _size(written, *keys["expand"]) * _size(written, *keys["hidden"])
+    if width % (heads := _size(written, *keys["heads"])):
+        raise TunerError(f"{keys['heads'][0]}, {heads}, does not divide the width of its Mamba layers, {width}")
+    return width // heads
 
 
 @contextmanager
@@ -83,6 +118,14 @@ def _config(path: Path) -> Iterator[tuple[Fields, Fields, str | None]]:
         written = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
         family = written.get("model_type") or whole.get("model_type")
         yield whole, written, None if family is None else str(family).strip().lower().removesuffix("_text")
+
+
+def _fields(whole: Fields, written: Fields, family: str | None) -> tuple[Fields, dict[str, bool]]:
+    """What is written, over the family's defaults; and the family's traits."""
+    defaults, traits = _family(family)
+    synonyms = {key: written[other] for other, key in _SYNONYMS.items() if written.get(other) is not None}
+    quantisation = whole.get("quantization_config") or written.get("quantization_config")
+    return defaults | written | synonyms | {"quantization_config": quantisation}, traits
 
 
 def _family(name: str | None) -> tuple[Fields, dict[str, bool]]:
@@ -173,8 +216,73 @@ def _has_dense_layers(fields: Fields) -> bool:
     """Whether some layers of a model with experts have none."""
     if isinstance(fields.get("moe_layers"), list):
         return len(fields["moe_layers"]) < _size(fields, "num_hidden_layers")
-    step = max(_size(fields, key, 1) for key in ("decoder_sparse_step", "interleave_moe_layer_step"))
-    return bool(fields.get("mlp_only_layers") or _size(fields, "first_k_dense_replace", 0) or step > 1)
+    return bool(fields.get("mlp_only_layers") or _size(fields, "first_k_dense_replace", 0) or _sparse_step(fields) > 1)
+
+
+def _layers_by_part(fields: Fields) -> dict[str, list[int]]:
+    """The numbers of the layers that have each part of a block."""
+    layers = range(min(_size(fields, "num_hidden_layers", 32), _MAX_LAYERS))
+    sparse = [n for n in layers if _has_experts(fields, n)]
+    linear = [n for n in layers if _has_linear_attention(fields, n)]
+    dense, full = ([n for n in layers if n not in others] for others in (sparse, linear))
+    return {"experts": sparse, "shared_ffn": sparse, "ffn": dense, "linear_attention": linear, "attention": full}
+
+
+def _has_experts(fields: Fields, layer: int) -> bool:
+    if not _size(fields, "num_experts", 0):
+        return False
+    if isinstance(fields.get("moe_layers"), list):
+        return layer in fields["moe_layers"]
+    is_dense = layer < _size(fields, "first_k_dense_replace", 0) or layer in _listed(fields, "mlp_only_layers")
+    return not is_dense and (layer + 1) % _sparse_step(fields) == 0
+
+
+def _sparse_step(fields: Fields) -> int:
+    return max(_size(fields, key, 1) for key in ("decoder_sparse_step", "interleave_moe_layer_step"))
+
+
+def _has_linear_attention(fields: Fields, layer: int) -> bool:
+    if not _size(fields, "linear_num_value_heads", 0):
+        return False
+    if layer < len(kinds := _listed(fields, "layer_types")):
+        return bool(kinds[layer] == "linear_attention")
+    return (layer + 1) % _size(fields, "full_attention_interval", 4) != 0
+
+
+def _plain_modules(config: Fields) -> Callable[[list[str]], bool]:
+    """A test of whether a linear layer, given by all the names that it may have, is left out of the quantisation."""
+    is_compressed = config.get("quant_method") == "compressed-tensors"
+    entries = [each for key in ("ignore", "ignored_layers", "modules_to_not_convert") for each in _listed(config, key)]
+    is_ignored = _matcher(entries, in_part=not is_compressed)
+    groups = config.get("config_groups")
+    schemes = [each for each in groups.values() if isinstance(each, dict)] if isinstance(groups, dict) else []
+    targets = [each for scheme in schemes for each in _listed(scheme, "targets")]
+    if not targets or any(str(each).isidentifier() and str(each)[0].isupper() for each in targets):  # a class
+        return lambda names: any(map(is_ignored, names))
+    is_target = _matcher(targets, in_part=False)
+    return lambda names: any(map(is_ignored, names)) or not any(map(is_target, names))
+
+
+def _matcher(entries: Collection[object], in_part: bool) -> Callable[[str], bool]:
+    """An entry is a module's name, or a pattern after `re:`. With `in_part`, it may be any run of a name's parts."""
+    texts = {str(each).strip() for each in entries}
+    whole = {text.rstrip(".") for text in texts}
+    try:
+        patterns = [re.compile(text.removeprefix("re:")) for text in texts if text.startswith("re:")]
+    except re.error as error:
+        raise TunerError(f"quantization_config has a bad pattern, {error.pattern!r:.60}: {error}") from None
+
+    def matches(name: str) -> bool:
+        parts = name.split(".")
+        runs = [".".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2)] if in_part else [name]
+        return not whole.isdisjoint(runs) or any(pattern.match(name) for pattern in patterns)
+
+    return matches
+
+
+def _listed(fields: Fields, key: str) -> list[Any]:
+    value = fields.get(key)
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _quantisation(config: object) -> tuple[str, int]:
@@ -182,8 +290,8 @@ def _quantisation(config: object) -> tuple[str, int]:
     match config:
         case None:
             return "plain", 0
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
-            return _blocks(rows, columns)
+        case {"quant_method": "fp8", "weight_block_size": size} if size is not None:
+            return _blocks("weight_block_size", size)
         case {"quant_method": "fp8"}:
             return "float8", 0
         case {"quant_method": "fbgemm_fp8"}:
@@ -197,7 +305,11 @@ def _quantisation(config: object) -> tuple[str, int]:
     return "other", 0
 
 
-def _blocks(rows: int, columns: int) -> tuple[str, int]:
+def _blocks(key: str, size: object) -> tuple[str, int]:
+    sides = re.findall(r"[^\s,x()\[\]]+", size) if isinstance(size, str) else size
+    if not isinstance(sides, list) or len(sides) != 2:
+        raise TunerError(f"{key} is {size!r:.60}; it must be two whole numbers, as in [128, 128]")
+    rows, columns = (_size({key: side}, key) for side in sides)
     return "float8_blocks" if rows == columns else "float8_oblong_blocks", columns
 
 
@@ -205,8 +317,8 @@ def _compressed_tensors(scheme: object) -> tuple[str, int]:
     match scheme:
         case {"weights": {"type": "float", "num_bits": 8} as weights, "input_activations": {"num_bits": 8}}:
             match weights:
-                case {"strategy": "block", "block_structure": [int(rows), int(columns)]}:
-                    return _blocks(rows, columns)
+                case {"strategy": "block", "block_structure": size}:
+                    return _blocks("block_structure", size)
                 case {"strategy": "tensor"}:
                     return "float8", 0
                 case {"strategy": "channel"}:
