@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import tuner
+from tuner import kernels
 
 layernorm = runpy.run_path(Path(__file__).parents[2] / "examples/layernorm.py")["layernorm"]
 
@@ -206,3 +208,14 @@ def test_mistakes_are_named():
         kernel(x, x).sum().backward()
     with pytest.raises(RuntimeError, match="c requires a gradient"):
         kernel(x, x, c=x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore::RuntimeWarning")
+def test_other_kinds_of_derivative_are_refused_with_their_cause():
+    x, gain = torch.randn(2, 3, requires_grad=True), torch.ones(3)
+    with pytest.raises(RuntimeError, match="softmax has no second derivative for create_graph=True: softmax_backward"):
+        torch.autograd.grad(kernels.softmax(x)[0, 0], x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r"rmsnorm cannot run under the transforms of torch\.func"):
+        torch.func.grad(lambda x: kernels.rmsnorm(x, gain).sum())(x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        kernels.softmax(forward_ad.make_dual(x, x.detach()))

@@ -59,8 +59,14 @@ class Formula:
         if template.backward is None:
             raise RuntimeError(f"{template.name} has no backward pass; give it one with register_autograd")
         given = map_leaves(lambda leaf: gradients[leaf.number] if type(leaf) is Slot else None, self._results)
-        with self._needs_by_argument(ctx):
-            returned = template.backward.function(ctx, *(given if isinstance(given, tuple) else [given]))
+        try:
+            with self._needs_by_argument(ctx):
+                returned = template.backward.function(ctx, *(given if isinstance(given, tuple) else [given]))
+        except RuntimeError as error:
+            cause = str(error).partition(";")[0]
+            if not (torch.is_grad_enabled() and cause.endswith("has no backward pass")):
+                raise
+            raise RuntimeError(f"{template.name} has no second derivative for create_graph=True: {cause}") from error
         found = dict(self._matched(returned if isinstance(returned, tuple) else (returned,)))
         return tuple(map(found.get, range(len(ctx.needs_input_grad))))
 
@@ -118,9 +124,15 @@ class TunedKernel(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         return ctx.tuner_formula.backward(ctx, *gradients)
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError("a template has no forward-mode derivative")
+
 
 def call_with_backward(template: Template, forward: Function, arguments: Arguments) -> Any:
     """Calls `forward` with these bound arguments, and gives its results the template's backward pass."""
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(f"{template.name} cannot run under the transforms of torch.func; use torch.autograd.grad")
     refuse_keyword_gradients(template, arguments[1])
     inputs: list[Any] = [None]  # the place of `run`, so that slots count as autograd does
     form, results = slotted(arguments, inputs), None
