@@ -8,6 +8,7 @@ import torch
 
 from tuner.gate import full
 from tuner.gate.case import Case
+from tuner.gate.gradients import BackwardPass, with_other_layouts
 from tuner.gate.variation import Variation
 from tuner.runtime.autograd import backward_of
 
@@ -58,6 +59,18 @@ def test_a_backward_that_raises_fails_with_its_message(trained):
     verdict = trained(torch.add, lambda ctx, dy: ctx.missing)
     assert verdict.status == "crashed"
     assert verdict.reason.startswith("in the backward pass") and "missing" in verdict.reason
+
+
+@pytest.mark.parametrize("strides", [(23, 1), (0, 1), (0, 0)])
+def test_a_backward_that_misreads_one_layout_fails_on_that_layout(template, strides):
+    def backward(ctx, dy):
+        return 2 * dy if dy.stride() == strides else dy, dy
+
+    made = template(torch.add, _pair)
+    call = BackwardPass(made := replace(made, backward=backward_of(made, backward, None, in_search=True)), torch.add)
+    call.probe(Case(made, SHAPE, torch.float32, CPU, 0))
+    cases = [Case(each, SHAPE, torch.float32, CPU, 0) for each in with_other_layouts(call.template()).values()]
+    assert [case.check(call).ok for case in cases] == [each != strides for each in [(23, 1), (0, 1), (0, 0)]]
 
 
 def _with_log_sum(M, N, dtype, device):

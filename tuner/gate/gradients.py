@@ -27,6 +27,7 @@ from tuner.runtime.autograd import call_with_backward
 
 Limit = Callable[[], AbstractContextManager[Any]]
 Tensors = dict[str, Tensor]
+_ROW_PADDING = 3
 _GRADIENT_LABEL = re.compile(rf"""{OUTPUT}\[(['"])(.+?)\1\]""")  # the call returns gradients by their arguments' labels
 
 
@@ -124,6 +125,7 @@ class BackwardPass:
 class _GradientTemplate(Template):
     forward: Template
     results: Mapping[str, torch.dtype]  # those that the kernel takes a gradient for
+    lay_out: Callable[[Tensor], Tensor] = Tensor.contiguous  # is applied to each of their random gradients
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -137,7 +139,7 @@ class _GradientTemplate(Template):
             tracked = _tracked(self.forward, (args, kwargs))[0]
             results = _differentiable(Reference(self.forward, tracked, dtype, device).returned)
         given = {
-            label: torch.randn(results[label].shape, dtype=kind, device=results[label].device)
+            label: self.lay_out(torch.randn(results[label].shape, dtype=kind, device=results[label].device))
             for label, kind in self.results.items()
             if label in results
         }
@@ -148,6 +150,20 @@ class _GradientTemplate(Template):
     def shape_of(self, arguments: Arguments) -> Shape:
         args, kwargs = arguments
         return self.forward.shape_of((args, {k: value for k, value in kwargs.items() if k != RESULT_GRADIENTS}))
+
+
+def with_other_layouts(template: Template) -> dict[str, Template]:
+    """A template of a `BackwardPass` with each further layout of the results' gradients, under its description.
+
+    `torch.cat` gives padded rows and a sum gives an expanded gradient. That has other values, so it needs its own case.
+    """
+    assert isinstance(template, _GradientTemplate)
+    layouts: dict[str, Callable[[Tensor], Tensor]] = {
+        "whose rows are padded": _with_padded_rows,
+        "that is expanded from one row": partial(_expanded, kept=1),
+        "that is expanded from one number": partial(_expanded, kept=0),
+    }
+    return {f"with a gradient of the result {k}": replace(template, lay_out=each) for k, each in layouts.items()}
 
 
 def _reference_gradients(template: Template, /, *args: Any, **kwargs: Any) -> Tensors:
@@ -205,6 +221,18 @@ def _saved_statistics(results: Tensors, inputs: Tensors) -> list[str]:
     context: Any = results[labels[0]].grad_fn
     saved = tensors_in([context.saved_tensors, vars(context)])
     return [k for k in labels if results[k].numel() < largest and any(map(results[k].is_set_to, saved))]
+
+
+def _with_padded_rows(tensor: Tensor) -> Tensor:
+    if not tensor.ndim:
+        return tensor
+    *leading, width = tensor.shape
+    return tensor.new_zeros((*leading, width + _ROW_PADDING))[..., :width].copy_(tensor)
+
+
+def _expanded(tensor: Tensor, kept: int) -> Tensor:
+    """Its first values, with a stride of 0 in all but the last `kept` dimensions."""
+    return tensor[(slice(1),) * (tensor.ndim - kept)].clone().expand(tensor.shape)
 
 
 def _with_other_strides(tensor: Tensor) -> Tensor:
