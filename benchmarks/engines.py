@@ -54,7 +54,7 @@ SEARCHES = {
 
 def tune(search: Search, gpu: str, work: Path, variables: dict[str, str]) -> tuple[list[dict], float]:
     """The results, and the search's seconds. The winners are exported to `work / "configs"`."""
-    rehearsal = ["--tokens", "1", "--trials", "2"] if gpu == "cpu" else []
+    rehearsal = ["--tokens", "1", "--trials", "2", "--tp", "1"] if gpu == "cpu" else []
     (work / "config.json").write_text(json.dumps(search.model | (TINY if rehearsal else {})))
     command = [sys.executable, "-m", "tuner"]
     arguments = ["--model", work / "config.json", *search.arguments.split(), "--gpu", gpu, "--json", *rehearsal]

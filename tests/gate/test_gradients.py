@@ -55,6 +55,13 @@ def test_the_templates_compare_may_accept_rough_gradients(trained):
     assert "x.grad" in rough(lambda ctx, dy: (dy * 1.1, dy)).reason
 
 
+def test_a_last_stride_of_one_does_not_mean_dense_rows(trained):
+    def backward(ctx, dy):
+        return dy.as_strided(dy.shape, (dy.shape[1], 1)) if dy.stride(-1) == 1 else dy, dy
+
+    assert "whose rows are padded" in trained(torch.add, backward).reason
+
+
 def test_a_backward_that_raises_fails_with_its_message(trained):
     verdict = trained(torch.add, lambda ctx, dy: ctx.missing)
     assert verdict.status == "crashed"

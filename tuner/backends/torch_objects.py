@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
-from types import BuiltinMethodType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def definition_of_op(value: Any) -> Any:
     return (isinstance(overload, OpOverload) and _maybe_get_opdef(overload)) or value
 
 
-def is_torch_layer_method(function: Any) -> bool:
+def is_torch_layer_method(function: FunctionType) -> bool:
     """Whether one of torch's own layers defines it, as `Linear` does `forward`. Those of `Module` do not count."""
     return function.__module__.startswith("torch.nn.modules.") and function.__module__ != torch.nn.Module.__module__
 

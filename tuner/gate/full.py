@@ -18,7 +18,7 @@ from tuner.core.template import Template
 from tuner.gate import operators
 from tuner.gate.case import Call, Case
 from tuner.gate.derived import Dependents
-from tuner.gate.gradients import BackwardPass, Limit
+from tuner.gate.gradients import BackwardPass, Limit, with_other_layouts
 from tuner.gate.poison import ROUNDS
 from tuner.gate.reference import OUT_OF_MEMORY
 from tuner.gate.variation import Variation
@@ -95,7 +95,8 @@ def _gradient_gate(
 
     def judge(template: Template) -> Measurement:
         gate = gate_of(template)
-        return _first_failure(chain(gate.verdicts(neighbours), gate.verdicts_on(other_calls)))
+        layouts = (gate_of(each).verdicts_on({how: backward}) for how, each in with_other_layouts(template).items())
+        return _first_failure(chain(gate.verdicts(neighbours), gate.verdicts_on(other_calls), *layouts))
 
     verdict = judge(backward.template())
     if verdict.status == "wrong" and (own := backward.with_own_compare()):
