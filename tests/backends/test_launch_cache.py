@@ -71,6 +71,16 @@ def cached(function, **options):
     return tuner.template(space={"A": [1]}, default={"A": 1}, cache_launches=True, **roles)(host), runs
 
 
+@pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like, lambda x: torch.empty(len(x))])
+def test_a_plan_does_not_detach_what_it_allocates(make):
+    kernel, runs = cached(lambda x: scale(x, out=make(x)))
+    for x in [randn() for _ in range(3)]:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            result = kernel(x)
+        assert torch.equal(result, 2 * x)
+    assert len(runs) == 2 and "aten::detach" not in {event.name for event in profile.events()}
+
+
 def randn(size=8, shift=0):
     """Random numbers that start `shift` elements after a multiple of 256 bytes."""
     x = torch.randn(size + 128)

@@ -28,6 +28,7 @@ class Tiling:
     accumulators: tuple[str, ...] = ()  # elements that one program keeps in registers
     caps_registers: bool = False
     preferred: tuple[str, ...] = ()  # each holds unless Inductor's own config breaks it
+    first: tuple[Mapping[str, int], ...] = ()  # configs to try before the sampler's, where the rules allow them
 
     @property
     def options(self) -> set[str]:
@@ -69,6 +70,8 @@ _ATTENTION = Tiling(
     accumulators=("BLOCK_M * ({V_HEAD_DIM_ROUNDED} + BLOCK_N)",),
     caps_registers=True,
     preferred=("BLOCK_M >= 16 * num_warps",),  # on an H200, 64 rows took up to twice as long on eight warps as on four
+    # On an H100, max-autotune chose this for heads of 64, 128 and 256, and 32 trials may miss it.
+    first=({"BLOCK_M": 64, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3},),
 )
 # Some programs make dK and dV from tiles of M1 x N1, and the others dQ from tiles of M2 x N2.
 _ATTENTION_BACKWARD = Tiling(

@@ -168,6 +168,7 @@ class _Recorder(Interceptor):
         self._obstacles.append(f"{self._constant(self._get_device)}() != {self._place[0]:d}")
         self._lines = [f"stream = {self._constant(self._get_stream)}({self._place[0]:d})"]
         self._launches, self._is_launching = 0, False
+        self._made: Tensor | None = None  # by the last operator, if that was a factory such as `empty`
         # A host function can read a tensor on the CPU without any operator.
         is_on_one_device = all(known.tensor.device == self._device for known in self._known.values())
         self._is_repeatable = is_on_one_device and self._device.index in (None, self._place[0])
@@ -231,7 +232,11 @@ class _Recorder(Interceptor):
         if not all(isinstance(each, Tensor) and each.device == self._device for each in results.values()):
             raise _Unrepeatable
         name, owner = f"t{len(self._lines)}", None
-        if operator.name in _ALLOCATIONS and operator.allocates:
+        made, self._made = self._made, result if operator.allocates and "device" in operator.parameters else None
+        if operator.name == "detach" and args[0] is made:
+            # Under a dispatch mode, `torch.empty` and its like return a detached alias. Repeating that costs 2 us.
+            name = self._known.pop(id(made)).text
+        elif operator.name in _ALLOCATIONS and operator.allocates:
             self._lines.append(f"{name} = {self._allocation(result)}")
         elif operator.allocates or operator.written:
             self._lines.append(f"{name} = {self._call(operator.call, args, kwargs)}")

@@ -165,7 +165,7 @@ class TemplateSite(InductorSite):
         default = tiles.inductors | self._generated.configs()[0]
         keywords = self._generated.compile_options() | {"grid": tiles.grid, "warmup": False}
         recipe = Recipe(Launcher(self._template.with_parameters), args, keywords)
-        return LaunchInfo(recipe, default, [], {}, lambda _: tiles.space(default))
+        return LaunchInfo(recipe, default, tiles.first(default), {}, lambda _: tiles.space(default))
 
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
         self.prepare(args)

@@ -44,6 +44,9 @@ class Tiles:
             return "this version of torch derives its grid from its tiles in an unknown way"
         return None
 
+    def first(self, default: Config) -> list[Config]:
+        return [{**default, **config} for config in self._tiling.first]
+
     def space(self, default: Config) -> Proposal:
         tiling = self._tiling
         listed: dict[str, Iterable[Value]] = {
