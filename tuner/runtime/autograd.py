@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -51,17 +52,17 @@ class Formula:
         args, kwargs = filled(self._arguments, inputs)
         results = filled(self._results, [output] if isinstance(output, Tensor) else output)
         offered = dict(zip(_SETUP_PARAMETERS, (ctx, args, kwargs, results), strict=True))
-        with self._needs_by_argument(ctx):
-            registered.setup_context(**{name: offered[role] for role, name in registered.setup_parameters.items()})
+        named = {name: offered[role] for role, name in registered.setup_parameters.items()}
+        self._with_needs_by_argument(ctx, partial(registered.setup_context, **named))
 
     def backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         template = self._template
         if template.backward is None:
             raise RuntimeError(f"{template.name} has no backward pass; give it one with register_autograd")
         given = map_leaves(lambda leaf: gradients[leaf.number] if type(leaf) is Slot else None, self._results)
+        call = partial(template.backward.function, ctx, *(given if isinstance(given, tuple) else [given]))
         try:
-            with self._needs_by_argument(ctx):
-                returned = template.backward.function(ctx, *(given if isinstance(given, tuple) else [given]))
+            returned = self._with_needs_by_argument(ctx, call)
         except RuntimeError as error:
             cause = str(error).partition(";")[0]
             if not (torch.is_grad_enabled() and cause.endswith("has no backward pass")):
@@ -70,9 +71,8 @@ class Formula:
         found = dict(self._matched(returned if isinstance(returned, tuple) else (returned,)))
         return tuple(map(found.get, range(len(ctx.needs_input_grad))))
 
-    @contextmanager
-    def _needs_by_argument(self, ctx: Any) -> Iterator[None]:
-        """Meanwhile `ctx.needs_input_grad` has an item for each of the host function's positional arguments."""
+    def _with_needs_by_argument(self, ctx: Any, call: Callable[[], Any]) -> Any:
+        """During the call, `ctx.needs_input_grad` has an item for each of the host function's positional arguments."""
         by_slot = ctx.needs_input_grad
 
         def needs(form: Any) -> Any:
@@ -82,15 +82,16 @@ class Formula:
 
         ctx.needs_input_grad = tuple(map(needs, self._arguments[0]))
         try:
-            yield
+            return call()
         finally:
             ctx.needs_input_grad = by_slot
 
     def _matched(self, returned: tuple[Any, ...]) -> Iterator[tuple[int, Tensor]]:
         """Each gradient with its slot's number. Trailing arguments that are left at their defaults need none."""
         forms, name = self._arguments[0], self._template.name
-        defaults = [parameter.default for parameter in self._template.signature.parameters.values()]
-        omitted = defaults[len(returned) : len(forms)]
+        omitted = [
+            each.default for each in islice(self._template.signature.parameters.values(), len(returned), len(forms))
+        ]
         if inspect.Parameter.empty in omitted or any(extra is not None for extra in returned[len(forms) :]):
             raise RuntimeError(
                 f"the backward of {name} returned {len(returned)} gradient(s) for {len(forms)} positional "
@@ -98,6 +99,9 @@ class Formula:
             )
         for position, (form, gradient) in enumerate(zip(forms, returned, strict=False)):
             if gradient is None:
+                continue
+            if type(form) is Slot and isinstance(gradient, Tensor):
+                yield form.number, gradient
                 continue
             slots, found = leaves_of(form, object), leaves_of(gradient, object)
             pairs = [(slot, each) for slot, each in zip(slots, found, strict=False) if each is not None]
@@ -110,7 +114,7 @@ class Formula:
 
 
 def _holds_slots(form: Any) -> bool:
-    return isinstance(form, tuple | list | dict) and bool(leaves_of(form, Slot))
+    return isinstance(form, (tuple, list, dict)) and bool(leaves_of(form, Slot))
 
 
 class TunedKernel(torch.autograd.Function):
@@ -183,15 +187,15 @@ class Autocast:
                 return None
 
         def cast(leaf: Any) -> Any:
-            is_eligible = isinstance(leaf, Tensor) and leaf.dtype in _CAST and leaf.device.type == self.device_type
-            return leaf.to(dtype) if is_eligible else leaf
+            is_eligible = isinstance(leaf, Tensor) and leaf.dtype is not dtype and leaf.dtype in _CAST
+            return leaf.to(dtype) if is_eligible and leaf.device.type == self.device_type else leaf
 
         return map_leaves(cast, arguments[0]), map_leaves(cast, arguments[1])
 
 
 def refuse_keyword_gradients(template: Template, kwargs: dict[str, Any]) -> None:
     for name, value in kwargs.items():
-        if any(tensor.requires_grad for tensor in leaves_of(value)):
+        if value is not None and any(tensor.requires_grad for tensor in leaves_of(value)):
             raise RuntimeError(
                 f"{name} requires a gradient, but a backward pass gives those only to positional arguments; "
                 f"detach it, or make it a positional parameter of {template.name}"

@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 
 @dataclass(frozen=True)
 class Slot:
     number: int
+
+
+# A call in training maps its arguments several times, and asking whether a value is a `Mapping` takes 0.3 us.
+_USUAL_LEAVES = frozenset([Tensor, Parameter, Slot, type(None), bool, int, float, str])
 
 
 def slotted(value: Any, taken: list[Any], kinds: Any = Tensor) -> Any:
@@ -32,17 +37,19 @@ def filled(form: Any, values: Sequence[Any]) -> Any:
 
 
 def leaves_of(value: Any, kind: Any = Tensor) -> list[Any]:
+    if type(value) in _USUAL_LEAVES:
+        return [value] if isinstance(value, kind) else []
     found: list[Any] = []
     map_leaves(found.append, value)
     return [leaf for leaf in found if isinstance(leaf, kind)]
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        items = [map_leaves(function, item) for item in value]
+    if isinstance(value, (tuple, list)):
+        items = [function(item) if type(item) in _USUAL_LEAVES else map_leaves(function, item) for item in value]
         if hasattr(value, "_fields"):
             return type(value)(*items)
         return tuple(items) if isinstance(value, tuple) else items
-    if isinstance(value, Mapping):
-        return {key: map_leaves(function, item) for key, item in value.items()}
+    if type(value) is dict or (type(value) not in _USUAL_LEAVES and isinstance(value, Mapping)):
+        return {k: function(v) if type(v) in _USUAL_LEAVES else map_leaves(function, v) for k, v in value.items()}
     return function(value)
