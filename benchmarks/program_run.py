@@ -27,7 +27,7 @@ def be_program(steps: Callable, out: Path, part: tuple[int, int], on_card: bool,
     every = steps(on_card)
     going, report, results = {name: every[name] for name in list(every)[part[0] :: part[1]]}, {}, {}
     timings: dict[tuple[str, str], list[float]] = {}
-    waits = _take_turns(out.with_name("card")) if on_card and compiled else []
+    waits = take_turns(out.with_name("card")) if on_card and compiled else []
 
     def stage(work: Callable[[str], None]) -> None:
         before = len(going)
@@ -92,7 +92,7 @@ def _on_the_card(step: Callable) -> float:
     return 1e3 * median(start.elapsed_time(end) for start, end in pairs)
 
 
-def _take_turns(folder: Path) -> list[float]:
+def take_turns(folder: Path) -> list[float]:
     """Inductor picks bad configs if it times them beside another process. Returns the list of seconds waited."""
     from torch._inductor.runtime.benchmarking import benchmarker
 
