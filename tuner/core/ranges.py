@@ -47,7 +47,9 @@ def draw_shapes(shape: Shape, count: int, seed: int = 0) -> list[tuple[Shape, in
     The corners are always among them, and so is every shape if there are no more than `count`.
     """
     ranges, rng = ranges_in(shape), random.Random(seed)
-    drawn = Counter(tuple(_draw(sizes, rng) for sizes in ranges.values()) for _ in range(count if ranges else 0))
+    # Half the shapes are log-uniform in all their sizes and half uniform, so that neither small nor large ones are rare.
+    kinds = (number % 2 == 0 for number in range(count if ranges else 0))
+    drawn = Counter(tuple(_draw(sizes, by_logarithm, rng) for sizes in ranges.values()) for by_logarithm in kinds)
     if math.prod(map(len, ranges.values())) <= count:
         drawn.update(product(*ranges.values()))
     else:
@@ -56,10 +58,9 @@ def draw_shapes(shape: Shape, count: int, seed: int = 0) -> list[tuple[Shape, in
     return [(shape | dict(zip(ranges, sizes, strict=True)), times) for sizes, times in sorted(drawn.items())]
 
 
-def _draw(sizes: range, rng: random.Random) -> int:
-    """As often uniform as log-uniform, so that neither the small sizes nor the large ones are neglected."""
+def _draw(sizes: range, by_logarithm: bool, rng: random.Random) -> int:
     low, high, at = max(sizes[0], 1), sizes[-1] + sizes.step, rng.random()
-    size = int(low * (high / low) ** at if rng.random() < 0.5 else low + (high - low) * at)
+    size = int(low * (high / low) ** at if by_logarithm else low + (high - low) * at)
     aligned = size + -size % (alignment := rng.choice(_ALIGNMENTS))
     if aligned in sizes and size >= alignment:
         return aligned

@@ -1,7 +1,8 @@
 """Predicts each config's regret at each shape: the log of its time over the fastest config's there.
 
 Each config has a Gaussian process of its own, over the log sizes, their alignment and the template's features.
-They share their hyperparameters, which are chosen by leave-one-out error.
+They share their hyperparameters, which are chosen by leave-one-out error. Each timed shape also has an offset that all
+configs share, since the fastest time jumps from shape to shape and was not always found. Predictions leave it out.
 """
 
 from itertools import product
@@ -11,12 +12,12 @@ import numpy as np
 
 from tuner.search.ranges.table import Floats, Indices, TimingTable
 
-_TAIL = 0.2  # regrets above this are compressed, since how badly a config loses does not matter
+_TAIL = 0.4  # regrets above this are compressed, since how badly a config loses does not matter
 _PRIOR_MEAN, _PRIOR_VARIANCE = 0.1, 0.01  # of a compressed regret; they count as one timing
 _MAX_TIMINGS = 400  # of one config; the latest are used
 _JUDGES = 10  # the configs, those with the most timings, by which the hyperparameters are chosen
 # The length scale in standard deviations of each input, the variance of the noise, and the scale of the alignment.
-_HYPERPARAMETERS = list(product((1.5, 4.0, 10.0), (0.003, 0.03), (0.0, 2.0)))
+_HYPERPARAMETERS = list(product((1.5, 4.0, 10.0), (0.0003, 0.003, 0.03), (0.0, 2.0)))
 
 
 class RegretModel:
@@ -35,6 +36,19 @@ class RegretModel:
             self._known.append((np.array(rows, np.intp), _TAIL * np.log1p(regrets / _TAIL)))
         judges = sorted(range(len(self._known)), key=lambda column: -len(self._known[column][0]))[:_JUDGES]
         self._chosen = min(_HYPERPARAMETERS, key=lambda tried: sum(self._error(c, *tried) for c in judges))
+        self._remove_offsets()
+
+    def _remove_offsets(self) -> None:
+        """Finds the most probable offsets, if each has the same prior variance as a regret."""
+        timed = np.unique(np.concatenate([rows for rows, _ in self._known]))
+        places = [np.searchsorted(timed, rows) for rows, _ in self._known]
+        precision, weighted = np.eye(len(timed)), np.zeros(len(timed))
+        for column, own in enumerate(places):
+            _, inverse, _, residuals = self._fit(column, *self._chosen)
+            precision[np.ix_(own, own)] += inverse
+            weighted[own] += inverse @ residuals
+        offsets = np.linalg.solve(precision, weighted)
+        self._known = [(rows, y - offsets[own]) for (rows, y), own in zip(self._known, places, strict=True)]
 
     def predict(self, rows: Indices) -> tuple[Floats, Floats]:
         """The mean and the standard deviation, by row and column. The mean is infinite where a config is unusable."""

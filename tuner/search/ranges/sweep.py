@@ -38,6 +38,7 @@ _STOPS = (0.17, 0.45, 0.7)
 _MAX_EXPLORED, _EXPLORING_TRIALS = 64, 48  # shapes, and the trials of each
 _MAX_SAMPLES = 600  # of one range
 _SCORED = 1536  # rows among which each batch is drawn
+_OVERHEAD_US = 300.0  # the latency at which half of a sample's time on the card grows with the shape
 _LEAST_HELD_OUT = 4  # of each range, even when the time is up
 
 
@@ -227,7 +228,8 @@ class _RangeSearch:
             if not len(rows := np.array(self._draw(rows, table.weights[rows], _SCORED), np.intp)):
                 return
             mean, deviation = RegretModel(table).predict(rows)
-            picks = self._draw(np.arange(len(rows)), _expected_loss(mean, deviation), min(left, effort.batch * scale))
+            odds = _expected_loss(mean, deviation) / (_OVERHEAD_US + table.rough_us(rows))
+            picks = self._draw(np.arange(len(rows)), odds, min(left, effort.batch * scale))
             hopeful = np.argsort(mean - 1.5 * deviation, axis=1, kind="stable")[:, : effort.configs]
             self._measured.time({int(rows[pick]): hopeful[pick].tolist() for pick in picks}, stop, baseline)
             left -= len(picks)

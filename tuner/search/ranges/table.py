@@ -85,5 +85,10 @@ class TimingTable:
     def ban(self, owner: int, column: int) -> None:
         self.usable[self.owners == owner, column] = False
 
+    def rough_us(self, rows: Indices) -> Floats:
+        """Interpolated between the timed rows by volume."""
+        timed = sorted((self.volumes[row], self.fastest_us(row)) for row, own in self.timings.items() if own)
+        return np.interp(self.volumes[rows], *zip(*timed, strict=True)) if timed else np.zeros(len(rows))
+
     def fastest_us(self, row: int) -> float:
         return min([*self.timings[row].values(), self.best_us.get(row, np.inf)])
