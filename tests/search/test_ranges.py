@@ -115,6 +115,7 @@ def test_each_config_is_gated_at_its_ends_and_at_every_alignment(found):
         sizes = {shape["M"] for shape, tried in bench.tried if tried == config and shape["N"] == 3}
         alignments = {16, 32} if config["WIDE"] else {1, 2, 4, 8, 16, 32}
         assert {math.gcd(size, 32) for size in sizes} == alignments
+        assert config["WIDE"] or {size % 16 for size in sizes} == {*range(16)}
         assert max(sizes) == 2000 and min(sizes) <= config["BLOCK"] + 16 and config in bench.checked
 
 

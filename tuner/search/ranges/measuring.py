@@ -24,6 +24,7 @@ _Plan = Mapping[int, Sequence[int]]  # the columns to time, by row
 _IN_FLIGHT = 4  # shapes; each holds its inputs and expected results on the card
 _RACERS, _CLOSE = 4, 1.08  # trials this close to the fastest race each other, since one timing cannot rank them
 _ALIGNMENTS = (1, 2, 4, 8, 16, 32)
+_VECTOR = 16  # each remainder of a size by this is gated too, as a tail may be handled in steps of 8, 4, 2 and 1
 _REFUSALS = 3  # a kind of size that could not be measured at so many rows is taken to be one that cannot occur
 _TICK_S = 0.05
 RIVALS = 3  # the configs that look fastest at a shape are timed there too, since a regret is relative to the fastest
@@ -179,5 +180,6 @@ def _kinds(table: TimingTable, allowed: NDArray[np.bool_]) -> Iterator[NDArray[n
     for sizes in table.sizes.values():
         ragged = allowed & (sizes >= np.median(sizes[allowed]) / 2)  # a size of 1 or 2 fills no block
         yield from (ragged & (np.gcd(sizes, _ALIGNMENTS[-1]) == alignment) for alignment in _ALIGNMENTS)
+        yield from (allowed & (sizes > _VECTOR) & (sizes % _VECTOR == rest) for rest in range(1, _VECTOR))
     for name, values in table.problems[table.owners[allowed.argmax()]].derived.items():
         yield from (allowed & (table.dimensions[name] == value) for value in values)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tuner.search.ranges.table import Floats, Indices, TimingTable
 
-_TAIL = 0.4  # regrets above this are compressed, since how badly a config loses does not matter
+_TAIL = 0.2  # regrets above this are compressed, since how badly a config loses does not matter
 _PRIOR_MEAN, _PRIOR_VARIANCE = 0.1, 0.01  # of a compressed regret; they count as one timing
 _MAX_TIMINGS = 400  # of one config; the latest are used
 _JUDGES = 10  # the configs, those with the most timings, by which the hyperparameters are chosen

@@ -1,7 +1,7 @@
 """The search of ranges, once a few of their shapes have been searched in full.
 
 The fastest configs of those shapes are timed at many others, where the model is least sure which is best. Where they
-do worst, the sampler looks for better ones. A few are kept and gated across each range, and the choice among them is
+do worst, the sampler looks for better ones, in two rounds. A few are kept and gated across each range, and the choice among them is
 tested at shapes that it was not fitted to.
 """
 
@@ -33,9 +33,9 @@ MAX_CONFIGS = 32  # of one family of ranges, unless the user says otherwise
 _LEAST_CANDIDATES, _MAX_CANDIDATES = 16, 56
 _NEAR = 1.06  # beyond the least number, a candidate must have come this close to a searched shape's fastest
 _MAX_ADDED, _ADDED_AT_ONCE = 64, 8  # further candidates from the space, for shapes that no other serves
-# The shares of a time budget at which the first samples, the exploration and the later samples end.
-_STOPS = (0.17, 0.45, 0.7)
-_MAX_EXPLORED, _EXPLORING_TRIALS = 64, 48  # shapes, and the trials of each
+# The shares of a time budget at which each round's samples and its exploration end, and then the last samples.
+_ROUNDS, _LAST_SAMPLES = ((0.14, 0.32), (0.44, 0.58)), 0.68
+_MAX_EXPLORED, _EXPLORING_TRIALS = 32, 48  # shapes in one round, and the trials of each
 _MAX_SAMPLES = 600  # of one range
 _SCORED = 1536  # rows among which each batch is drawn
 _OVERHEAD_US = 300.0  # the latency at which half of a sample's time on the card grows with the shape
@@ -46,14 +46,14 @@ _LEAST_HELD_OUT = 4  # of each range, even when the time is up
 class _Effort:
     """Counts of shapes are for each range and each of its ranged dimensions."""
 
-    explored: int
+    explored: int  # in each round, of four times as many that are sampled
     samples: int  # after the exploration, with no time budget
     batch: int  # between two fits
     held_out: int
     configs: int  # timed at each sampled shape
 
 
-_ON_CARD, _ON_INTERPRETER = _Effort(12, 60, 12, 24, 8), _Effort(0, 6, 6, 4, 3)
+_ON_CARD, _ON_INTERPRETER = _Effort(6, 36, 12, 24, 8), _Effort(0, 6, 6, 4, 3)
 
 
 def search_ranges(
@@ -107,13 +107,18 @@ class _RangeSearch:
 
     def run(self, deadline: float | None, max_configs: int | None) -> list[Result]:
         table, effort, now = self._table, self._effort, time.monotonic()
-        stops = [None if deadline is None else now + share * (deadline - now) for share in _STOPS]
+
+        def stop(share: float) -> float | None:
+            return None if deadline is None else now + share * (deadline - now)
+
         self._take_searched()
         held_out = self._hold_out()
         self._listener.note(f"Timing {len(table.configs)} configs across {self._title()}")
-        self._sample(2 * effort.explored * sum(self._scales), stops[0], baseline=True)
-        self._explore(stops[1])
-        self._sample(_MAX_SAMPLES * len(self._owners) if deadline else effort.samples * sum(self._scales), stops[2])
+        for sampled, explored in _ROUNDS:  # the second finds the narrow gaps that the first one's samples missed
+            self._sample(4 * effort.explored * sum(self._scales), stop(sampled), baseline=True)
+            self._explore(stop(explored))
+        count = _MAX_SAMPLES * len(self._owners) if deadline else effort.samples * sum(self._scales)
+        self._sample(count, stop(_LAST_SAMPLES))
         columns = self._keep(held_out, deadline, max_configs or MAX_CONFIGS)
         regrets = self._regrets()  # the gate has added timings
         results = [self._result(owner, regrets, columns, max_configs) for owner in self._owners]
@@ -172,7 +177,8 @@ class _RangeSearch:
     def _explore(self, stop: float | None) -> None:
         """Searches the whole space at the rows where the candidates are furthest behind the baseline."""
         table = self._table
-        rows = [row for row, own in table.timings.items() if own and row not in self._searched]
+        done = self._searched | self._explored
+        rows = [row for row, own in table.timings.items() if own and row not in done]
         rows.sort(key=lambda row: self._measured.baselines.get(row, math.inf) / table.fastest_us(row))
         if not (rows := rows[: min(self._effort.explored * sum(self._scales), _MAX_EXPLORED)]):
             return
@@ -185,9 +191,10 @@ class _RangeSearch:
         known += [trial for trial in self._measured.stored.values() if trial.task in tasks]
         search.recall({(trial.task, key_of(trial.config)): trial for trial in known}.values())
         search.explore()
-        self._explored = {tasks[state.problem.task]: state for state in search.states()}
+        explored = {tasks[state.problem.task]: state for state in search.states()}
+        self._explored |= explored
         faster = []
-        for row, state in self._explored.items():
+        for row, state in explored.items():
             self._measured.trials |= {(row, key): trial for key, trial in state.trials.items()}
             faster += [t.config for t in takewhile(lambda t: table.find(t.config) is None, state.ranked()[:2])]
         for config in [*table.configs, *faster]:
