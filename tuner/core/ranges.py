@@ -47,7 +47,7 @@ def draw_shapes(shape: Shape, count: int, seed: int = 0) -> list[tuple[Shape, in
     The corners are always among them, and so is every shape if there are no more than `count`.
     """
     ranges, rng = ranges_in(shape), random.Random(seed)
-    # Half the shapes are log-uniform in all their sizes and half uniform, so that neither small nor large ones are rare.
+    # Half the shapes are log-uniform in all their sizes and half uniform, so that small and large ones are both common.
     kinds = (number % 2 == 0 for number in range(count if ranges else 0))
     drawn = Counter(tuple(_draw(sizes, by_logarithm, rng) for sizes in ranges.values()) for by_logarithm in kinds)
     if math.prod(map(len, ranges.values())) <= count:

@@ -1,8 +1,8 @@
 """The search of ranges, once a few of their shapes have been searched in full.
 
 The fastest configs of those shapes are timed at many others, where the model is least sure which is best. Where they
-do worst, the sampler looks for better ones, in two rounds. A few are kept and gated across each range, and the choice among them is
-tested at shapes that it was not fitted to.
+do worst, the sampler looks for better ones, in two rounds. A few are kept and gated across each range, and the choice
+among them is tested at shapes that it was not fitted to.
 """
 
 import math
