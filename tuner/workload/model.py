@@ -16,7 +16,8 @@ from tuner.core.expression import Expression
 from tuner.core.task import Shape
 from tuner.formats.table import clean
 from tuner.workload.kernel_target import builtin_kernels, resolve_kernel
-from tuner.workload.model_config import MAX_SIZE, packaged_table, read_sizes
+from tuner.workload.model_config import packaged_table, read_sizes
+from tuner.workload.model_fields import MAX_SIZE
 from tuner.workload.plan import Job, Plan, Request
 from tuner.workload.shapes import distinct, parse_dimension, parse_dtypes
 

@@ -1,23 +1,20 @@
 """Reads a Hugging Face `config.json` as the sizes of one rank's share of the model."""
 
 import json
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
-from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, located
 from tuner.core.files import read_text, read_toml
 from tuner.core.task import Shape
-from tuner.workload.shapes import parse_dimension
+from tuner.workload.model_fields import MAX_SIZE, Fields, list_at, share_at, size_at
+from tuner.workload.quantisation import plain_modules, storage_of
 
 FORMAT = 1
 MAX_BYTES = 2**24
-MAX_SIZE = 2**24  # so that products of sizes stay exact in an expression
 _MAX_LAYERS = 1024  # later ones are taken to be quantised as these are
 
 _ACTIVATIONS = {
@@ -29,8 +26,6 @@ _ACTIVATIONS = {
 }
 _FLOATS = ("bfloat16", "float16", "float32")
 _SYNONYMS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts", "hidden_activation": "hidden_act"}
-
-Fields = dict[str, Any]
 
 
 def packaged_table(name: str) -> Fields:
@@ -44,9 +39,9 @@ def read_sizes(path: Path, tp: int) -> tuple[Shape, str | None]:
     """
     with _config(path) as (whole, written, family):
         fields, traits = _fields(whole, written, family)
-        weights, group = _quantisation(fields["quantization_config"])
-        vocabulary = _size(fields, "vocab_size")
-        sizes: Shape = {"hidden": _size(fields, "hidden_size"), "ranks": tp, "weights": weights, "group": group}
+        weights, group = storage_of(fields["quantization_config"])
+        vocabulary = size_at(fields, "vocab_size")
+        sizes: Shape = {"hidden": size_at(fields, "hidden_size"), "ranks": tp, "weights": weights, "group": group}
         sizes["family"] = family or ""
         sizes |= {"vocabulary": vocabulary, "vocabulary_share": -(-vocabulary // tp)}
         sizes |= _heads(fields, tp) | _attention(fields) | _linear_attention(fields, tp)
@@ -62,7 +57,7 @@ def read_quantised_parts(path: Path, modules: Fields) -> Shape:
         fields = _fields(whole, written, family)[0]
         config = fields["quantization_config"] if isinstance(fields["quantization_config"], dict) else {}
         roots = ["model"] if written is whole else ["model.language_model", "language_model.model"]
-        is_plain, layers = _plain_modules(config), _layers_by_part(fields)
+        is_plain, layers = plain_modules(config), _layers_by_part(fields)
         found: Shape = {"quant_method": str(config.get("quant_method"))}
         for part, names in (modules["usual"] | modules.get(family or "", {})).items():
             aliases = ([[f"{root}.layers.{n}.{name}" for root in roots] for name in names] for n in layers[part])
@@ -77,11 +72,11 @@ def read_mamba_sizes(path: Path, tp: int, families: Fields) -> tuple[Shape, str 
         if family not in families:
             return None
         keys = families[family]
-        sizes: Shape = {"headdim": _mamba_head_size(written, keys), "dstate": _size(written, *keys["dstate"])}
-        sizes |= {"family": family, "heads": _share(written, keys["heads"][0], tp, keys["heads"][1])}
+        sizes: Shape = {"headdim": _mamba_head_size(written, keys), "dstate": size_at(written, *keys["dstate"])}
+        sizes |= {"family": family, "heads": share_at(written, keys["heads"][0], tp, keys["heads"][1])}
         # Ranks that outnumber the groups each hold a copy of one.
-        groups = _size(written, *keys["groups"])
-        sizes["groups"] = 1 if tp % groups == 0 else _share(written, keys["groups"][0], tp, groups)
+        groups = size_at(written, *keys["groups"])
+        sizes["groups"] = 1 if tp % groups == 0 else share_at(written, keys["groups"][0], tp, groups)
         if "cache_dtype" in keys:
             sizes["cache_dtype"] = dtype_name(written.get(keys["cache_dtype"][0]) or keys["cache_dtype"][1])
         return sizes, _dtype(written, whole)
@@ -91,14 +86,14 @@ def _mamba_head_size(written: Fields, keys: Fields) -> int:
     """With "auto", the heads share the layer's width. Unless that is given, it is a multiple of the hidden size."""
     key, default = keys["headdim"]
     if default != "auto":
-        return _size(written, key, default)
+        return size_at(written, key, default)
     if written.get(key) is not None and str(written[key]).strip().lower() != "auto":
-        return _size(written, key)
+        return size_at(written, key)
     if "width" in keys and written.get(*keys["width"]) is not None:
-        width = _size(written, *keys["width"])
+        width = size_at(written, *keys["width"])
     else:
-        width = _size(written, *keys["expand"]) * _size(written, *keys["hidden"])
-    if width % (heads := _size(written, *keys["heads"])):
+        width = size_at(written, *keys["expand"]) * size_at(written, *keys["hidden"])
+    if width % (heads := size_at(written, *keys["heads"])):
         raise TunerError(f"{keys['heads'][0]}, {heads}, does not divide the width of its Mamba layers, {width}")
     return width // heads
 
@@ -142,20 +137,20 @@ def _family(name: str | None) -> tuple[Fields, dict[str, bool]]:
 
 
 def _heads(fields: Fields, tp: int) -> Shape:
-    own = _share(fields, "num_attention_heads", tp)
-    if kv_rank := _size(fields, "kv_lora_rank", 0):  # all heads share one rotated key
-        rope_dim, query_rank = _size(fields, "qk_rope_head_dim"), _size(fields, "q_lora_rank", 0)
-        head_dim, value_dim, kv_heads = _size(fields, "qk_nope_head_dim") + rope_dim, _size(fields, "v_head_dim"), 1
+    own = share_at(fields, "num_attention_heads", tp)
+    if kv_rank := size_at(fields, "kv_lora_rank", 0):  # all heads share one rotated key
+        rope_dim, query_rank = size_at(fields, "qk_rope_head_dim"), size_at(fields, "q_lora_rank", 0)
+        head_dim, value_dim, kv_heads = size_at(fields, "qk_nope_head_dim") + rope_dim, size_at(fields, "v_head_dim"), 1
     else:
-        hidden, heads = _size(fields, "hidden_size"), own * tp
-        kv_heads = _size(fields, "num_key_value_heads", heads)
+        hidden, heads = size_at(fields, "hidden_size"), own * tp
+        kv_heads = size_at(fields, "num_key_value_heads", heads)
         if heads % kv_heads:
             raise TunerError(f"num_key_value_heads, {kv_heads}, does not divide num_attention_heads, {heads}")
         if fields.get("head_dim") is None and hidden % heads:
             raise TunerError(f"it has no head_dim, and {heads} heads do not divide hidden_size, {hidden}")
         # Ranks that outnumber the key heads each hold a copy of one.
-        kv_heads = 1 if tp % kv_heads == 0 else _share(fields, "num_key_value_heads", tp, heads)
-        head_dim = value_dim = _size(fields, "head_dim", hidden // heads)
+        kv_heads = 1 if tp % kv_heads == 0 else share_at(fields, "num_key_value_heads", tp, heads)
+        head_dim = value_dim = size_at(fields, "head_dim", hidden // heads)
         rope_dim, query_rank = int(head_dim * _rotated_share(fields)), 0
     dims: Shape = {"head_dim": head_dim, "value_dim": value_dim, "rope_dim": rope_dim}
     return dims | {"heads": own, "kv_heads": kv_heads, "query_rank": query_rank, "kv_rank": kv_rank}
@@ -172,7 +167,7 @@ def _rotated_share(fields: Fields) -> float:
 def _attention(fields: Fields) -> Shape:
     slides = fields.get("sliding_window") and fields.get("use_sliding_window", True)
     return {
-        "positions": _size(fields, "max_position_embeddings", MAX_SIZE),
+        "positions": size_at(fields, "max_position_embeddings", MAX_SIZE),
         "attention_bias": bool(fields.get("attention_bias")),
         "qkv_bias": bool(fields.get("qkv_bias") or fields.get("attention_bias")),
         "norms_heads": bool(fields.get("use_qk_norm")),
@@ -182,11 +177,11 @@ def _attention(fields: Fields) -> Shape:
 
 
 def _linear_attention(fields: Fields, tp: int) -> Shape:
-    heads, key_heads = (_share(fields, f"linear_num_{kind}_heads", tp, 0) for kind in ("value", "key"))
+    heads, key_heads = (share_at(fields, f"linear_num_{kind}_heads", tp, 0) for kind in ("value", "key"))
     return {
         "linear_heads": heads,
-        "linear_key_width": key_heads * _size(fields, "linear_key_head_dim", 0),
-        "linear_value_width": heads * _size(fields, "linear_value_head_dim", 0),
+        "linear_key_width": key_heads * size_at(fields, "linear_key_head_dim", 0),
+        "linear_value_width": heads * size_at(fields, "linear_value_head_dim", 0),
     }
 
 
@@ -194,34 +189,36 @@ def _feed_forward(fields: Fields, tp: int, shared_expert: bool) -> Shape:
     activation = str(fields.get("hidden_act") or "silu").strip().lower()
     if activation not in _ACTIVATIONS:
         raise TunerError(f"hidden_act {activation!r:.60} is not one of {', '.join(_ACTIVATIONS)}")
-    experts = _size(fields, "num_experts", 0)
+    experts = size_at(fields, "num_experts", 0)
     sizes: Shape = {"activation": _ACTIVATIONS[activation], "experts": experts}
     sizes["mlp_bias"] = bool(fields.get("mlp_bias"))
     dense_key, expert_key = (
         key if fields.get(key) is not None else "intermediate_size"
         for key in ("intermediate_size_mlp", "moe_intermediate_size")
     )
-    sizes["ffn"] = _share(fields, dense_key, tp) if not experts or _has_dense_layers(fields) else 0
+    sizes["ffn"] = share_at(fields, dense_key, tp) if not experts or _has_dense_layers(fields) else 0
     if not experts:
         return sizes | {"expert_ffn": 0, "shared_ffn": 0, "top_k": 0}
-    top_k, expert_ffn = _size(fields, "num_experts_per_tok"), _share(fields, expert_key, tp)
+    top_k, expert_ffn = size_at(fields, "num_experts_per_tok"), share_at(fields, expert_key, tp)
     if top_k > experts:
         raise TunerError(f"num_experts_per_tok is {top_k}, but there are only {experts} experts")
-    shared = (shared_expert or _size(fields, "n_shared_experts", 0)) * expert_ffn
-    shared = shared or _share(fields, "shared_expert_intermediate_size", tp, 0)
+    shared = (shared_expert or size_at(fields, "n_shared_experts", 0)) * expert_ffn
+    shared = shared or share_at(fields, "shared_expert_intermediate_size", tp, 0)
     return sizes | {"expert_ffn": expert_ffn, "shared_ffn": shared, "top_k": top_k}
 
 
 def _has_dense_layers(fields: Fields) -> bool:
     """Whether some layers of a model with experts have none."""
     if isinstance(fields.get("moe_layers"), list):
-        return len(fields["moe_layers"]) < _size(fields, "num_hidden_layers")
-    return bool(fields.get("mlp_only_layers") or _size(fields, "first_k_dense_replace", 0) or _sparse_step(fields) > 1)
+        return len(fields["moe_layers"]) < size_at(fields, "num_hidden_layers")
+    return bool(
+        fields.get("mlp_only_layers") or size_at(fields, "first_k_dense_replace", 0) or _sparse_step(fields) > 1
+    )
 
 
 def _layers_by_part(fields: Fields) -> dict[str, list[int]]:
     """The numbers of the layers that have each part of a block."""
-    layers = range(min(_size(fields, "num_hidden_layers", 32), _MAX_LAYERS))
+    layers = range(min(size_at(fields, "num_hidden_layers", 32), _MAX_LAYERS))
     sparse = [n for n in layers if _has_experts(fields, n)]
     linear = [n for n in layers if _has_linear_attention(fields, n)]
     dense, full = ([n for n in layers if n not in others] for others in (sparse, linear))
@@ -229,123 +226,24 @@ def _layers_by_part(fields: Fields) -> dict[str, list[int]]:
 
 
 def _has_experts(fields: Fields, layer: int) -> bool:
-    if not _size(fields, "num_experts", 0):
+    if not size_at(fields, "num_experts", 0):
         return False
     if isinstance(fields.get("moe_layers"), list):
         return layer in fields["moe_layers"]
-    is_dense = layer < _size(fields, "first_k_dense_replace", 0) or layer in _listed(fields, "mlp_only_layers")
+    is_dense = layer < size_at(fields, "first_k_dense_replace", 0) or layer in list_at(fields, "mlp_only_layers")
     return not is_dense and (layer + 1) % _sparse_step(fields) == 0
 
 
 def _sparse_step(fields: Fields) -> int:
-    return max(_size(fields, key, 1) for key in ("decoder_sparse_step", "interleave_moe_layer_step"))
+    return max(size_at(fields, key, 1) for key in ("decoder_sparse_step", "interleave_moe_layer_step"))
 
 
 def _has_linear_attention(fields: Fields, layer: int) -> bool:
-    if not _size(fields, "linear_num_value_heads", 0):
+    if not size_at(fields, "linear_num_value_heads", 0):
         return False
-    if layer < len(kinds := _listed(fields, "layer_types")):
+    if layer < len(kinds := list_at(fields, "layer_types")):
         return bool(kinds[layer] == "linear_attention")
-    return (layer + 1) % _size(fields, "full_attention_interval", 4) != 0
-
-
-def _plain_modules(config: Fields) -> Callable[[list[str]], bool]:
-    """A test of whether a linear layer, given by all the names that it may have, is left out of the quantisation."""
-    is_compressed = config.get("quant_method") == "compressed-tensors"
-    entries = [each for key in ("ignore", "ignored_layers", "modules_to_not_convert") for each in _listed(config, key)]
-    is_ignored = _matcher(entries, in_part=not is_compressed)
-    groups = config.get("config_groups")
-    schemes = [each for each in groups.values() if isinstance(each, dict)] if isinstance(groups, dict) else []
-    targets = [each for scheme in schemes for each in _listed(scheme, "targets")]
-    if not targets or any(str(each).isidentifier() and str(each)[0].isupper() for each in targets):  # a class
-        return lambda names: any(map(is_ignored, names))
-    is_target = _matcher(targets, in_part=False)
-    return lambda names: any(map(is_ignored, names)) or not any(map(is_target, names))
-
-
-def _matcher(entries: Collection[object], in_part: bool) -> Callable[[str], bool]:
-    """An entry is a module's name, or a pattern after `re:`. With `in_part`, it may be any run of a name's parts."""
-    texts = {str(each).strip() for each in entries}
-    whole = {text.rstrip(".") for text in texts}
-    try:
-        patterns = [re.compile(text.removeprefix("re:")) for text in texts if text.startswith("re:")]
-    except re.error as error:
-        raise TunerError(f"quantization_config has a bad pattern, {error.pattern!r:.60}: {error}") from None
-
-    def matches(name: str) -> bool:
-        parts = name.split(".")
-        runs = [".".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2)] if in_part else [name]
-        return not whole.isdisjoint(runs) or any(pattern.match(name) for pattern in patterns)
-
-    return matches
-
-
-def _listed(fields: Fields, key: str) -> list[Any]:
-    value = fields.get(key)
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _quantisation(config: object) -> tuple[str, int]:
-    """How the linear layers' weights are stored, and how many of a row share a scale (0 for all)."""
-    match config:
-        case None:
-            return "plain", 0
-        case {"quant_method": "fp8", "weight_block_size": size} if size is not None:
-            return _blocks("weight_block_size", size)
-        case {"quant_method": "fp8"}:
-            return "float8", 0
-        case {"quant_method": "fbgemm_fp8"}:
-            return "float8_rows", 0
-        case {"quant_method": "gptq", "bits": 4, "sym": True, "group_size": int(group)}:
-            return "int4", group
-        case {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}:
-            return "nf4", 64
-        case {"quant_method": "compressed-tensors", "config_groups": dict(groups)} if len(groups) == 1:
-            return _compressed_tensors(*groups.values())
-    return "other", 0
-
-
-def _blocks(key: str, size: object) -> tuple[str, int]:
-    sides = re.findall(r"[^\s,x()\[\]]+", size) if isinstance(size, str) else size
-    if not isinstance(sides, list) or len(sides) != 2:
-        raise TunerError(f"{key} is {size!r:.60}; it must be two whole numbers, as in [128, 128]")
-    rows, columns = (_size({key: side}, key) for side in sides)
-    return "float8_blocks" if rows == columns else "float8_oblong_blocks", columns
-
-
-def _compressed_tensors(scheme: object) -> tuple[str, int]:
-    match scheme:
-        case {"weights": {"type": "float", "num_bits": 8} as weights, "input_activations": {"num_bits": 8}}:
-            match weights:
-                case {"strategy": "block", "block_structure": size}:
-                    return _blocks("block_structure", size)
-                case {"strategy": "tensor"}:
-                    return "float8", 0
-                case {"strategy": "channel"}:
-                    return "float8_rows", 0
-        case {"input_activations": dict()}:
-            pass  # four-bit products take 16-bit activations
-        case {"weights": {"type": "int", "num_bits": 4, "symmetric": True, "group_size": int(group)}}:
-            return "int4", group
-    return "other", 0
-
-
-def _size(fields: Fields, key: str, default: int | None = None) -> int:
-    if fields.get(key) is None:
-        if default is None:
-            raise TunerError(f"it has no {key}")
-        return default
-    size, least = parse_dimension(key, fields[key]), 0 if default == 0 else 1
-    if type(size) is not int or not least <= size <= MAX_SIZE:
-        raise TunerError(f"{key} is {fields[key]!r:.60}; it must be a whole number from {least} to {MAX_SIZE:,}")
-    return size
-
-
-def _share(fields: Fields, key: str, tp: int, default: int | None = None) -> int:
-    size = _size(fields, key, default)
-    if size % tp:
-        raise TunerError(f"--tp {tp} does not divide {key}, which is {size}")
-    return size // tp
+    return (layer + 1) % size_at(fields, "full_attention_interval", 4) != 0
 
 
 def _dtype(*places: Fields) -> str | None:
