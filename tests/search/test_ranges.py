@@ -16,6 +16,8 @@ from tuner.core.ranges import draw_shapes, ranges_in
 from tuner.core.shape_rules import ShapeRules
 from tuner.core.space import Space, facts_of
 from tuner.core.task import Task
+from tuner.export.range_limit import RangeLimit
+from tuner.formats.config_file import RangeEntry
 from tuner.search.loop import Budget, Listener, Search
 from tuner.search.ranges.sweep import search_ranges
 from tuner.search.ranges.tree import _limit, cover
@@ -117,6 +119,14 @@ def test_each_config_is_gated_at_its_ends_and_at_every_alignment(found):
         assert {math.gcd(size, 32) for size in sizes} == alignments
         assert config["WIDE"] or {size % 16 for size in sizes} == {*range(16)}
         assert max(sizes) == 2000 and min(sizes) <= config["BLOCK"] + 16 and config in bench.checked
+
+
+def test_an_export_keeps_the_timings_of_shapes_that_it_would_not_have_drawn(found):
+    result = found[1][0]
+    drawn, draws = map(list, zip(*draw_shapes(result.shape, 64, seed=5), strict=True))
+    limit = RangeLimit([RangeProblem(result.task, SPACE, FACTS, drawn, draws, {})], [result])
+    (entry,) = limit.refitted([RangeEntry(result.dtype, result.shape, result.choice, {})], result.choice.configs)
+    assert entry.notes["held_out"] == 24
 
 
 def test_stored_trials_are_not_made_again(found):

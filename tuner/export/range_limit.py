@@ -8,6 +8,7 @@ import numpy as np
 from tuner.bench.interface import RangeProblem
 from tuner.core.choice import held_out_loss
 from tuner.core.errors import TunerError
+from tuner.core.ranges import ranges_in
 from tuner.core.result import Result
 from tuner.core.task import Config, key_of
 from tuner.formats.config_file import RangeEntry
@@ -27,6 +28,7 @@ class RangeLimit:
         for problem in problems:
             if problem.task not in results:
                 raise TunerError(f"the store has no timings of the range {problem.task}; search it again first")
+        problems = [_with_sampled_shapes(problem, results[problem.task]) for problem in problems]
         self._families = [_restored(family, [results[p.task] for p in family]) for family in families(problems)]
 
     def configs(self) -> list[Config]:
@@ -60,6 +62,16 @@ class RangeLimit:
         return [replace(entry, choice=choice, notes=entry.notes | loss) for entry, choice, loss in pairs]
 
 
+def _with_sampled_shapes(problem: RangeProblem, result: Result) -> RangeProblem:
+    """The release that searched the range may have drawn other shapes than this one does."""
+    names = ranges_in(problem.task.shape)
+    drawn = {key_of({name: shape[name] for name in names}) for shape in problem.shapes}
+    added = [problem.shapes[0] | sample.sizes for sample in result.samples if key_of(sample.sizes) not in drawn]
+    if added and problem.derived:  # only the template knows their other dimensions
+        raise TunerError(f"another release timed the range {problem.task} at other shapes; search it again first")
+    return replace(problem, shapes=[*problem.shapes, *added], draws=[*problem.draws, *[1] * len(added)])
+
+
 def _restored(
     problems: Sequence[RangeProblem], results: Sequence[Result]
 ) -> tuple[TimingTable, Floats, dict[int, float]]:
@@ -71,9 +83,9 @@ def _restored(
             table.ban(owner, column)
         rows = {key_of(table.ranged_sizes(row)): row for row in table.rows_of(owner).tolist()}
         for sample in result.samples:
-            if (row := rows.get(key_of(sample.sizes))) is not None:
-                table.timings[row] = {columns[position]: latency for position, latency in sample.timings}
-                table.best_us[row] = sample.best_us
-                table.held_out |= {row} if sample.held_out else set()
-                baselines |= {row: sample.baseline_us} if sample.baseline_us else {}
+            row = rows[key_of(sample.sizes)]
+            table.timings[row] = {columns[position]: latency for position, latency in sample.timings}
+            table.best_us[row] = sample.best_us
+            table.held_out |= {row} if sample.held_out else set()
+            baselines |= {row: sample.baseline_us} if sample.baseline_us else {}
     return table, RegretModel(table).predict(np.arange(len(table.shapes)))[0], baselines
