@@ -3,7 +3,7 @@
 import ast
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from tuner.runtime.kernel import leading_tensor
 EMPTY = "it has no work to do, as on an empty batch"
 # Below this lie ordinary counts. CUDA reserves its addresses in the process's own space, far above.
 _LOWEST_ADDRESS = 2**32
+_LOWEST_ON_HOST = 2**22  # Debian's Python has a fixed address, so its heap, with the interpreter's tensors, lies low
 _LARGEST_TABLE = 2**20  # elements
 _WIDE = (torch.int64, torch.uint64)
 _COUNTS = (torch.int32, torch.int64, torch.bool)  # also of offsets, of slots that are -1 for padding, and of masks
@@ -32,14 +33,15 @@ def check_arguments(tensors: Mapping[str, Tensor], others: Mapping[str, Any]) ->
     if (dtype := str(leading_tensor(tensors.values()).dtype).removeprefix("torch.")) not in ITEMSIZE:
         raise Untunable(f"it works on {dtype}, which the gate does not know")
     for label, value in others.items():
-        if hasattr(value, "data_ptr") or (type(value) is int and _any_address([value])):
+        if hasattr(value, "data_ptr") or (type(value) is int and value >= _LOWEST_ADDRESS and _any_address([value])):
             raise Untunable(f"{label} is an address, and what lies there is no argument")
 
 
 def tensors_with_addresses(tensors: Mapping[str, Tensor]) -> list[str]:
     """Those that hold an address of this process. It may be only what the allocator left in an output."""
     small = {k: t.view(torch.int64) for k, t in tensors.items() if t.dtype in _WIDE and t.numel() <= _LARGEST_TABLE}
-    return [label for label, values in small.items() if _any_address(values[values >= _LOWEST_ADDRESS].tolist())]
+    large = {k: t[t >= (_LOWEST_ON_HOST if t.is_cpu else _LOWEST_ADDRESS)].tolist() for k, t in small.items()}
+    return [label for label, values in large.items() if _any_address(values)]
 
 
 def check_pointers(tensors: Mapping[str, Tensor], with_addresses: Sequence[str], texts: Sequence[str]) -> None:
@@ -79,8 +81,7 @@ def looks_empty(tensors: Mapping[str, Tensor], others: Mapping[str, Any], texts:
     return bool(counts) and not stored_and_loaded(*texts)[0].issuperset(map(argument_of, counts))
 
 
-def _any_address(numbers: Iterable[int]) -> bool:
-    large = [number for number in numbers if number >= _LOWEST_ADDRESS]
+def _any_address(large: Sequence[int]) -> bool:
     lines = Path("/proc/self/maps").read_text(errors="replace").splitlines() if large else []
     edges = [int(edge, 16) for line in lines for edge in line.partition(" ")[0].split("-")]
     return any(bisect_right(edges, number) % 2 for number in large)
