@@ -31,6 +31,7 @@ from tuner.backends.direct_launch import Descriptor, Launch, is_observed
 from tuner.backends.dispatch import Interceptor, Operator
 from tuner.core.task import Config
 from tuner.core.template import Function, HostCall, host_call
+from tuner.runtime.forms import leaves_of
 
 # Recording takes about 1 ms, and a repeated call saves 10 to 120 us, so rare calls are not worth it.
 _CALLS_BEFORE_RECORDING = 8
@@ -144,7 +145,7 @@ class _MethodWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _WITHOUT_OPERATOR or (name == "tensor_split" and len(_tensors(args, kwargs)) > 1):
+        if name in _WITHOUT_OPERATOR or (name == "tensor_split" and len(leaves_of((args, kwargs))) > 1):
             self._refuse()
         return func(*args, **kwargs)
 
@@ -191,7 +192,7 @@ class _Recorder(Interceptor):
         self._is_repeatable &= self._is_launching
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watched = _tensors(args, kwargs) if operator.written else []
+        watched = leaves_of((args, kwargs)) if operator.written else []
         before = _placements(watched)
         result = operator.call(*args, **kwargs)
         if _placements(watched) != before:  # as when `out=` resizes a buffer
@@ -335,11 +336,6 @@ def _holds(tensor: Tensor, address: float) -> bool:
         return False
     storage = tensor.untyped_storage()
     return 0 <= address - storage.data_ptr() <= storage.nbytes()
-
-
-def _tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    groups = (value if isinstance(value, tuple | list) else [value] for value in (*args, *kwargs.values()))
-    return [each for group in groups for each in group if isinstance(each, Tensor)]
 
 
 def _placements(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
