@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from threading import Timer
 from types import SimpleNamespace
 
 import numpy as np
@@ -292,6 +293,24 @@ def test_a_late_task_makes_its_least_trials_and_has_one_full_gate():
     check, bench.check = bench.check, lambda task, config: checked.append(config) or check(task, config)
     (result,) = search(bench, Budget(deadline=time.monotonic() - 1, least_trials=12))
     assert (result.trials, checked) == (12, [result.config])
+
+
+@pytest.mark.parametrize(("awaits", "winner"), [(True, 3), (False, 0)])
+def test_a_late_task_can_wait_for_a_given_config_that_is_slow_to_compile(awaits, winner):
+    class SlowToCompile(Rigged):
+        def trial(self, task, config):
+            done = super().trial(task, config)
+            if config["B"] != 3 or hasattr(self, "compiling"):
+                return done
+            self.compiling = Future()
+            Timer(0.3, lambda: self.compiling.cancelled() or self.compiling.set_result(done.result())).start()
+            return self.compiling
+
+    bench = SlowToCompile(table([20, 30, 30, 10]))
+    problems = [replace(bench.problems[0], default={"B": 0}, first=[{"B": 3}])]
+    budget = Budget(deadline=time.monotonic() - 1, least_trials=1, awaits_given=awaits)
+    (result,) = Search(bench, problems, Studies(problems, "random"), budget, Listener()).run()
+    assert result.config == {"B": winner}
 
 
 @pytest.mark.parametrize("latencies", [[10, 20], [20, 10]])

@@ -67,8 +67,9 @@ class _Item:
         description, ids = workload.description, {task.shape["id"] for task in workload.tasks}
         unit = read_capture(Path(description.origin.file)).kernel(description.name)
         launches = [launch for launch in unit.recorded if launch.shape["id"] in ids]
-        winnable = sum(launch.count * _own_us(launch) * headroom(launch, gbps) for launch in launches)
-        settled = not unit.autotunes and all(headroom(launch, gbps) <= _AT_COPY_SPEED for launch in launches)
+        shares = [headroom(launch, gbps) for launch in launches]
+        winnable = sum(launch.count * _own_us(launch) * share for launch, share in zip(launches, shares, strict=True))
+        settled = not unit.autotunes and all(share <= _AT_COPY_SPEED for share in shares)
         size = sum(size for launch in launches if launch.recording for _, size in launch.recording.storages)
         # Inductor's heuristics give kernels of like layouts the same config.
         kind = (*unit.name.split("_")[:2], *description.space.values)
@@ -149,7 +150,8 @@ class CaptureQueue:
         budget, now = self._budget, time.monotonic()
         if item.at_copy_speed and (self._may_skip or not (budget.trials or budget.exhaustive)):
             budget = replace(budget, trials=min(budget.trials or _FEW_TRIALS, _FEW_TRIALS))
-        budget = replace(budget, gates_default=item.autotunes or not self._may_skip)
+        if self._may_skip:  # no autotuner has run, so a pin is as good as its choice only if all its configs are tried
+            budget = replace(budget, awaits_given=item.autotunes, gates_default=item.autotunes)
         if budget.deadline is None:
             return budget
         left = budget.deadline - now

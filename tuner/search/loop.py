@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.bench.interface import Bench, Problem, Unmeasurable, raise_if_all_mistaken
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Result
-from tuner.core.task import Config, Task, key_of
+from tuner.core.task import Config, Key, Task, key_of
 from tuner.search.finals import finals
 from tuner.search.task_state import TaskState
 
@@ -42,6 +42,7 @@ class Budget:
     # For one of a program's many kernels, whose time is short: a task makes this many trials even if it is late, and
     # has its finals only once.
     least_trials: int = 0
+    awaits_given: bool = False  # a late task still waits for the configs that it was given to try first
     gates_default: bool = True  # False where a default that wins is not pinned, so that nothing changes for the program
 
 
@@ -78,6 +79,7 @@ class Search:
         self._open = dict(self._states)  # still trying configs
         self._spent: set[Task] = set()  # with no config or quota left
         self._anticipated: set[Task] = set()
+        self._awaited: dict[Task, set[Key]] = {task: set() for task in self._states}  # it stays open for these
         self._unmeasurable: dict[Task, Unmeasurable] = {}
         self._dropped: list[tuple[Task, Config]] = []  # in flight when their task closed
         self._trials: dict[Future[Any], tuple[Task, Config]] = {}
@@ -170,6 +172,8 @@ class Search:
                 if key not in state.trials and (config == state.problem.default or self._quota(task) != 0):
                     self._studies.enqueue(task, config)
                     self._submit(task, config)
+                    if config == state.problem.default or self._budget.awaits_given:
+                        self._awaited[task].add(key)
 
     def _share_winners(self) -> None:
         """Tries the winners on the other tasks, since one that closed early has not met those found later."""
@@ -240,10 +244,9 @@ class Search:
         state, in_flight = self._states[task], self._in_flight[task]
         if self._quota(task) == 0 and not in_flight:
             self._spent.add(task)
-        default = state.problem.default
         if task in self._spent:
             return True
-        if default is not None and key_of(default) not in state.trials:
+        if not self._awaited[task] <= state.trials.keys():
             return False
         if late and len(state.trials) >= self._budget.least_trials:
             return bool(state.curve) or (bool(state.trials) and not in_flight)
