@@ -9,6 +9,7 @@ python benchmarks/optimize.py --gpu h100 resnet llama fla fla-lengths
 import argparse
 import json
 import math
+import operator
 import os
 import random
 import subprocess
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean, median
@@ -26,9 +28,9 @@ from training_steps import PROGRAMS
 
 _TUNER = [sys.executable, "-m", "tuner"]
 _SEARCH_TIMES = {"resnet": "90s", "llama": "30s", "fla": "30s", "fla-lengths": "45s", "tiny": "10s"}
-_COMPILED = "resnet", "llama"
+_STAGES = "written", "descent", "optimize", "compare"
 _ROUNDS = 12
-_DESCENT_PARTS = 6
+_DESCENT_PARTS = {"resnet": 8, "llama": 1}  # of the programs that Inductor compiles
 _CLAIMS = {"gpu_ms": "gpu_saved", "inductor_ms": "triton_saved"}  # the verdict's names for the profile's figures
 
 Runs = dict[str, subprocess.Popen]
@@ -40,7 +42,9 @@ class Benchmark:
     def __init__(self, name: str, gpu: str, folder: Path) -> None:
         self._name, self._gpu, self._folder = name, gpu, folder
         self._program = [sys.executable, str(Path(__file__).with_name("training_steps.py")), name]
-        self._summary = folder / name / "summary.json"
+        self._summary, self._descended = folder / name / "summary.json", folder / name / "descended"
+        self._plain_cache = "ours" if name in _DESCENT_PARTS else "own"
+        (folder / name).mkdir(parents=True, exist_ok=True)
 
     def _environment(self, cache: str) -> dict[str, str]:
         own = {k: v for k, v in os.environ.items() if k not in ("TUNER_CONFIG_DIR", "MLFLOW_TRACKING_URI")}
@@ -50,10 +54,30 @@ class Benchmark:
         own |= {"TRITON_INTERPRET": "1"} if self._gpu == "cpu" else {}
         return own | {"TUNER_STORE": str(self._folder / self._name / "store")}
 
+    def _first_step(self, cache: str, part: int = 0, parts: int = 1) -> dict[str, float]:
+        command = [*self._program, "--first", str(part), str(parts), str(self._folder / "card")]
+        threads = {"TORCHINDUCTOR_COMPILE_THREADS": "2"} if cache == "descent" else {}
+        done = subprocess.run(command, env=self._environment(cache) | threads, stdout=subprocess.PIPE, check=True)
+        return json.loads(done.stdout)
+
+    def run_as_written(self) -> None:
+        """From empty caches. The owner of a compiled program has run it before, and `optimize` gets its caches."""
+        if self._name != "fla-lengths":
+            first = self._first_step(self._plain_cache)
+            print(f"{self._name}: from empty caches, the first step takes {first['seconds']:.0f} s")
+
+    def descend(self) -> None:
+        """One process would leave all cores but one idle for many minutes, so several share the kernels."""
+        if not (parts := _DESCENT_PARTS.get(self._name)):
+            return
+        with ThreadPoolExecutor(parts) as threads:
+            shares = list(threads.map(lambda part: self._first_step("descent", part, parts), range(parts)))
+        seconds = sum(share["in_kernels"] for share in shares)
+        again = self._first_step("descent")["in_kernels"] if parts > 1 else 0.0
+        print(f"{self._name}: coordinate descent takes {seconds:.0f} s in all, and {again:.0f} s in a later run")
+        self._descended.touch()
+
     def optimize(self) -> None:
-        if self._name in _COMPILED:  # its owner has run it before
-            with self._started({"plain": "ours"}) as runs:
-                print(f"From empty caches, the first step takes {_ask(runs['plain'], 'first')['first_s']:.0f} s")
         options = ["--gpu", self._gpu, "--time", _SEARCH_TIMES[self._name], "--summary", str(self._summary)]
         began = time.monotonic()
         subprocess.run([*_TUNER, "optimize", *options, "--", *self._program], env=self._environment("ours"), check=True)
@@ -62,25 +86,15 @@ class Benchmark:
         print(f"{self._name}: the command took {took:.0f} s, {summary['seconds']}; its capture has {size / 1e9:.2f} GB")
 
     def compare(self) -> None:
-        """FLA's own first step is wanted with empty caches."""
-        found = self._by_turns({"plain": "ours" if self._name in _COMPILED else "empty", "pinned": "ours"})
+        descent = {"descent": "descent"} if self._descended.exists() else {}
+        found = self._by_turns({"plain": self._plain_cache, "pinned": "ours", **descent})
         claims = json.loads(self._summary.read_text())["metrics"] if self._name != "fla-lengths" else {}
         for key, own in found["pinned"].items():
             low, high = (claims.get(f"{_CLAIMS.get(key)}_{end}") for end in ("low", "high"))
             verdict = "" if low is None else f"; the verdict says {low:.1%} to {high:.1%}"
             print(f"  {key} falls by {_saving(own, found['plain'][key])}{verdict}")
-
-    def descend(self) -> None:
-        """One process would leave all cores but one idle for many minutes, so several share the kernels."""
-        if self._name not in _COMPILED:
-            return
-        env = self._environment("descent") | {"TORCHINDUCTOR_COMPILE_THREADS": "2"}
-        shares = [[str(part), str(_DESCENT_PARTS), str(self._folder / "card")] for part in range(_DESCENT_PARTS)]
-        runs = [subprocess.Popen([*self._program, "--descend", *s], env=env, stdout=subprocess.PIPE) for s in shares]
-        print(f"Coordinate descent takes {sum(float(run.communicate()[0]) for run in runs):.0f} s in all")
-        found = self._by_turns({"plain": "ours", "descent": "descent"})
-        for key, own in found["descent"].items():
-            print(f"  with it, {key} falls by {_saving(own, found['plain'][key])}")
+        for key, own in found.get("descent", {}).items():
+            print(f"  with coordinate descent, {key} falls by {_saving(own, found['plain'][key])}")
 
     def _by_turns(self, caches: dict[str, str]) -> dict[str, dict[str, list[float]]]:
         """Each variant's figures in each round. The clock's rounds come first, as a profiler slows later launches.
@@ -135,18 +149,27 @@ def _saving(ours: list[float], theirs: list[float]) -> str:
 
 
 def main() -> None:
-    stages = {"optimize": Benchmark.optimize, "compare": Benchmark.compare, "descent": Benchmark.descend}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("programs", nargs="+", choices=PROGRAMS)
     parser.add_argument("--gpu", default="auto", help="as for tuner optimize; cpu runs only tiny")
-    parser.add_argument("--stages", nargs="+", choices=stages, default=["optimize", "compare"])
+    parser.add_argument("--stages", nargs="+", choices=_STAGES, default=_STAGES)
     parser.add_argument("--keep", type=Path, help="a folder for stores, caches and summaries, which later stages need")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.programs:
-            for stage in arguments.stages:
-                stages[stage](Benchmark(name, arguments.gpu, (arguments.keep or Path(folder)).resolve()))
+        benchmarks = [
+            Benchmark(n, arguments.gpu, (arguments.keep or Path(folder)).resolve()) for n in arguments.programs
+        ]
+        # These keep one core busy each, so they run side by side, and take turns on the card.
+        beside = [each.run_as_written for each in benchmarks if "written" in arguments.stages]
+        beside += [each.descend for each in benchmarks if "descent" in arguments.stages]
+        with ThreadPoolExecutor(len(beside) or 1) as threads:
+            list(threads.map(operator.call, beside))
+        for benchmark in benchmarks:
+            if "optimize" in arguments.stages:
+                benchmark.optimize()
+            if "compare" in arguments.stages:
+                benchmark.compare()
 
 
 if __name__ == "__main__":

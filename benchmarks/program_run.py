@@ -93,20 +93,27 @@ def _on_the_card(step: Callable) -> float:
 
 
 def take_turns(folder: Path) -> list[float]:
-    """Inductor picks bad configs if it times them beside another process. Returns the list of seconds waited."""
+    """Autotuners pick bad configs if they time them beside another process. Returns the list of seconds waited."""
     from torch._inductor.runtime.benchmarking import benchmarker
+    from triton.runtime.autotuner import Autotuner
+    from triton.testing import do_bench
 
     from tuner.core.files import locked
 
-    benchmark, waits = benchmarker.benchmark, []
+    waits = []
 
-    def alone(*args, **kwargs):
+    def alone(benchmark, *args, **kwargs):
         start = time.perf_counter()
         with locked(folder):
             waits.append(time.perf_counter() - start)
             return benchmark(*args, **kwargs)
 
-    benchmarker.benchmark = alone
+    def compile_then_time(call, **options):
+        call()
+        return alone(do_bench, call, **options)
+
+    benchmarker.benchmark = partial(alone, benchmarker.benchmark)
+    Autotuner.do_bench = staticmethod(compile_then_time)
     return waits
 
 

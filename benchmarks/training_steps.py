@@ -112,41 +112,42 @@ class Rounds:
         return {"gpu_ms": sum(ms for _, ms in times), **inductors}
 
 
-def descend(step: Step, part: int, parts: int, folder: Path) -> float:
-    """Runs Inductor's coordinate descent on a share of the kernels, which leaves their configs in its cache.
+def first_step(step: Step, part: int, parts: int, folder: Path) -> dict[str, float]:
+    """Its seconds, and those in the calls of Inductor's kernels, without the waits for a turn on the card.
 
-    Returns the seconds that those took, without the waits for the other processes' turns on the card.
+    Only this part of Inductor's kernels is tuned, which leaves their configs in its cache.
     """
     from program_run import take_turns
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    run, waits, spent = CachingAutotuner.run, take_turns(folder), []
+    run, waits, in_kernels = CachingAutotuner.run, take_turns(folder), []
 
-    def run_own(kernel, *args, **kwargs):
+    def without_waits(call: Callable[[], object]) -> float:
+        began = time.perf_counter() - sum(waits)
+        call()
+        return time.perf_counter() - sum(waits) - began
+
+    def run_own(kernel, *args, **kwargs) -> None:
         if zlib.crc32(kernel.fn.src.encode()) % parts != part:
             kernel.inductor_meta["coordinate_descent_tuning"], kernel.save_cache_hook = False, None
             del kernel.launchers[1:]
-        waits.clear()
-        began, result = time.perf_counter(), run(kernel, *args, **kwargs)
-        spent.append(time.perf_counter() - began - sum(waits))
-        return result
+        in_kernels.append(without_waits(lambda: run(kernel, *args, **kwargs)))
 
     CachingAutotuner.run = run_own
-    step()
-    return sum(spent)
+    return {"seconds": without_waits(lambda: Rounds(step).seconds(1)), "in_kernels": sum(in_kernels)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("program", choices=PROGRAMS)
     parser.add_argument("--rounds", type=int, metavar="SEED", help="answer stdin; the seed draws the lengths")
-    parser.add_argument("--descend", nargs=3, metavar=("PART", "PARTS", "FOLDER"))
+    parser.add_argument("--first", nargs=3, metavar=("PART", "PARTS", "FOLDER"))
     arguments, answers = parser.parse_args(), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     step = make_step(arguments.program, arguments.rounds)
-    if arguments.descend:
-        *numbers, folder = arguments.descend
-        print(descend(step, *map(int, numbers), Path(folder)), file=answers, flush=True)
+    if arguments.first:
+        *numbers, folder = arguments.first
+        print(json.dumps(first_step(step, *map(int, numbers), Path(folder))), file=answers, flush=True)
     elif arguments.rounds is None:
         step()
         until = time.perf_counter() + _TRAINING_S
