@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import triton
 from torch.utils import _python_dispatch, _pytree
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
+from triton.compiler import make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import cache
 from triton.runtime.autotuner import Autotuner
@@ -75,6 +77,12 @@ class OfflineCompiler:
         triton.runtime.driver.set_active(_AbsentCard(gpu))
         JITFunction.run = lambda function, *args, warmup, **kwargs: _run(function, *args, warmup=True, **kwargs)
         JITFunction._do_compile = lambda *args, **kwargs: self._intercept(*args, **kwargs)
+
+    def warm_up(self) -> None:
+        """Does what a process's first compile would do before it starts: some imports, and asking ptxas its version."""
+        import_module("triton.experimental.gluon")  # Triton looks for its types among the arguments
+        import_module("triton.compiler.code_generator")
+        make_backend(triton.runtime.driver.active.get_current_target()).hash()
 
     def binaries(self, call: Callable[[], object], build: Collection[str] = ()) -> dict[str, Binary | None]:
         """Every binary that the call would launch, by id. Only those in `build` are compiled."""

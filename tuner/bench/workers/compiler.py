@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache, partial
 
 import torch
@@ -28,6 +29,11 @@ class Compiler:
         set_meta_gpu(card.gpu)
         # So many host functions assert this that it is worth answering as the card would.
         torch.Tensor.is_cuda = property(lambda tensor: tensor.device.type != "cpu")  # type: ignore[assignment]
+
+    def warm_up(self, target: str) -> None:
+        with suppress(Exception):  # the first compile meets the same error, and reports it
+            self._triton.warm_up()
+            load(target)
 
     def plan(self, target: str, task: Task, config: Config) -> tuple[str, ...]:
         """The ids of the config's binaries; none if the host function needs real data or a real device."""
