@@ -57,11 +57,12 @@ class Bench:
                 entry.unwatch()
         events += read_events(session)
 
-    def capture(self, program, max_bytes=2**24, max_shapes=16, launches_only=True):
+    def capture(self, program, max_bytes=2**24, max_shapes=16, launches_only=True, autotune=True):
         """The captured kernels and host functions by name. The program is a function."""
         torch.manual_seed(0)
         (self.folder / DATA).mkdir(parents=True, exist_ok=True)
         settings = {"data": str(self.folder / DATA), "max_bytes": max_bytes, "max_shapes": max_shapes}
+        settings["autotune"] = autotune
         with self.hooked(next(self._sessions), capture=settings, launches_only=launches_only) as events:
             program()
         write_capture(self.folder, assembled(events))

@@ -29,7 +29,12 @@ class PinWriter:
         self._launches = {launch.shape["id"]: launch for launch in kernel.recorded}
 
     def save(self, result: Result, evidence: Evidence | None = None) -> None:
-        save_pin(self._origin, result, self._warn, replace(self._nearby(result.task), evidence=evidence))
+        """A pin's gain is over the fastest of the author's configs, which the program's default need not be."""
+        nearby, state = replace(self._nearby(result.task), evidence=evidence), self._states[result.task]
+        for fastest in (config for config in nearby.authors[:1] if config != state.problem.default):
+            timed = result if fastest == result.config else state.trials[key_of(fastest)].measurement
+            result = replace(result, default_us=timed.latency_us)
+        save_pin(self._origin, result, self._warn, nearby)
 
     def add_evidence(self, bench: Bench, results: Sequence[Result]) -> None:
         """Puts each winner that is not the author's through the quick gate at the other shapes of its family."""

@@ -10,11 +10,13 @@ from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run, hide_from_dynamo, no_dispatch_modes, thread
+from tuner.backends.tracers import follow_graphs
 from tuner.capture.arguments import with_slots
 from tuner.capture.event_log import EventLog
 from tuner.capture.host.call_site import CallSite
@@ -45,6 +47,7 @@ class Recorder:
         self._kernels: dict[str, KernelShapes] = defaultdict(lambda: KernelShapes(self._log, session, max_shapes))
         path = [str(Path(p).resolve()) for p in sys.path]
         self._log.add(python="{}.{}".format(*sys.version_info), path=path, autotuned=autotune)
+        self._counts = _Counts()
 
     def route(self, site: Site) -> Route:
         if not self._autotune:
@@ -59,7 +62,7 @@ class Recorder:
                 return site.run(*args, **kwargs)
             if not kernel.is_full or state.chosen:
                 by_key[key] = state
-            kernel.count(state)
+            self._counts.add(kernel, state)
             on_card = not site.interpreted
             if not state.chosen or state.samples >= _SAMPLES or (on_card and torch.cuda.is_current_stream_capturing()):
                 return site.run(*args, **kwargs)
@@ -94,7 +97,7 @@ class Recorder:
                 return function(*args, **kwargs)
             if not kernel.is_full or state.chosen:
                 by_key[key] = state
-            kernel.count(state)
+            self._counts.add(kernel, state)
             if state.claim and not (
                 site.leading_tensor(args, kwargs).is_cuda and torch.cuda.is_current_stream_capturing()
             ):
@@ -116,6 +119,9 @@ class Recorder:
             result = recorder.run(site.function, args, kwargs)
         with _logging_errors(self._log, state):
             recording = recorder.finish(recorder.tensors)
+            # Its default would have each autotuner's first config, which may be far slower than the author's choice.
+            if not self._autotune and recording.call and recording.call.tiles and recording.call.required:
+                raise Untunable("its autotuner did not run; tuner capture runs it, and records the whole function")
             self._log.add(**state.about, recording=asdict(recording))
             state.has_tiles = bool(recording.call and recording.call.tiles)
         return result
@@ -132,6 +138,33 @@ class Recorder:
             return ShapeState(names | {"shape": shape, "dtype": dtype}, site.sizes(args, kwargs)._asdict(), elements)
 
         return kernel.state(str(shape[ID]), make)
+
+
+class _Counts:
+    """Counts a launch or a call that a CUDA graph holds again at each replay."""
+
+    def __init__(self) -> None:
+        self._graphs: WeakKeyDictionary[Any, list[tuple[KernelShapes, ShapeState]]] = WeakKeyDictionary()
+        self._captured: list[tuple[KernelShapes, ShapeState]] | None = None
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            follow_graphs(torch.cuda.CUDAGraph, self._begin_graph, self._end_graph, self._replay)
+
+    def add(self, kernel: KernelShapes, state: ShapeState) -> None:
+        kernel.count(state)
+        if self._captured is not None:
+            self._captured.append((kernel, state))
+
+    def _begin_graph(self, graph: Any) -> None:
+        self._captured = self._graphs[graph] = []
+
+    def _end_graph(self) -> None:
+        self._captured = None
+
+    @contextmanager
+    def _replay(self, graph: Any) -> Iterator[None]:
+        yield
+        for kernel, state in self._graphs.get(graph, ()):
+            kernel.count(state)
 
 
 def _tensors(site: Site | CallSite, args: Args, kwargs: Kwargs) -> Iterable[Tensor]:
