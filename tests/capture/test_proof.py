@@ -2,18 +2,35 @@
 
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from tuner.analysis.proof import PinVerdict, needs_second_run, prove
+from tuner.analysis.proof import PinVerdict, Proof, needs_second_run, prove
 from tuner.analysis.verdict import Verdict
+from tuner.api.pin_writer import PinWriter
+from tuner.api.program_pins import ProgramPins
 from tuner.backends.tracers import follow_graphs
+from tuner.capture import hooks
 from tuner.capture.event_log import EventLog, read_events
+from tuner.capture.pin.files import pin_folders
+from tuner.capture.proof import prover as prover_module
 from tuner.capture.proof import windows as windows_module
-from tuner.capture.proof.prover import turns
+from tuner.capture.proof.prover import Prover, turns
 from tuner.capture.proof.trace import Mark, Window, attribute
 from tuner.capture.proof.windows import Windows
+from tuner.core.gpu import INTERPRETER
+from tuner.core.measurement import Measurement
+from tuner.core.result import Origin, Result
+from tuner.core.task import Task
+from tuner.formats.capture import read_capture
+from tuner.search.task_state import TaskState
+
+from .programs.rows import double
+from .programs.steps import scale, scale_kernel
 
 STREAM, OTHER_STREAM = (0, 7), (0, 13)
 MARKER = None, 1.0, STREAM
@@ -182,3 +199,83 @@ def test_the_program_goes_on_if_the_profiler_fails(tmp_path):
     with tracing(card, tmp_path / "session", events) as windows, windows.span() as span:
         assert not span.timed
     assert ["ZeroDivisionError" in event["trace_error"] for event in events] == [True]
+
+
+def test_a_replay_that_is_interrupted_at_the_end_is_no_error(tmp_path):
+    card, events = Card(), []
+    with tracing(card, tmp_path / "session", events) as windows:
+        with windows.span():
+            card.queue(GEMM)
+        with pytest.raises(KeyboardInterrupt), windows.span():
+            raise KeyboardInterrupt
+    assert not any("trace_error" in event for event in events)
+
+
+@pytest.mark.parametrize("more", range(1, 5))
+def test_a_graph_is_reversed_however_many_launches_came_before_it(tmp_path, monkeypatch, more):
+    monkeypatch.setattr(prover_module, "InterpreterTracer", Card)
+    held = []
+    for reverse, launches in (False, 2), (True, 2 + more):
+        prover = Prover(tmp_path, ["a-0"], reverse, folders=[])
+        card = prover._windows._tracer
+        route = prover.serve(SimpleNamespace(source="a"), "0", lambda *_: True, lambda *_: False)
+        for _ in range(launches):
+            route((), {})
+        prover._windows.begin_graph(graph := card.Graph())
+        graph.capture_begin()
+        held.append([route((), {}) for _ in range(6)])
+        graph.capture_end()
+    assert held[0] == [not pinned for pinned in held[1]]
+
+
+def test_a_host_function_whose_author_won_counts_as_tritons_time(bench, tmp_path):
+    x = torch.randn(64)
+    bench.pin(bench.capture(lambda: scale(x), launches_only=False)["scale"])
+    pins = {"folders": [*map(str, pin_folders())], "compared": [], "reverse": False}
+    with bench.hooked(tmp_path / "proof", pins=pins, proof=True) as events:
+        for _ in range(3):
+            scale(x)
+        hooks._handlers[0]._windows.close()
+    windows = [Window(**event["window"]) for event, _ in events if "window" in event]
+    assert sum(window.launches for window in windows) == 2 and all(window.triton_us for window in windows)
+
+
+def test_a_capture_counts_the_replays_of_a_graph(bench, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Card().Graph)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+
+    def program():
+        scale_kernel[(1,)](x := torch.randn(16), torch.empty(16), 16, BLOCK=16)
+        scale(x)
+        (graph := torch.cuda.CUDAGraph()).capture_begin()
+        scale(x)
+        graph.capture_end()
+        for _ in range(10):
+            graph.replay()
+
+    found = bench.capture(program, launches_only=False)
+    assert [call.count for call in found["scale"].launches] == [12]
+    assert sorted(launch.count for launch in found["scale_kernel"].launches) == [1, 12]
+
+
+def test_the_conclusion_does_not_contradict_the_pins():
+    (won,) = prove({"a": pin("a")}, [replace(traced({"a": (100, 50)}, 9), warm_up=True), traced({"b": (9, 9)}, 9)]).pins
+    assert "warm-up" in Verdict("p", "g", "unproven", proof=Proof([won])).findings[0]
+    assert "no kernel could be tuned" in Verdict("p", "g", search={"shapes": 2, "failed": 2}).findings[0]
+
+
+def test_an_autotuner_inside_a_host_function_is_judged_by_its_fastest_config(bench):
+    found = bench.capture(lambda: double(torch.randn(4, 16)), launches_only=False, autotune=False)
+    assert "its autotuner did not run" in found["double"].launches[0].reason
+    (launch,) = (kernel := found["double_kernel"]).recorded
+    (first, fastest), task = launch.recording.authors, Task(kernel.name, INTERPRETER.name, launch.dtype, launch.shape)
+    state = TaskState(SimpleNamespace(task=task, default=first, first=[first, fastest]))
+    for config, us in (first, 900.0), (fastest, 102.0), (winner := fastest | {"num_warps": 2}, 100.0):
+        state.add(config, Measurement("ok", latency_us=us))
+    state.conclude(result := Result(task, "ok", winner, latency_us=100.0, default_us=900.0))
+    origin = Origin(kernel.identity, str(bench.folder), kernel.source, "", "cpu", "interpreter", "", "", "")
+    PinWriter(SimpleNamespace(origin=origin, name=kernel.name), [state], pytest.fail).save(result)
+    pins = ProgramPins(read_capture(bench.folder), INTERPRETER.name)
+    assert [(each.authors, each.search_gain) for each in pins.compared.values()] == [(fastest, 1.02)]
+    pins.drop_all()
+    assert "no longer waits for 1 autotuner." in Verdict("p", "g", autotuners_pinned=pins.autotuners).findings[1]

@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 
 from tuner.api.observer import Observer
-from tuner.api.optimize import optimize
+from tuner.api.optimize import _name_of, optimize
 from tuner.api.report import write_report
 from tuner.api.tune import SearchOptions
 from tuner.capture.session import Session
@@ -34,6 +34,7 @@ def test_an_endless_program_is_tuned_proved_recorded_and_pinned(cli, tmp_path):
     assert pin["config"]["BLOCK"] > pin["authors"]["BLOCK"] == 32
     metrics = summary["metrics"]
     assert 0 < metrics["gpu_saved_low"] < metrics["gpu_saved"] < metrics["gpu_saved_high"] <= 1
+    assert "Next: TRITON_INTERPRET=1 tuner run -- " in done.stderr
     assert all(finding in done.stderr for finding in summary["findings"])
 
     client = MlflowClient(f"sqlite:///{store}/mlflow.db")
@@ -42,6 +43,37 @@ def test_an_endless_program_is_tuned_proved_recorded_and_pinned(cli, tmp_path):
     page = Path(write_report(None, None, tmp_path)["path"]).read_text()
     assert summary["findings"][0] in page
     assert "1 pin hit, by 3 launches" in cli("run", "--", *program[:2], 3, TRITON_INTERPRET="1").stderr
+
+
+def test_a_search_that_fails_gives_a_summary_and_takes_the_older_verdict_out_of_the_report(tmp_path, monkeypatch):
+    def fail(*args, **kwargs):
+        raise TunerError("the card was lost")
+
+    (folder := tmp_path / "p.capture").mkdir()
+    (folder / "verdict.json").write_text("{}")
+    monkeypatch.setattr("tuner.api.optimize._capture_folder", lambda command: folder)
+    monkeypatch.setattr("tuner.api.optimize._Optimization._capture", lambda run: None)
+    monkeypatch.setattr("tuner.api.optimize.has_work", lambda capture, arch: True)
+    monkeypatch.setattr("tuner.api.optimize.tune", fail)
+    optimize(["true"], OPTIONS, None, tmp_path / "s.json", Observer())
+    summary = json.loads((tmp_path / "s.json").read_text())
+    assert (summary["status"], summary["exit_code"], list(folder.iterdir())) == ("failed", 2, [])
+    assert summary["findings"] == ["The search failed: the card was lost"]
+
+
+def test_a_hangup_under_nohup_does_not_end_the_command():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        verdict = optimize(["sh", "-c", "sleep 0.2; kill -HUP $PPID; sleep 0.1"], OPTIONS, None, None, Observer())
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert (verdict.status, verdict.exit_code) == ("nothing_to_win", 0)
+
+
+def test_no_argument_becomes_the_programs_name():
+    assert _name_of(["sh", "-c", "python login.py --token=secret && python train.py"]) == "sh"
+    assert _name_of(["python", "-m", "serve", "--config=secret.py"]) == "serve"
+    assert _name_of(["torchrun", "--standalone", str(STEPS), "3"]) == "steps.py"
 
 
 @pytest.mark.parametrize(

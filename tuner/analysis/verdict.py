@@ -35,6 +35,7 @@ class Verdict:
     capture: str | None = None
     search: dict[str, int] = field(default_factory=dict)  # shapes, failed, trials, reused
     seconds: dict[str, float] = field(default_factory=dict)  # of each stage
+    autotuners_pinned: int = 0
 
     @property
     def host_bound(self) -> bool | None:
@@ -73,11 +74,15 @@ class Verdict:
                 "no pin was faster inside the program."
                 if self.proof.pins
                 else "the search found nothing faster than the authors' configs."
-                if self.search
+                if self.search.get("shapes", 0) > self.search.get("failed", 0)
                 else "no kernel could be tuned."
             )
         elif self.status == "unproven":
-            yield "The search found faster configs, and the program's run neither confirms nor refutes them."
+            yield (
+                "The pins that won did so in the program's warm-up, and the rest of its run did not launch them."
+                if any(pin.outcome == "proven" for pin in self.proof.pins)
+                else "The search found better configs, but the program's run does not show that they are faster."
+            )
         elif self.status == "faster" and whole and triton:
             yield f"GPU time falls by {_fall(whole)}, over the part of the run that was traced."
             if whole != triton:
@@ -88,6 +93,8 @@ class Verdict:
         words = {"proven": "won in the program", "unproven": "kept unproven", "dropped": "dropped"}
         if parts := [f"{counts[outcome]} {text}" for outcome, text in words.items() if counts[outcome]]:
             yield f"Pins: {', '.join(parts)}."
+        if count := self.autotuners_pinned:
+            yield f"With its pins, the program no longer waits for {count} autotuner{'s' * (count != 1)}."
 
     def _on_limits(self) -> Iterator[str]:
         if shares := self.proof.untunable:
@@ -95,8 +102,8 @@ class Verdict:
             yield f"{sum(shares.values()):.0%} of the GPU time cannot be tuned{f': {parts}' if parts else ''}."
         if self.host_bound:
             yield (
-                f"The program is bound by the host: kernels run for {self.proof.busy:.0%} of its time, "
-                "so faster ones will hardly show on the clock."
+                f"The program is bound by the host, or waits for input: kernels run for {self.proof.busy:.0%} of its "
+                "time, so faster ones may not show on the clock."
             )
         elif self.proof.busy is not None:
             yield f"The host is not the bound: kernels run for {self.proof.busy:.0%} of the program's time."

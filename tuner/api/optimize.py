@@ -39,7 +39,7 @@ _MAX_BYTES, _MAX_SHAPES = 8 * 2**30, 16
 
 @dataclass
 class _Stop(Exception):
-    """The program failed, or the user ended it."""
+    """The program or the search failed, or the user ended it."""
 
     exit_code: int
     note: str
@@ -51,7 +51,7 @@ def optimize(
 ) -> Verdict:
     """Runs the program two or three times. `duration` ends each run that long after its first launch.
 
-    A program that fails, and Ctrl-C, give a verdict that says so. Only bad input raises `TunerError`.
+    A program or a search that fails, and Ctrl-C, give a verdict that says so. Only bad input raises `TunerError`.
 
     Example:
         >>> verdict = optimize(["python", "train.py"], SearchOptions(time="90s"), "30s", None, Observer())
@@ -93,6 +93,7 @@ class _Optimization:
         if not has_work(capture, self._gpu.arch):
             self.verdict.notes += _why_no_work(capture)
             return
+        (self._folder / FILE_NAME).unlink(missing_ok=True)  # the pins that it judged are about to be replaced
         with self._stage("search", "searching"):
             self._search()
         recorder = Recorder(settings.store_dir())  # it opens MLflow's store while the program starts
@@ -131,10 +132,13 @@ class _Optimization:
         given = self._given
         if given.time is None and given.trials is None and self._gpu.capability:
             given = replace(given, time=_USUAL_TIME)
-        with self._observer.searching():
-            outcome = tune(str(self._folder), given, self._observer, may_skip=True)
-        if outcome.error:
-            raise outcome.error
+        try:
+            with self._observer.searching():
+                outcome = tune(str(self._folder), given, self._observer, may_skip=True)
+            if outcome.error:
+                raise outcome.error
+        except TunerError as error:
+            raise _Stop(2, f"The search failed: {error}") from None
         failed = [result for result in outcome.results if result.status != "ok"]
         counts = {"shapes": len(outcome.results), "failed": len(failed), "trials": outcome.new_trials}
         self.verdict.search = counts | {"reused": sum(result.reused for result in outcome.results)}
@@ -159,6 +163,7 @@ class _Optimization:
         by_time = self._goal.objective == "time"
         proof = self.verdict.proof = prove(pins.compared, windows, may_drop=by_time)
         pins.keep_only(proof.pins)
+        self.verdict.autotuners_pinned = pins.autotuners
         outcomes = {pin.outcome for pin in proof.pins}
         if outcomes - {"dropped"}:
             self.verdict.status = (
@@ -188,7 +193,7 @@ class _Optimization:
         if errors := [event["trace_error"] for event in events if "trace_error" in event]:
             self.verdict.notes.append(f"{len(errors)} of the traces were lost: {errors[0]}")
         elif not windows:
-            self.verdict.notes.append("The program left no trace: it launched no kernel this time, or was killed.")
+            self.verdict.notes.append("The program left no trace: it launched no kernel this time, or was cut short.")
         return windows
 
     def _record(self, recorder: Recorder) -> None:
@@ -223,8 +228,9 @@ def _summary_path(typed: Path) -> Path:
 
 def _name_of(command: Sequence[str]) -> str:
     """The script or the module that the command runs, or else its first word."""
+    scripts = (word for word in command if word.endswith(".py") and os.path.isfile(word))  # noqa: PTH113 (never raises)
     modules = (after for word, after in pairwise(command[:3]) if word == "-m")
-    return Path(next((word for word in command if word.endswith(".py")), next(modules, command[0]))).name
+    return Path(next(scripts, next(modules, command[0]))).name
 
 
 def _capture_folder(command: Sequence[str]) -> Path:

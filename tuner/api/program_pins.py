@@ -33,6 +33,11 @@ class ProgramPins:
             if pins and pins.keys() <= own and not any(map(_differs, pins.values())):
                 clear_pins(unit.name, unit.source, self._gpu)
 
+    @property
+    def autotuners(self) -> int:
+        """The kernels whose autotuners the pins keep from running."""
+        return sum(unit.autotunes and bool(self._stored(unit)) for unit in self._capture.units)
+
     def drop_all(self) -> list[PinVerdict]:
         dropped = [replace(pin, outcome="dropped") for pin in self.compared.values()]
         self.keep_only(dropped)

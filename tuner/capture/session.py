@@ -35,7 +35,7 @@ class Session:
         origins = {name: spec.origin for name in _PROVIDED if (spec := find_spec(name)) and spec.origin}
         packages = {name: str(Path(origin).parents[1]) for name, origin in origins.items()}
         self._watchdog: subprocess.Popen[bytes] | None = None
-        self.signals: list[int] = []  # that this process received while the program ran
+        self.signals: list[int] = []  # that this process received while the program ran, and does not ignore
         try:
             self.folder = Path(tempfile.mkdtemp(prefix="tuner-"))
             (self.folder / boot.SETTINGS).write_text(json.dumps({"packages": packages, **settings}))
@@ -101,11 +101,13 @@ class Session:
 @contextmanager
 def _forwarding_signals(program: subprocess.Popen[bytes], received: list[int]) -> Iterator[None]:
     def forward(number: int, _: object) -> None:
-        received.append(number)
+        if number not in ignored:
+            received.append(number)
         if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():  # a terminal sends those to both
             program.send_signal(number)
 
     numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
+    ignored = {number for number in numbers if signal.getsignal(number) is signal.SIG_IGN}  # as SIGHUP is under nohup
     handlers = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield

@@ -26,7 +26,8 @@ class Prover(Pinner):
         """`compared` names pins as a `Mark` does. A CUDA graph keeps its configs, so a second run can `reverse` all."""
         super().__init__(session, **settings)
         self._session_folder = session
-        self._turns = {pin: turns(pin, reverse) for pin in compared}
+        # A graph has turns of its own, since the number of timed launches before it differs between runs.
+        self._turns = {pin: (turns(pin, reverse), turns(pin, reverse)) for pin in compared}
         windows = self._windows = Windows(InterpreterTracer() if knobs.runtime.interpret else CardTracer(), self._log)
         if not knobs.runtime.interpret:
             follow_graphs(torch.cuda.CUDAGraph, windows.begin_graph, windows.end_graph, windows.replay)
@@ -34,7 +35,10 @@ class Prover(Pinner):
 
     def route(self, site: Site) -> Route:
         note_launch(self._session_folder)
-        inner, is_new = super().route(site), True
+        return self._marked(super().route(site))
+
+    def _marked(self, inner: Route) -> Route:
+        is_new = True
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             nonlocal is_new
@@ -48,8 +52,9 @@ class Prover(Pinner):
 
     def serve(self, site: Site | CallSite, id: str, pinned: Route, authors: Route) -> Route:
         note_launch(self._session_folder)
+        self._windows.note_warm_up()
         if (pin := f"{site.source}-{id}") not in self._turns:
-            return pinned
+            return self._marked(pinned) if isinstance(site, CallSite) else pinned  # a call's launches take no `route`
         is_loaded = False  # the author's first launch may compile or tune, which no graph can hold and is no sample
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
@@ -59,7 +64,7 @@ class Prover(Pinner):
                     self._windows.note_warm_up()
                     span.mark, is_loaded = Mark(pinned=span.in_graph), not span.in_graph
                 elif span.mark is None:
-                    span.mark = Mark(pin, span.timed and next(self._turns[pin]), span.in_graph)
+                    span.mark = Mark(pin, span.timed and next(self._turns[pin][span.in_graph]), span.in_graph)
                 return (pinned if span.mark.pinned else authors)(args, kwargs)
 
         return launch

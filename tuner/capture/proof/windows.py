@@ -137,5 +137,5 @@ class Windows:
         if found:
             seconds = time.perf_counter() - self._began
             self._log.add(window=vars(replace(found, seconds=seconds, warm_up=window.warm_up)))
-        elif self._marks:
+        elif self._marks and self._left:  # at the exit, an interrupt may have cut the last launch or replay short
             self._log.add(trace_error="the profiler's trace lacks some of the launches")

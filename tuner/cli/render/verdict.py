@@ -7,6 +7,7 @@ from tuner.analysis.verdict import HEADINGS, Verdict
 from tuner.capture.session import ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note
+from tuner.core.gpu import INTERPRETER
 
 
 def note_verdict(verdict: Verdict, command: Sequence[str]) -> None:
@@ -26,5 +27,6 @@ def note_verdict(verdict: Verdict, command: Sequence[str]) -> None:
             f"Took {', '.join(f'{seconds:.0f} s for the {stage}' for stage, seconds in verdict.seconds.items())}.",
             "dim",
         )
-        if verdict.status in ("faster", "unproven"):
-            note(f"Next: tuner run -- {shlex.join(command)}", "bold")
+        if verdict.status in ("faster", "unproven") or verdict.autotuners_pinned:
+            variable = "TRITON_INTERPRET=1 " if verdict.gpu == INTERPRETER.name else ""
+            note(f"Next: {variable}tuner run -- {shlex.join(command)}", "bold")
