@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from triton.runtime.jit import KernelInterface
 
-from tuner.backends.launch_hooks import Args, Kwargs
+from tuner.backends.launch_hooks import Args, Kwargs, Route
 from tuner.backends.torch_objects import UnpackedContext, attributes_of, forward_of, is_torch_layer_method
 from tuner.capture.host.definition import Definition, codes_in, label_of, with_code
 from tuner.capture.host.entry import as_written, function_name
@@ -46,7 +46,8 @@ class CallSite:
         self._names, self._read = _attribute_names(self._reached)
         only_launched = _only_launched(definition)
         self._passed_on = {i for i, name in enumerate(definition.parameters) if name in only_launched}
-        self._keys: dict[Hashable, Callable[..., Hashable]] = {}
+        self._keys: dict[Hashable, Route] = {}
+        self._latest_key: Route = lambda args, kwargs: None  # gives None for other types than the last call's
         self._described: tuple[Hashable, str] = None, ""
         self._members: dict[type, tuple[str, frozenset[str], list[str]]] = {}
 
@@ -77,7 +78,8 @@ class CallSite:
 
     @cached_property
     def _read_globals(self) -> Callable[[], Hashable]:
-        read = self._globals().reader()
+        found = self._globals()
+        read = found.reader() if found.readers else tuple
         return (lambda: (read(), self._global_modes())) if self._global_modes.places else read
 
     def _globals(self) -> KernelGlobals:
@@ -108,19 +110,19 @@ class CallSite:
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
         """Differs between calls of different shapes. It is computed at every call, so it must be quick."""
-        if (function := self._keys.get(form := tuple(map(type, args)))) is None:
-            function = self._keys[form] = self._key_function(args)
-        return (
-            function,
-            function(*args),
-            self._of(kwargs, _MAX_DEPTH + 1) if kwargs else None,
-            self._modes(),
-            self._read_globals(),
-        )
+        key: Hashable = self._latest_key(args, kwargs)
+        if key is None:
+            if (function := self._keys.get(form := tuple(map(type, args)))) is None:
+                function = self._keys[form] = self._key_function(args)
+            self._latest_key, key = function, function(args, kwargs)
+        return key
 
-    def _key_function(self, args: Args) -> Callable[..., Hashable]:
-        """`_facts` and the card, as one expression that is written for the arguments' types. That is twice as quick."""
-        names, parts = [f"v{position}" for position in range(len(args))], []
+    def _key_function(self, args: Args) -> Route:
+        """`_facts`, the globals and the card, as one quick expression that is written for the arguments' types."""
+        names = [f"v{position}" for position in range(len(args))]
+        checks = [f"len(args) == {len(args)}", *(f"type(v{at} := args[{at}]) is t{at}" for at in range(len(args)))]
+        parts = ["form", f"of(kwargs, {_MAX_DEPTH + 1}) if kwargs else None", "read_globals()", "is_autocast_enabled()"]
+        parts += ["is_grad_enabled()"] * ("is_grad_enabled" in self._read)
         for position, (name, value) in enumerate(zip(names, args, strict=True)):
             if isinstance(value, Tensor):
                 parts.append(f"{name}.dtype, {name}.shape, {name}.stride(), (p{name} := {name}.data_ptr()) & 15 == 0")
@@ -130,12 +132,14 @@ class CallSite:
             elif value is not None:
                 parts.append(name if type(value) in _AS_THEY_ARE else f"of({name}, {_MAX_DEPTH})")
         if tensors := [name for name, value in zip(names, args, strict=True) if isinstance(value, Tensor)]:
+            parts.append(f"{tensors[0]}.device")
+        if tensors[1:]:
             bases = ", ".join(f"p{name} - {name}.storage_offset() * {name}.itemsize" for name in tensors)
-            aliases = f"len({{{bases}}}) < {len(tensors)} and aliases([{', '.join(tensors)}])"
-            parts += [f"{tensors[0]}.device", aliases]
-        function: Callable[..., Hashable] = eval(
-            f"lambda {', '.join(names)}: (0, {', '.join(parts)})", {"of": self._of, "aliases": _aliases}
-        )
+            parts.append(f"len({{{bases}}}) < {len(tensors)} and aliases([{', '.join(tensors)}])")
+        scope = {"form": object(), "of": self._of, "aliases": _aliases, "read_globals": self._read_globals}
+        scope |= {"is_autocast_enabled": torch.is_autocast_enabled, "is_grad_enabled": torch.is_grad_enabled}
+        scope |= {f"t{at}": type(value) for at, value in enumerate(args)}
+        function: Route = eval(f"lambda args, kwargs: ({', '.join(parts)}) if {' and '.join(checks)} else None", scope)
         return function
 
     def _is_datum(self, position: int, value: Any) -> bool:
