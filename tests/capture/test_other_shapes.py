@@ -71,6 +71,13 @@ def add_up(x, y, n, BLOCK: tl.constexpr):
     tl.atomic_add(y + at, 2 * tl.load(x + at, at < n), at < n)
 
 
+@triton.jit
+def adds_if_wide(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    before = tl.load(y + at, at < n) if BLOCK > 16 else 0
+    tl.store(y + at, before + 2 * tl.load(x + at, at < n), at < n)
+
+
 def block_at(kernel, n, dtype=torch.float32, step=1, **constants):
     """Launches it, checks its results and the memory after them, and gives the block that ran."""
     x, y = torch.randn(n * step + 512).to(dtype), torch.full((n + 512,), 7.0, dtype=dtype)
@@ -163,6 +170,27 @@ def test_the_pruner_has_the_last_word(bench):
     assert (blocks_at(bench, make(), [201, 203]), timed) == ([64, 8], [])
 
 
+def test_a_winner_does_not_run_where_the_pruner_drops_the_configs_whose_hook_it_needs(bench):
+    def prune(configs, named, **_):
+        return [each for each in configs if named["n"] % 7 or each.kwargs["BLOCK"] != 32]
+
+    def zero(named):
+        named["y"].zero_()
+
+    def make():
+        configs = [triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32}, pre_hook=zero)]
+        return triton.autotune(configs, ["n"], {"early_config_prune": prune}, do_bench=clock)(adds_if_wide)
+
+    tuned(bench, make, RAGGED, {"BLOCK": 64})
+    assert blocks_at(bench, make(), [201, 203]) == [64, 16]
+
+
+def test_sizes_that_were_always_equal_are_no_evidence_for_unequal_ones():
+    evidence = Evidence({}, [[n, n] for n in RAGGED])
+    assert [evidence.covers([201, keys], [(64, 32)]) for keys in (201, 233)] == [True, False]
+    assert evidence.covers([201, 233], [])  # only launch options differ
+
+
 def test_a_sum_is_zeroed_where_tuning_would_have_zeroed_it(bench):
     make = partial(autotuned, add_up, reset_to_zero=["y"])
     tuned(bench, make, RAGGED, {"BLOCK": 64})
@@ -231,6 +259,49 @@ def test_a_host_function_takes_a_winner_once_it_has_made_the_same_launches(bench
         monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *args, **kwargs: launched.append(kwargs["BLOCK"])])
     bench.run(partial(program, 201, 201, 260, 260, 501, 501))
     assert (launched, timed) == ([32, 8, 512, 512, 32, 32], [])
+
+
+def test_a_pruner_has_the_last_word_inside_a_host_function_s_winner(bench, monkeypatch):
+    def prune(configs, named, **_):
+        return [each for each in configs if named["n"] % 7 or each.kwargs["BLOCK"] == 32]
+
+    def program(*lengths):
+        pruning = autotuned(masked_unless_even, prune_configs_by={"early_config_prune": prune})
+        monkeypatch.setitem(globals(), "inner", pruning)
+        for x in map(torch.randn, lengths):
+            assert torch.equal(host(x), 4 * x)
+            blocks.append(inner.best_config.kwargs["BLOCK"])
+
+    blocks = []
+    tune(bench, bench.capture(partial(program, *RAGGED), launches_only=False)["host"], {"masked.num_warps": 2})
+    timed.clear()
+    bench.run(partial(program, 201, 201, 203, 203))
+    assert (blocks[3:], timed) == ([16, 16, 32, 32], [])
+
+
+def branching(x):
+    BLOCK = 32
+    masked[(triton.cdiv(len(x), BLOCK),)](x, y := torch.empty_like(x), len(x), BLOCK=BLOCK)
+    if len(x) > 110:
+        inner[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](y, torch.empty_like(y), len(x))
+    return y
+
+
+def test_no_autotuner_runs_in_a_branch_that_only_a_farther_call_took(bench, monkeypatch):
+    def program(*lengths):
+        monkeypatch.setitem(globals(), "inner", autotuned(masked_unless_even))
+        for x in map(torch.randn, lengths):
+            branching(x)
+
+    tune(bench, bench.capture(partial(program, 101, 250), launches_only=False)["branching"], {})
+    (path,) = store_folder().glob("*/*.json")
+    content = json.loads(path.read_text())
+    no_gain = [entry | {"latency_us": 1.0, "default_us": 1.0} for entry in content["entries"]]
+    path.write_text(json.dumps(content | {"entries": no_gain}))
+    timed.clear()
+    assert bench.run(partial(program, 111)) == {"shapes that were not tuned": 3}
+    assert bench.run(partial(program, 101, 250)) == {"hit": 2}
+    assert not timed
 
 
 def test_the_commands_serve_name_count_and_record_other_lengths(cli, python, tmp_path):

@@ -276,8 +276,14 @@ class AutotunedSite(PlainSite):
         )
 
     def allows(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
-        ours, pruner = self._launcher(args, kwargs).triton_config(config), self.kernel.early_config_prune
-        kept = pruned(pruner if self.tunes else None, [*self.kernel.configs, ours], self.arg_names, args, kwargs)
+        every, pruner = self.kernel.configs, self.kernel.early_config_prune
+        ours = self._launcher(args, kwargs).triton_config(config)
+        if ours.pre_hook is not Launcher(self.kernel.fn, every).triton_config(config).pre_hook:
+            return False  # the pruner has dropped the configs whose hook it needs
+        try:
+            kept = pruned(pruner if self.tunes else None, [*every, ours], self.arg_names, args, kwargs)
+        except Exception:  # it knows only the author's values
+            return False
         return any(each.all_kwargs() == ours.all_kwargs() for each in kept)
 
     def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:

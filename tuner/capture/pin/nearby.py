@@ -34,8 +34,11 @@ class Evidence:
         return below and above and all(_masks_are_shown(ours, theirs, varied) for ours, theirs in tiles)
 
 
-def _masks_are_shown(ours: int, theirs: int, varied: Sequence[tuple[int, Sequence[int]]]) -> bool:
+def _masks_are_shown(ours: int, theirs: int, varied: Sequence[tuple[int, tuple[int, ...]]]) -> bool:
     """Whether the sizes that were `seen` end in a partial tile in every way that the new ones do."""
+    # Sizes that were always equal, as those of queries and keys may be, show nothing of an offset between them.
+    if len(set(varied)) > len({seen for _, seen in varied}):
+        return False
     for size, seen in varied:
         # The kernel may divide its tile, or a size, by a power of two.
         if size % math.gcd(ours << 63, *seen):
@@ -55,6 +58,11 @@ class Nearby:
     authors: list[Config] = field(default_factory=list)  # their own configs, fastest first
     launches: list[str] = field(default_factory=list)  # of a call: each kernel's source, a hyphen and the family
     evidence: Evidence | None = None
+
+    @cached_property
+    def kernels(self) -> set[str]:
+        """The source of each kernel that a call launches."""
+        return {launch.partition("-")[0] for launch in self.launches}
 
     @classmethod
     def of(cls, entry: Entry) -> "Nearby":
@@ -90,7 +98,7 @@ class Pin:
         return _logarithms(self.entry.shape)
 
 
-def nearest(pins: Iterable[Pin], family: str, dtype: str, shape: Shape) -> Pin:
+def nearest_first(pins: Iterable[Pin], family: str, dtype: str, shape: Shape) -> list[Pin]:
     """By family, then by dtype, then by the ratios of the dimensions that are shown. The id breaks ties."""
     ours = _logarithms(shape)
 
@@ -99,7 +107,7 @@ def nearest(pins: Iterable[Pin], family: str, dtype: str, shape: Shape) -> Pin:
         apart = sum(abs(value - theirs[name]) if name in theirs else _UNLIKE for name, value in ours.items())
         return pin.nearby.family != family, pin.entry.dtype != dtype, apart, str(pin.entry.shape.get("id"))
 
-    return min(pins, key=distance)
+    return sorted(pins, key=distance)
 
 
 def _logarithms(shape: Shape) -> dict[str, float]:

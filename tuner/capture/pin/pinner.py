@@ -17,9 +17,9 @@ from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.definition import Definition
 from tuner.capture.host.entry import notice_launch, release
 from tuner.capture.host.overrides import Overridden
-from tuner.capture.launcher import changed_tiles
+from tuner.capture.launcher import LAUNCH_OPTIONS, changed_tiles
 from tuner.capture.pin.files import Pins, pin_files
-from tuner.capture.pin.nearby import Pin, nearest
+from tuner.capture.pin.nearby import Pin, nearest_first
 from tuner.capture.pin.report import AUTHORS, NO_GAIN, WINNER
 from tuner.capture.site import ID, NOT_TUNED, Site, Untunable
 from tuner.capture.triton_sites import site_of
@@ -60,7 +60,8 @@ class Pinner:
         self._counter = cache(self._log.add)  # equal outcomes share one
         # These go by a kernel's source.
         self._released: dict[str, int] = {}  # the counter of its host function, which runs as written
-        self._callers: dict[str, Pin] = {}  # the nearest pin of its host function, which has missed
+        self._callers: dict[str, Pin] = {}  # the nearest pin that launches it, of a host function that has missed
+        self._untimed: set[str] = set()  # a pinned call has launched it, and it has no autotuner
         self._named: dict[str, set[str]] = defaultdict(set)
 
     def serve(self, site: Site | CallSite, id: str, pinned: Route, authors: Route) -> Route:
@@ -103,7 +104,8 @@ class Pinner:
         if site.source in self._released:
             return _Decision(self._released[site.source], None), True
         if site.tunes and (caller := self._callers.get(site.source)):
-            route = site.authors([], _values_for(site, caller), args, kwargs)
+            config = next(iter(caller.nearby.authors), caller.entry.config)
+            route = site.authors([], _values_for(site, config), args, kwargs)
             outcome = self._miss(site, NOT_TUNED, site.shape(args, kwargs), AUTHORS, caller)
             return _Decision(counter(**outcome), self._recorded(site, route)), False
         return _Decision(counter(miss=self._why_none(site, gpu)), self._recorded(site, None)), True
@@ -128,7 +130,7 @@ class Pinner:
         """The route of a launch with no pin, what it takes from the nearest pin, and that pin."""
         if self._exact or pins.bitwise:
             return None, None, None
-        near, has_evidence = self._nearest(site, pins, shape, args, kwargs)
+        (near, *_), has_evidence = self._nearest(site, pins, shape, args, kwargs)
         winner = near.entry.config
         with suppress(Exception):  # it may not compile for these arguments
             if has_evidence and site.allows(winner, args, kwargs):
@@ -138,16 +140,18 @@ class Pinner:
             return route, AUTHORS if site.tunes else None, near
         return None, None, None
 
-    def _nearest(self, site: Site | CallSite, pins: Pins, shape: Shape, args: Args, kwargs: Kwargs) -> tuple[Pin, bool]:
-        """Also says whether its winner may run here. A recording needs the author's results, so there it may not."""
+    def _nearest(
+        self, site: Site | CallSite, pins: Pins, shape: Shape, args: Args, kwargs: Kwargs
+    ) -> tuple[list[Pin], bool]:
+        """The pins, nearest first, and whether its winner may run here. A recording needs the author's results."""
         family, sizes = site.sizes(args, kwargs)
         dtype = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch.")
-        near = nearest(pins.by_id.values(), family, dtype, shape)
+        near = (ranked := nearest_first(pins.by_id.values(), family, dtype, shape))[0]
         if self._recorder or not (evidence := near.nearby.evidence) or family != near.nearby.family:
-            return near, False
+            return ranked, False
         # Inductor's limits on its tiles hold at any size.
         tiles = [] if site.module == INDUCTOR else changed_tiles(evidence.config, near.nearby.authors)
-        return near, evidence.covers(sizes, tiles)
+        return ranked, evidence.covers(sizes, tiles)
 
     def _miss(
         self, site: Site | CallSite, reason: str, shape: Shape, served: str | None = None, near: Pin | None = None
@@ -170,6 +174,8 @@ class Pinner:
     def _why_none(self, site: Site | CallSite, gpu: str) -> str:
         if self._pins(site.name, site.source, gpu).were_searched:
             return NO_GAIN
+        if site.source in self._callers:  # it was tuned with its host function
+            return NOT_TUNED
         files = pin_files(self._folders, gpu, site.name) if site.module != INDUCTOR else ()
         edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
         return "edited since it was tuned" if edited else "not tuned on this card"
@@ -208,8 +214,9 @@ class Pinner:
         missed = counter(**self._miss(site, NOT_TUNED, shape))
         if self._exact or pins.bitwise:
             return _Decision(missed, None)
-        near, has_evidence = self._nearest(site, pins, shape, args, kwargs)
-        self._callers |= {launch.partition("-")[0]: near for launch in near.nearby.launches}
+        (near, *farther), has_evidence = self._nearest(site, pins, shape, args, kwargs)
+        # The call may take a branch that the nearest one did not.
+        self._callers |= {source: pin for pin in (*reversed(farther), near) for source in pin.nearby.kernels}
         if not has_evidence:
             return _Decision(missed, None)
 
@@ -235,7 +242,7 @@ class Pinner:
         id: str | None = None,
     ) -> _Decision:
         """With `pins` that gain nothing, the function is released. A shape's own pin comes with its `id`."""
-        pinned = Overridden(site.function, site.definition, pin.entry.config)
+        pinned = (Overridden if id else _AtOtherShape)(site.function, site.definition, pin.entry.config)
         pinned.repeats = True
 
         def first_call(args: Args, kwargs: Kwargs) -> Any:
@@ -256,13 +263,31 @@ class Pinner:
                 pinned.observe, own = None, next(iter(pin.nearby.authors), {})
                 authors = _lazy(lambda *_: Overridden(site.function, site.definition, own))
                 settle(_Decision(hit, pinned if id is None else self.serve(site, id, pinned, authors)))
-                if pins and pins.gain_nothing and not self._recorder and not any(each.tunes for each in launched):
-                    self._released |= {each.source: hit for each in launched}
-                    release(site.function)
+                if pins and pins.gain_nothing and not self._recorder:
+                    self._release(site, pins, launched, hit)
                 return result
             return site.function(*args, **kwargs)
 
         return _Decision(hit, first_call)
+
+    def _release(self, site: CallSite, pins: Pins, launched: list[Site], hit: int) -> None:
+        """Gives the function its own code back, once no kernel of any of its tuned calls can have an autotuner."""
+        self._untimed |= {each.source for each in launched if not each.tunes}
+        kernels = {each.source for each in launched}.union(*(pin.nearby.kernels for pin in pins.by_id.values()))
+        if kernels <= self._untimed:
+            self._released |= dict.fromkeys(kernels, hit)
+            release(site.function)
+
+
+class _AtOtherShape(Overridden):
+    """A winner at a call that it was not gated at. There each autotuner's pruner has the last word on its config."""
+
+    def _route(self, kernel: Any, run: Run, args: Args, kwargs: Kwargs) -> Route:
+        if (site := site_of(kernel, run)).tunes:
+            values = _values_for(site, self.config)
+            if not (values and site.allows(values, args, kwargs)):
+                return site.authors([], values, args, kwargs)
+        return super()._route(kernel, run, args, kwargs)
 
 
 def _with_launches(function: Run, args: Args, kwargs: Kwargs) -> tuple[Any, set[str]]:
@@ -284,11 +309,11 @@ def _with_launches(function: Run, args: Args, kwargs: Kwargs) -> tuple[Any, set[
         thread.call = outer
 
 
-def _values_for(site: Site, caller: Pin) -> Config:
-    """What the pin of a host function says of one kernel's autotuner."""
-    config = next(iter(caller.nearby.authors), caller.entry.config)
-    parts = ((*name.rpartition("."), value) for name, value in config.items())
-    return {name: value for kernel, _, name, value in parts if kernel in ("", site.name)}
+def _values_for(site: Site, config: Config) -> Config:
+    """What the config of a host function says of one kernel's autotuner."""
+    names = dict.fromkeys([*(name for own in site.kernel.configs for name in own.kwargs), *LAUNCH_OPTIONS])
+    values = {name: config.get(f"{site.name}.{name}", config.get(name)) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _lazy(make: Callable[[Args, Kwargs], Route]) -> Route:
