@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
 from operator import attrgetter, methodcaller
@@ -14,11 +15,15 @@ import triton
 import triton.language as tl
 
 from tuner.capture.arguments import with_tensors
+from tuner.capture.pin.files import stored_path
+from tuner.capture.pin.nearby import NOTE, Nearby
 from tuner.capture.replay.launch import LaunchReplay
 from tuner.capture.replay.template import Captured
 from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
+from tuner.core.gpu import INTERPRETER
 from tuner.formats.capture import read_capture
+from tuner.formats.config_file import read_config_file, write_config_file
 from tuner.gate.case import Case
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -110,6 +115,7 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
         replay.run(theirs, recording.default)
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
 
+    _check_other_first_sizes(bench, kernel, generated[kind], launch)
     _check_sampled(
         bench, partial(methodcaller("run", *with_tensors(replay.recipe.args, ours), stream=0), generated[kind]), ours
     )
@@ -128,6 +134,21 @@ def test_generated_kernels_are_captured_gated_pinned_and_compiled_alike(cli, pyt
     done = python(PROGRAMS / "offline.py", "{}", *files)
     report = json.loads(done.stdout)
     assert [(each["same"], each["lines"] > 30) for each in report.values()] == [(True, True)] * 3
+
+
+def _check_other_first_sizes(bench, kernel, generated, launch):
+    """With dynamic shapes, the sizes that a program meets first decide a kernel's hints and its split."""
+    file = read_config_file(path := stored_path(kernel.name, kernel.source, INTERPRETER.name))
+    note = {NOTE: asdict(Nearby(kernel.recorded[0].family))}
+    write_config_file(path, replace(file, entries=[replace(entry, notes=note) for entry in file.entries]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(generated.size_hints, "x", 4096)
+        assert bench.run(launch) == {"hit": 1}
+        split = {**file.entries[0].config, "RSPLIT_SIZE": 16}
+        write_config_file(path, replace(file, entries=[replace(file.entries[0], config=split, notes=note)]))
+        (outcome,) = bench.run(launch)
+        assert outcome.endswith("Inductor has sized a buffer by another RSPLIT_SIZE")
+    write_config_file(path, file)
 
 
 def _check_sampled(bench, launch, tensors):

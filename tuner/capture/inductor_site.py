@@ -6,7 +6,7 @@ gated and timed is the one that a pin runs. What Inductor generates and caches i
 
 import pickle
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,8 @@ from tuner.capture.spaces import inductor_space
 from tuner.core.task import Config, Shape
 from tuner.formats.capture import INDUCTOR
 
+_SPLIT_SIZE = "RSPLIT_SIZE"  # with dynamic shapes it follows the first sizes, and no hash holds it
+
 
 def site_of(kernel: Any, run: Run) -> Site:
     return (TemplateSite if is_template(kernel) else InductorSite)(kernel, run)
@@ -35,6 +37,7 @@ class InductorSite(Site):
     """A pointwise kernel or a reduction. Its blocks are parameters already."""
 
     _kind, tunes = GeneratedKernel, True
+    _has_other_hints = False  # than its pins were tuned with
 
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
@@ -49,8 +52,18 @@ class InductorSite(Site):
     @cached_property
     def source(self) -> str:
         """Stored pins are found by this, so the text that is hashed must not change."""
+        return digest(f"[{self._code}, {self._generated.size_hints}]")
+
+    @cached_property
+    def _code(self) -> str:
+        """All that makes the binary, but for the config."""
         text, kernel = KernelText.source_of(self.kernel.fn)[0].replace(self._full_name, self.name), self._generated
-        return digest(f"[{text!r}, _Meta(signature={kernel.signature}, aligned={kernel.aligned}), {kernel.size_hints}]")
+        return f"{text!r}, _Meta(signature={kernel.signature}, aligned={kernel.aligned})"
+
+    def adopt(self, sources: Mapping[str | None, str], args: Args, kwargs: Kwargs) -> None:
+        """With dynamic shapes, the size hints in the hash are those of whichever sizes a program met first."""
+        if source := sources.get(self.sizes(args, kwargs).family):
+            vars(self)["source"], self._has_other_hints = source, True
 
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
         if self._generated.is_benchmarked():
@@ -62,7 +75,7 @@ class InductorSite(Site):
         return dict(list(sizes.items())[-MAX_SHOWN:]) | {ID: digest(repr(sizes), 10)}
 
     def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
-        return Sizes.of(tuple(self._integers(args).values()), ())
+        return Sizes.of(tuple(self._integers(args).values()), digest(self._code))
 
     def prepare(self, args: Args) -> None:
         if reason := self._generated.why_untunable():
@@ -84,6 +97,8 @@ class InductorSite(Site):
         kernel = self._generated
         if reason := kernel.why_untunable():  # the pin was made without strict numerics or deterministic mode
             raise Untunable(reason)
+        if config.get(_SPLIT_SIZE) != kernel.own_configs[0].kwargs.get(_SPLIT_SIZE):
+            raise Untunable(f"Inductor has sized a buffer by another {_SPLIT_SIZE}")
         blocks = {name: value for name, value in config.items() if name not in ("num_warps", "num_stages")}
         grid = ExpressionGrid(kernel.grid_text(config))
         if self.interpreted:
@@ -101,8 +116,11 @@ class InductorSite(Site):
 
     def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
         """Inductor itself runs one config at all sizes."""
-        config = fastest[0] if fastest else as_config(most_like(winner, self._generated.own_configs)[0])
-        return self.pinned(config, args, kwargs)
+        if fastest and not self._has_other_hints:
+            with suppress(Untunable):
+                return self.pinned(fastest[0], args, kwargs)
+        own = most_like(fastest[0] if fastest else winner, self._generated.own_configs)[0]
+        return self.pinned(as_config(own), args, kwargs)
 
     def _integers(self, args: Args) -> dict[str, int]:
         sizes = {self.arg_names[index]: args[index] for index in self._sizes if index < len(args)}
@@ -148,7 +166,7 @@ class TemplateSite(InductorSite):
         return {**shown, ID: digest(repr((self._integers(args), tiles.axes)), 10)}
 
     def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
-        return Sizes.of((*self._integers(args).values(), *args[-GRID_ARGUMENTS:]), ())
+        return Sizes.of((*self._integers(args).values(), *args[-GRID_ARGUMENTS:]), self.source)
 
     def authors(self, fastest: Sequence[Config], winner: Config, args: Args, kwargs: Kwargs) -> Route:
         return Site.authors(self, fastest, winner, args, kwargs)  # its text holds its one config

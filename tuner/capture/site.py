@@ -68,6 +68,9 @@ class Site(ABC):
     def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
         """By these a launch with no pin finds the nearest that has one."""
 
+    def adopt(self, sources: Mapping[str | None, str], args: Args, kwargs: Kwargs) -> None:  # noqa: B027
+        """May take the `source` of another kernel with the same code. Those that have pins are given by family."""
+
     def never_tune(self) -> None:  # noqa: B027 (most kernels have no autotuner)
         """From now on `run` times no config."""
 

@@ -47,6 +47,12 @@ def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> lis
     return [file for file in files.values() if file.gpu == gpu and (file.template or "").startswith(CAPTURED)]
 
 
+def sources_by_family(folders: Sequence[Path], gpu: str, name: str) -> dict[str | None, str]:
+    """The source of the kernel with this name that has a pin of each family."""
+    files = reversed(pin_files(folders, gpu, name))
+    return {Nearby.of(entry).family: file.source for file in files if file.source for entry in file.entries}
+
+
 class Pins:
     """One kernel's pins, by the `id` of their shapes. Only files of the best one's goal count."""
 

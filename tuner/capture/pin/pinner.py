@@ -18,7 +18,7 @@ from tuner.capture.host.definition import Definition
 from tuner.capture.host.entry import notice_launch, release
 from tuner.capture.host.overrides import Overridden
 from tuner.capture.launcher import LAUNCH_OPTIONS, changed_tiles
-from tuner.capture.pin.files import Pins, pin_files
+from tuner.capture.pin.files import Pins, pin_files, sources_by_family
 from tuner.capture.pin.nearby import Pin, nearest_first
 from tuner.capture.pin.report import AUTHORS, NO_GAIN, WINNER
 from tuner.capture.site import ID, NOT_TUNED, Site, Untunable
@@ -98,6 +98,8 @@ class Pinner:
         """Also says whether the decision holds for every shape."""
         notice_launch()
         gpu = (INTERPRETER if site.interpreted else gpu_of(site.leading_tensor(args, kwargs))).name
+        if site.module == INDUCTOR and not self._pins(site.name, site.source, gpu).were_searched:
+            site.adopt(sources_by_family(self._folders, gpu, site.name), args, kwargs)
         counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
         if (pins := self._pins(site.name, site.source, gpu)).configs:
             return self._decide_shape(site, pins, counter, args, kwargs), False
