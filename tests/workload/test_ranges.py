@@ -48,6 +48,11 @@ def test_files_and_studies_hold_ranges_and_weights(tmp_path):
     assert [(each.shape, each.weight) for each in requests] == [({"M": "1..64", "N": 8}, 2), ({"M": 100, "N": 8}, 2)]
 
 
+def test_a_weight_may_be_spelled_as_a_spreadsheet_shows_it(tmp_path):
+    (table := tmp_path / "shapes.csv").write_text("M;weight\n1..4;45%\n5;12,5 %\n6;0%\n7;1,05E+06\n")
+    assert [each.weight for each in read_shape_file(table)] == [0.45, 0.125, 0, 1_050_000]
+
+
 def test_a_weight_is_a_number_that_is_not_negative():
     assert parse_shape("M=1,weight=true,path=../x").shape == {"M": 1, "weight": True, "path": "../x"}
     with pytest.raises(TunerError, match="weight is -1"):

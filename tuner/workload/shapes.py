@@ -23,6 +23,7 @@ MAX_SHAPES = 10_000
 
 _RANGE = re.compile(r"(?:[-+0-9][-+0-9.,_' a-z]*?)?\.\.[-+0-9.,_' a-z=]*(?::.*)?", re.IGNORECASE)
 _ABBREVIATED = re.compile(r"[0-9.]+ ?[kmg]i?", re.IGNORECASE)
+_ROUNDED = re.compile(r"[0-9][.,][0-9]+e\+?[0-9]{1,2}", re.IGNORECASE)
 
 
 def parse_dimension(name: str, value: object) -> bool | int | str:
@@ -77,8 +78,11 @@ def _range(name: str, text: str) -> int | str:
 def _weight(value: object) -> float | None:
     """None for what is no number, which can only be a dimension named `weight`."""
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, str) and is_number(text := clean(value)) and not looks_like_range(text):
-        value = parse_number(WEIGHT, text)
+    if isinstance(value, str) and is_number(text := clean(value).removesuffix("%").strip()):
+        # A weight, unlike a size, may have lost digits to a spreadsheet.
+        rounded = _ROUNDED.fullmatch(text) and Decimal(text.replace(",", "."))
+        number = None if looks_like_range(text) else rounded or parse_number(WEIGHT, text)
+        value = number / 100 if number and "%" in clean(value) else number
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         return None
     if not 0 <= value <= MAX_SIZE:
