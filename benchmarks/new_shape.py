@@ -21,6 +21,8 @@ from tuner.runtime.kernel import Kernel
 H100 = Gpu("NVIDIA H100 80GB HBM3", 90, sms=132, shared_bytes=232448)
 SHIPPED = read_config_file(config_path(matmul.template.file.parent / "configs", "matmul", H100.name))
 CALLS = 2000
+# The layouts that `inputs` makes, so that the calls are served from the added entries.
+USUAL = matmul.template.shape_of(matmul.template.make_inputs({"M": 64, "N": 64, "K": 64}, torch.bfloat16, "meta"))
 
 
 def random_sizes(rng: random.Random) -> dict[str, int]:
@@ -33,7 +35,7 @@ def random_sizes(rng: random.Random) -> dict[str, int]:
 
 def write_file(folder: Path, count: int, rng: random.Random) -> None:
     """Random shapes, each with the config that the shipped file gives it."""
-    shapes: list[Shape] = [SHIPPED.entries[0].shape | random_sizes(rng) for _ in range(count)]
+    shapes: list[Shape] = [USUAL | random_sizes(rng) for _ in range(count)]
     entries = [replace(SHIPPED.entries[0], shape=s, config=matmul.choose(s, torch.bfloat16, H100)) for s in shapes]
     write_config_file(config_path(folder, "matmul", H100.name), replace(SHIPPED, entries=entries))
 
@@ -49,11 +51,11 @@ def measure(rng: random.Random) -> str:
     hollow = replace(matmul.template, function=lambda *args, **kwargs: None)
     vars(hollow).update({name: getattr(matmul.template, name) for name in ("signature", "file", "identity", "source")})
     kernel, choices, calls = Kernel(hollow), [], []
-    first = microseconds(kernel.choose, SHIPPED.entries[0].shape, torch.bfloat16, H100)
+    first = microseconds(kernel.choose, USUAL, torch.bfloat16, H100)
     for sizes in {tuple(sizes.values()): sizes for sizes in (random_sizes(rng) for _ in range(CALLS))}.values():
         (a, b, *_), _ = hollow.make_inputs({**sizes}, torch.bfloat16, "meta")
-        choices.append(microseconds(kernel.choose, SHIPPED.entries[0].shape | sizes, torch.bfloat16, H100))
         calls.append(microseconds(kernel, a, b))
+        choices.append(microseconds(kernel.choose, USUAL | random_sizes(rng), torch.bfloat16, H100))
     cells = [f"{statistics.median(t):.0f} us ({statistics.quantiles(t, n=20)[-1]:.0f})" for t in (choices, calls)]
     return f"{cells[0]} | {cells[1]} | {first / 1e3:.0f} ms"
 

@@ -53,6 +53,11 @@ def test_so_it_is_among_hundreds_of_entries():
     check([(shape, rng.choice([2, 3, 8, 16])) for shape in drawn[40:]], drawn[:40])
 
 
+def test_so_it_is_far_from_a_sweep_of_square_shapes():
+    tuned = [({"M": size, "N": size}, size % 2 + 7) for size in range(1, 900, 9)]
+    check(tuned, [{"M": m, "N": n} for m in (1, 7, 95, 4000) for n in (2, 70, 701)])
+
+
 def test_a_tie_goes_to_the_smaller_shape():
     entries = [Entry("float16", {"M": size}, {"id": size}) for size in (90, 10)]
     index = ConfigIndex(entries, ShapeRules(Space({}), FACTS, {"M": 1}), {"M": 1}, ())

@@ -19,7 +19,7 @@ from tuner.core.ranges import ranges_in
 from tuner.core.shape_rules import Checks, ShapeRules
 from tuner.core.source_hash import same_source
 from tuner.core.space import facts_of
-from tuner.core.task import Config, Key, Shape, Value, key_of, text_of
+from tuner.core.task import Config, Shape, Value, key_of, text_of
 from tuner.core.template import RESERVED, Template
 from tuner.formats.config_file import ConfigFile, Entry, applicable_files, config_folders
 from tuner.runtime.nearest import NearestShapes
@@ -44,12 +44,13 @@ class ConfigIndex:
             by_values.setdefault(tuple(chooser.fixed.values()), []).append((rank, chooser))
         self._sizes = sorted(name for name, value in example.items() if type(value) is int and name not in exact)
         self._others = [name for name in example if name not in self._sizes]
-        self._own: dict[Key, list[Config]] = {}
+        self._own: dict[object, list[Config]] = {}
         groups: dict[tuple[Value, ...], list[Entry]] = {}
         for entry in entries:
-            self._own.setdefault(key_of(entry.shape), []).append(entry.config)
-            if all(type(entry.shape[name]) is int for name in self._sizes):
-                groups.setdefault(tuple(entry.shape[name] for name in self._others), []).append(entry)
+            others, sizes = self._split(entry.shape)
+            self._own.setdefault((others, sizes), []).append(entry.config)
+            if all(type(size) is int for size in sizes):
+                groups.setdefault(others, []).append(entry)
         self._ruled_out: dict[Bound, int] = {}  # the bits of the entries that have each check
         self._bits: dict[tuple[Bound, ...], int] = {}
         self._groups = {key: self._index(sorted(own, key=lambda e: e.order)) for key, own in groups.items()}
@@ -60,24 +61,23 @@ class ConfigIndex:
         for own, bit in zip(checks, bits, strict=True):
             for check in own:
                 self._ruled_out[check] = self._ruled_out.get(check, 0) | bit
-        sizes: list[Any] = [[entry.shape[name] for name in self._sizes] for entry in entries]
+        sizes = [self._split(entry.shape)[1] for entry in entries]
         return NearestShapes(sizes, bits), [entry.config for entry in entries], checks
 
     def choose(self, shape: Shape) -> Config | None:
         """The shape's own config, else its range's choice, else the nearest shape's. Each must obey the rules."""
-        for config in self._own.get(key_of(shape), ()):
+        others, sizes = self._split(shape)
+        for config in self._own.get((others, sizes), ()):
             if self.rules.broken(config, shape) is None:
                 return config
-        matches = (own.get(tuple([shape[name] for name in names]), ()) for names, own in self._ranges.items())
-        for _, chooser in sorted(chain.from_iterable(matches)):
-            if chosen := chooser.choose(shape):
-                return chosen
-        return self._nearest(shape, as_floats(shape))
-
-    def _nearest(self, shape: Any, values: dict[str, Any]) -> Config | None:
-        if (group := self._groups.get(tuple([shape[name] for name in self._others]))) is None:
+        if self._ranges:
+            matches = (own.get(tuple([shape[name] for name in names]), ()) for names, own in self._ranges.items())
+            for _, chooser in sorted(chain.from_iterable(matches)):
+                if chosen := chooser.choose(shape):
+                    return chosen
+        if (group := self._groups.get(others)) is None:
             return None
-        nearest, configs, checks = group
+        (nearest, configs, checks), values = group, as_floats(shape)
 
         def refuse(position: int) -> int:
             for check in checks[position]:
@@ -85,8 +85,12 @@ class ConfigIndex:
                     return self._ruled_out[check]
             return 0
 
-        found = nearest.find([shape[name] for name in self._sizes], refuse)
+        found = nearest.find(sizes, refuse)
         return None if found is None else configs[found]
+
+    def _split(self, shape: Shape) -> tuple[tuple[Value, ...], tuple[Any, ...]]:
+        """What a tuned shape must share with this one to serve it, and the sizes in which it may differ."""
+        return tuple(map(shape.__getitem__, self._others)), tuple(map(shape.__getitem__, self._sizes))
 
 
 class ExportedConfigs:
