@@ -1,5 +1,10 @@
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
 from tuner.bench.cards import Card
 from tuner.bench.timing.health import Health
+from tuner.bench.timing.stopwatch import Stopwatch
 from tuner.core.gpu import Gpu
 
 H100 = Card(Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448), 2**36, 0, "GPU-none", clock_hz=1_980_000_000)
@@ -13,3 +18,22 @@ def test_the_power_cap_is_no_complaint_but_drift_is():
 
 def test_a_card_that_is_slow_from_the_start_is_noticed():
     assert "14% of the card's peak" in Health(H100, [112.0] * 5).complaint([112.0])
+
+
+def test_timings_at_the_power_cap_are_taken_again_after_a_rest(monkeypatch):
+    """The card here is 20% slower until it has rested, as after 50 ms of large products."""
+    card = SimpleNamespace(slowdown=1.2, rests=0)
+    monkeypatch.setattr(time, "sleep", lambda seconds: vars(card).update(slowdown=1.0, rests=card.rests + 1))
+    stopwatch = Stopwatch(replace(H100, index=None), 10)
+    stopwatch._health, stopwatch._canary = Health(H100, [28.0] * 5), lambda: 28.0
+    stopwatch._timer = SimpleNamespace(time=lambda calls, restore: [card.slowdown * call() for call in calls])
+    for _ in range(2):
+        assert stopwatch.time([lambda: 47.6], lambda: None, 8) == ([[47.6] * 8], None)
+    assert card.rests == 1
+
+
+def test_a_card_that_stays_a_little_slower_rests_only_once():
+    health = Health(H100, [28.0] * 5)
+    assert health.needs_rest([30.0] * 8)
+    health.rested([30.0] * 8)
+    assert not health.needs_rest([30.0] * 8)

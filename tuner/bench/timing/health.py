@@ -15,6 +15,8 @@ CANARY_SIZE = 2048  # of a float16 cuBLAS product: 30 us on an H100
 
 # The power cap alone slows an H100 by up to 20% under load, which is how the card normally runs.
 _DRIFT = 1.5
+# A rested card repeats the canary's median within 3%, and one timing within 7%.
+_CAPPED, _CAPPED_ONCE = 1.04, 1.1
 # Dense float16 operations per multiprocessor and cycle. A sound H100 runs the canary at over half of that peak.
 _PEAK = {"h100": 4096, "h200": 4096, "a100": 2048}
 _LEAST_SHARE_OF_PEAK = 0.25
@@ -32,7 +34,7 @@ def driver_version() -> str:
 
 class Health:
     def __init__(self, card: Card, canary_us: Sequence[float]) -> None:
-        self._usual_us = statistics.median(canary_us)
+        self._usual_us = self._rested_us = statistics.median(canary_us)
         peak = next((ops for name, ops in _PEAK.items() if name_matches(name, card.gpu.name)), None)
         self._slowest_us = peak and 2e6 * CANARY_SIZE**3 / (peak * card.gpu.sms * card.clock_hz * _LEAST_SHARE_OF_PEAK)
         self._handle = None
@@ -52,6 +54,17 @@ class Health:
         if now_us > _DRIFT * self._usual_us:
             return f"a fixed kernel ran {now_us / self._usual_us:.1f} times slower than before"
         return self.reported()
+
+    def needs_rest(self, canary_us: Sequence[float]) -> bool:
+        """Whether the power cap had lowered the clocks during these timings of the canary."""
+        now_us, many = statistics.median(canary_us), len(canary_us) > 4
+        if many:
+            self._rested_us = min(self._rested_us, now_us)
+        return now_us > self._rested_us * (_CAPPED if many else _CAPPED_ONCE)
+
+    def rested(self, canary_us: Sequence[float]) -> None:
+        """Timings after a rest. If they are as slow, more rests would not help."""
+        self._rested_us = statistics.median(canary_us)
 
     def reported(self) -> str | None:
         """What NVML says is wrong."""

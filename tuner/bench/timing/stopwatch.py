@@ -18,6 +18,8 @@ _Timer = ColdTimer | HostTimer | WarmTimer
 
 _LARGE = 8192
 _PAUSES_S = (0.0, 0.01, 0.3, 1.0)  # before each further attempt
+# After 50 ms of large products an H200 runs 20% slower for 10 ms, and has recovered after 40 to 80.
+_REST_S = 0.07
 _BATCH = 16  # timings queued before one wait for the card
 _FEW_ROUNDS, _CANARY_EVERY_S = 4, 0.025  # a canary beside every trial would double the cost of timing it
 _LEAST_SHARE = 0.01  # of a timing, that is left when the restoring of the inputs is taken out
@@ -107,6 +109,10 @@ class Stopwatch:
         # Waiting before every timing of a card that stays unhealthy would stall the search.
         for pause in (*(() if self._stays_unhealthy else _PAUSES_S), None):
             *timings, canary = self._rounds(timer, [*calls, self._canary], restore, rounds)
+            if self._health.needs_rest(canary):
+                time.sleep(_REST_S)
+                *timings, canary = self._rounds(timer, [*calls, self._canary], restore, rounds)
+                self._health.rested(canary)
             complaint = self._health.complaint(canary)
             if complaint is None or pause is None:
                 break
