@@ -1,9 +1,11 @@
 """The ways in which other people wrap and launch their kernels."""
 
 import json
+import shutil
 import sys
 import threading
 from collections import Counter
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -24,6 +26,7 @@ from tuner.capture.spaces import Traits, triton_space
 from tuner.core.errors import TunerError
 from tuner.core.result import Rejection, Result
 from tuner.formats.capture import DATA, INDEX, read_capture
+from tuner.gate.case import Case
 from tuner.workload.targets import read_plan
 
 FACTOR = tl.constexpr(3)
@@ -96,6 +99,37 @@ def test_a_pruner_is_a_rule_and_the_author_s_configs_go_first(bench):
 @triton.jit
 def negate(source, target, BLOCK: tl.constexpr):
     target.store([tl.program_id(0) * BLOCK], -source.load([tl.program_id(0) * BLOCK]))
+
+
+def test_a_pruner_s_enumeration_needs_no_import_of_its_library(bench, monkeypatch):
+    library = ModuleType("gone_library")
+    monkeypatch.setitem(sys.modules, library.__name__, library)
+    exec(
+        "import enum\nclass Limit(enum.Enum):\n    BLOCK = 32\n"
+        "def prune(configs, named, **_): return [c for c in configs if c.kwargs['BLOCK'] <= Limit.BLOCK.value]",
+        vars(library),
+    )
+    kernel = triton.autotune(configs(16, 32, 64), ["n"], {"early_config_prune": library.prune})(scale)
+    bench.capture(lambda: launch(kernel), autotune=False)
+    monkeypatch.delitem(sys.modules, library.__name__)
+    template = bench.template()
+    default = template.default(template.shapes[0]["id"])
+    kept = template.prune([default | {"BLOCK": size} for size in (8, 128)], template.shapes[0]["id"])
+    assert [config["BLOCK"] for config in kept] == [8]
+
+
+def test_an_autotuner_that_times_nothing_takes_a_config_that_compiles_quickly(bench):
+    listed = [triton.Config({"BLOCK": 16 * warps}, num_warps=warps) for warps in (2, 8, 16)]
+    (kernel,) = bench.capture(lambda: launch(triton.autotune(listed, ["n"])(scale)), autotune=False).values()
+    assert kernel.recorded[0].recording.default["num_warps"] == 8
+
+
+def test_inputs_that_a_case_holds_are_not_read_again(bench):
+    template = bench.template(lambda: [launch(scale, n, BLOCK=32) for n in (32, 64, 96, 128)])
+    cases = [Case(template, shape, torch.float32, torch.device("cpu"), 0) for shape in template.shapes]
+    shutil.rmtree(bench.folder / DATA)
+    again = Case(template, template.shapes[0], torch.float32, torch.device("cpu"), 1)
+    assert len(cases) == 4 and again.check(partial(template.function, config=template.default(again.shape["id"]))).ok
 
 
 def test_a_config_s_hook_shapes_descriptors_for_a_new_block(bench):

@@ -308,9 +308,16 @@ def test_a_late_task_can_wait_for_a_given_config_that_is_slow_to_compile(awaits,
 
     bench = SlowToCompile(table([20, 30, 30, 10]))
     problems = [replace(bench.problems[0], default={"B": 0}, first=[{"B": 3}])]
-    budget = Budget(deadline=time.monotonic() - 1, least_trials=1, awaits_given=awaits)
+    budget = Budget(deadline=time.monotonic() - 1, least_trials=1, tries_all_first=awaits)
     (result,) = Search(bench, problems, Studies(problems, "random"), budget, Listener()).run()
     assert result.config == {"B": winner}
+
+
+def test_the_configs_of_an_autotuner_that_did_not_run_are_tried_beyond_the_quota():
+    bench = Rigged(table([20, 30, 30, 10, 5]))
+    problems = [replace(bench.problems[0], default={"B": 0}, first=[{"B": 1}, {"B": 2}, {"B": 3}])]
+    (result,) = Search(bench, problems, Studies(problems, "random"), Budget(2, tries_all_first=True), Listener()).run()
+    assert (result.config, result.trials) == ({"B": 3}, 4)
 
 
 @pytest.mark.parametrize("latencies", [[10, 20], [20, 10]])

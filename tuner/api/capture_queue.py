@@ -60,12 +60,13 @@ class _Item:
     at_copy_speed: bool
     bytes: int  # on the card while it is searched
     autotunes: bool
+    untuned: bool  # its autotuner did not run in the capture
     kinds: list[Hashable]  # kernels that have one in common are likely to share winners; the narrowest is first
 
     @classmethod
     def of(cls, index: int, workload: Workload, gbps: float | None) -> "_Item":
         description, ids = workload.description, {task.shape["id"] for task in workload.tasks}
-        unit = read_capture(Path(description.origin.file)).kernel(description.name)
+        unit = (capture := read_capture(Path(description.origin.file))).kernel(description.name)
         launches = [launch for launch in unit.recorded if launch.shape["id"] in ids]
         shares = [headroom(launch, gbps) for launch in launches]
         winnable = sum(launch.count * _own_us(launch) * share for launch, share in zip(launches, shares, strict=True))
@@ -75,7 +76,8 @@ class _Item:
         kind = (*unit.name.split("_")[:2], *description.space.values)
         defaults = tuple(key_of(launch.recording.default) for launch in launches[:1] if launch.recording)
         kinds: list[Hashable] = [(kind, defaults), kind] if unit.module == INDUCTOR else []
-        return cls(index, workload, winnable, settled, _COPIES * size, unit.autotunes, kinds)
+        untuned = not capture.autotuned and unit.autotunes and unit not in capture.functions
+        return cls(index, workload, winnable, settled, _COPIES * size, unit.autotunes, untuned, kinds)
 
     @property
     def weight(self) -> float:
@@ -150,8 +152,7 @@ class CaptureQueue:
         budget, now = self._budget, time.monotonic()
         if item.at_copy_speed and (self._may_skip or not (budget.trials or budget.exhaustive)):
             budget = replace(budget, trials=min(budget.trials or _FEW_TRIALS, _FEW_TRIALS))
-        if self._may_skip:  # no autotuner has run, so a pin is as good as its choice only if all its configs are tried
-            budget = replace(budget, awaits_given=item.autotunes, gates_default=item.autotunes)
+        budget = replace(budget, gates_default=item.autotunes or not self._may_skip, tries_all_first=item.untuned)
         if budget.deadline is None:
             return budget
         left = budget.deadline - now

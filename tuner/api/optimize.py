@@ -19,6 +19,7 @@ from tuner.api.observer import Observer
 from tuner.api.program_pins import ProgramPins
 from tuner.api.tune import SearchOptions, tune
 from tuner.bench.cards import choose_card
+from tuner.bench.workers.client import ForkServer
 from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import store_folder
 from tuner.capture.proof.trace import Window
@@ -88,6 +89,7 @@ class _Optimization:
             f"pins in it (twice, if it uses CUDA graphs). Each run goes on {until}."
             + (" If it has none, give --for 60s." if self._seconds is None else "")
         )
+        ForkServer.prestart(self._given.gpu)  # it imports torch for the search while the program runs
         with self._stage("capture", "capturing the program's kernels"):
             capture = self._capture()
         if not has_work(capture, self._gpu.arch):

@@ -18,6 +18,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from tuner.backends.launch_hooks import Args, Kwargs, Run
 
 PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # tuning goes on to the next config
+_ENOUGH_WARPS = 8
 
 
 class _Stop(Exception):
@@ -29,7 +30,7 @@ class SkippedTuning:
 
     def __init__(self, autotuner: Any, run: Run) -> None:
         self._autotuner, self._run = autotuner, run
-        self.skips_all = False  # if so, `run` takes the first config of each new key
+        self.skips_all = False  # if so, `run` takes a config that is quick to compile for each new key
         # Kept on the autotuner, beside its cache, so that a forked child inherits both.
         self._skipped: dict[Hashable, Any] = vars(autotuner).setdefault("_tuner_skipped", {})
         self._alternatives: dict[Hashable, list[Any]] = vars(autotuner).setdefault("_tuner_alternatives", {})
@@ -44,7 +45,7 @@ class SkippedTuning:
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """The author's launch. It does not tune a skipped key: that would zero a sum later than the program expects."""
         if self.skips_all:
-            self.skip(args, kwargs, list)
+            self.skip(args, kwargs, _quick_to_compile_first)
         while self._skipped:
             self._autotuner.cache.setdefault(*self._skipped.popitem())
         try:
@@ -55,6 +56,11 @@ class SkippedTuning:
                     self._autotuner.cache[key] = others.pop(0)
                     return self.run(*args, **kwargs)
             raise
+
+
+def _quick_to_compile_first(configs: list[Any]) -> list[Any]:
+    """A thread's code grows with its share of the tile. FLA's kernels compile 3 times faster with 8 warps than 2."""
+    return sorted(configs, key=lambda config: -min(config.num_warps, _ENOUGH_WARPS))
 
 
 def _dry_run(autotuner: Any, known: dict[Hashable, Any], args: Args, kwargs: Kwargs) -> tuple[Any, list[Any]]:

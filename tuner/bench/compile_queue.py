@@ -21,7 +21,7 @@ class CompileQueue:
     """
 
     def __init__(self, planner: Worker, compilers: Sequence[Worker]) -> None:
-        self._planner, self._cold = planner, [planner, *compilers]
+        self._planner = planner
         self._idle: asyncio.Queue[Worker] = asyncio.Queue()
         for compiler in compilers:
             self._idle.put_nowait(compiler)
@@ -32,11 +32,6 @@ class CompileQueue:
 
     def __len__(self) -> int:
         return len(self._builds)
-
-    async def warm_up(self, target: str) -> None:
-        """Starts the workers, which then import the target while the search is set up."""
-        cold, self._cold = self._cold, []
-        await asyncio.gather(*(worker.call("warm_up", target) for worker in cold), return_exceptions=True)
 
     async def plan(self, target: str, task: Task, config: Config) -> tuple[str, ...]:
         try:

@@ -1,5 +1,6 @@
 """The worker processes for one card, and the thread that sends them work."""
 
+import asyncio
 import copy
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -45,11 +46,11 @@ class WorkerPool:
         self._forkserver = ForkServer.acquire(interpret=not self.on_card)
         self._workers: list[Worker] = []
         self._describer = self._add_worker("tuner.bench.workers.describer:Describer", card)
-        planner, *self.compilers = (
+        self._planner, *self.compilers = (
             self._add_worker("tuner.bench.workers.compiler:Compiler", card, niceness)
             for niceness in [0] + [_COMPILER_NICENESS] * (cores or spare_cores(1))
         )
-        self.builds = CompileQueue(planner, self.compilers)
+        self.builds = CompileQueue(self._planner, self.compilers)
         self._loop = LoopThread()
         self._start_measurer()
 
@@ -74,6 +75,11 @@ class WorkerPool:
             return await self.measurer.call("start")  # type: ignore[no-any-return]
         except WorkerDied as death:
             raise TunerError(f"cannot measure on {self.card.gpu.name}: {death}") from None
+
+    async def warm_up(self, target: str) -> None:
+        """Has all workers load the target at once. Its imports may take seconds, and each would wait for the last."""
+        workers = self._planner, *self.compilers, self.measurer
+        await asyncio.gather(*(worker.call("warm_up", target) for worker in workers), return_exceptions=True)
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return self._loop.submit(work)

@@ -41,7 +41,7 @@ class Workload:
 
 def load_workload(pool: WorkerPool, job: Job) -> Workload:
     if pool.on_card:
-        pool.submit(pool.builds.warm_up(job.target))
+        pool.submit(pool.warm_up(job.target))
     description: Description = pool.ask("describe", job.target, True, job.goal)
     workload, gpu, empty = Workload(description), pool.card.gpu, []
     problems: dict[Task, Problem] = {}

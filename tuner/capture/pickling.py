@@ -29,6 +29,8 @@ _CACHED = type(functools.cache(int))
 
 def pickle_recipe(recipe: Recipe) -> tuple[bytes, list[str]]:
     """The bytes, and the text of each Triton function in them, the kernel's first."""
+    with suppress(Exception):
+        return _SelfContainedPickler(io.BytesIO()).dumps(recipe)
     with suppress(Exception):  # a grid, a heuristic or a hook holds something that cannot be pickled
         return _RecipePickler(io.BytesIO()).dumps(recipe)
     grid, names = recipe.kwargs["grid"], set[str]()
@@ -74,7 +76,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._by_value(value)
         return super().reducer_override(value)
 
-    def _by_value(self, function: FunctionType) -> Any:
+    def _by_value(self, function: FunctionType | type) -> Any:
         module = sys.modules.get(function.__module__)
         if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
             return super().reducer_override(function)
@@ -96,6 +98,21 @@ class _RecipePickler(CodePickler):
                 return functools.partial(torch.tensor, dtype=value.dtype), (value.tolist(),)
             make = functools.partial(torch.empty_strided, dtype=value.dtype, device="meta")
             return make, (value.shape, value.stride())
+        return super().reducer_override(value)
+
+
+class _SelfContainedPickler(_RecipePickler):
+    """Pickles the program's enumerations by value too, since importing FLA for one took 14 s in every worker.
+
+    It refuses the program's other classes and its modules, whose code would hold the original enumerations.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and issubclass(value, Enum) and not is_shared(value.__module__):
+            return self._by_value(value)
+        module = value.__module__ if isinstance(value, type) else isinstance(value, ModuleType) and value.__name__
+        if module and not is_shared(module):
+            raise pickle.PicklingError(f"it needs {module}")
         return super().reducer_override(value)
 
 

@@ -42,7 +42,7 @@ class Budget:
     # For one of a program's many kernels, whose time is short: a task makes this many trials even if it is late, and
     # has its finals only once.
     least_trials: int = 0
-    awaits_given: bool = False  # a late task still waits for the configs that it was given to try first
+    tries_all_first: bool = False  # whatever the limits, since they are the configs of an autotuner that did not run
     gates_default: bool = True  # False where a default that wins is not pinned, so that nothing changes for the program
 
 
@@ -168,12 +168,12 @@ class Search:
                 state.certified.add(key_of(state.problem.default))
             offered = state.problem.default, *state.problem.first, *self._first
             given = {key_of(c): c for c in offered if c and state.may_try(c)}
+            required = state.problem.default, *(state.problem.first if self._budget.tries_all_first else ())
+            self._awaited[task] = {key for key, config in given.items() if config in required}
             for key, config in given.items():
-                if key not in state.trials and (config == state.problem.default or self._quota(task) != 0):
+                if key not in state.trials and (config in required or self._quota(task) != 0):
                     self._studies.enqueue(task, config)
                     self._submit(task, config)
-                    if config == state.problem.default or self._budget.awaits_given:
-                        self._awaited[task].add(key)
 
     def _share_winners(self) -> None:
         """Tries the winners on the other tasks, since one that closed early has not met those found later."""

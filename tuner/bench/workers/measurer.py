@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -85,6 +86,10 @@ class Measurer:
     def start(self) -> str | None:
         """Returns once the card is set up, with what is wrong with it."""
         return self._stopwatch.time([], lambda: None, 1)[1] if self._on_card else None
+
+    def warm_up(self, target: str) -> None:
+        with suppress(Exception):  # its first case meets the same error, and reports it
+            load(target)
 
     def ceilings(self) -> dict[str, float]:
         return self._stopwatch.ceilings

@@ -264,7 +264,7 @@ class Pinner:
             else:
                 pinned.observe, own = None, next(iter(pin.nearby.authors), {})
                 authors = _lazy(lambda *_: Overridden(site.function, site.definition, own))
-                settle(_Decision(hit, pinned if id is None else self.serve(site, id, pinned, authors)))
+                settle(_Decision(hit, self.serve(site, id or "", pinned, authors)))
                 if pins and pins.gain_nothing and not self._recorder:
                     self._release(site, pins, launched, hit)
                 return result

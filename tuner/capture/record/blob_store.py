@@ -3,9 +3,11 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,6 +19,9 @@ from tuner.formats.capture import View
 from tuner.gate.storage import flat
 
 _SPARE_BYTES = 2**28  # of the disk, for the program's own files
+_WORTH_THREADS = 2**22  # bytes
+
+T = TypeVar("T")
 
 
 class DiskFull(Untunable):
@@ -45,12 +50,12 @@ class BlobStore:
         kept = storages | {_extent(tensors[label]): each.untyped_storage() for label, each in (samples or {}).items()}
         if (size := sum(storage.nbytes() for storage in kept.values())) > self._budget:
             raise _too_large(size)
-        files = self.store([*map(_content, kept.values())])
+        files = self.store(_contents(kept.values()))
         return [(file, size) for file, (_, size) in zip(files, storages, strict=True)], views
 
     def store(self, contents: Sequence[memoryview]) -> list[str]:
         """Stores all or none, and returns the files' names."""
-        names = [*map(_name, contents)]
+        names = _side_by_side(_name, contents)
         try:
             if not self._folder.is_dir():  # this process has outlived the capture
                 raise DiskFull("the capture's folder is gone")
@@ -79,7 +84,7 @@ class BlobStore:
 
 def blob_names(tensors: Mapping[str, Tensor]) -> list[str]:
     """The names under which these tensors' storages would be stored now."""
-    return [_name(_content(storage)) for storage in _storages(tensors.values()).values()]
+    return _side_by_side(_name, _contents(_storages(tensors.values()).values()))
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
@@ -90,8 +95,19 @@ def _storages(tensors: Iterable[Tensor]) -> dict[tuple[int, int], UntypedStorage
     return {_extent(tensor): tensor.untyped_storage() for tensor in tensors}
 
 
-def _content(storage: UntypedStorage) -> memoryview:
-    return flat(storage, torch.uint8).cpu().numpy().data
+def _contents(storages: Iterable[UntypedStorage]) -> list[memoryview]:
+    tensors = [flat(storage, torch.uint8) for storage in storages]
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()  # other threads have other streams
+    return _side_by_side(lambda tensor: tensor.cpu().numpy().data, tensors)
+
+
+def _side_by_side(function: Callable[[Any], T], data: Sequence[Any]) -> list[T]:
+    """Copying from a card and hashing each move about 1 GB a second, and release the interpreter's lock."""
+    if sum(each.nbytes for each in data) < _WORTH_THREADS:
+        return [*map(function, data)]
+    with ThreadPoolExecutor() as threads:
+        return [*threads.map(function, data)]
 
 
 def _name(content: memoryview) -> str:

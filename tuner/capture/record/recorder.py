@@ -41,7 +41,7 @@ _SAMPLES = 3  # launches of each shape that are timed
 
 class Recorder:
     def __init__(self, session: Path, data: str, max_bytes: int, max_shapes: int, autotune: bool = True) -> None:
-        """Without `autotune`, an author's autotuner takes its first config that compiles, and times none."""
+        """Without `autotune`, an author's autotuner takes one config that compiles, and times none."""
         self._session, self._autotune = session, autotune
         self._log, self._blobs = EventLog(session), BlobStore(Path(data), max_bytes)
         self._kernels: dict[str, KernelShapes] = defaultdict(lambda: KernelShapes(self._log, session, max_shapes))
@@ -119,7 +119,7 @@ class Recorder:
             result = recorder.run(site.function, args, kwargs)
         with _logging_errors(self._log, state):
             recording = recorder.finish(recorder.tensors)
-            # Its default would have each autotuner's first config, which may be far slower than the author's choice.
+            # Its default would have each autotuner's untimed config, which may be far slower than the author's choice.
             if not self._autotune and recording.call and recording.call.tiles and recording.call.required:
                 raise Untunable("its autotuner did not run; tuner capture runs it, and records the whole function")
             self._log.add(**state.about, recording=asdict(recording))

@@ -24,6 +24,7 @@ from tuner.formats.capture import DATA, INDEX, Recording, View
 Tensors = dict[str, Tensor]
 T = TypeVar("T")
 _DRAWS = 2**24  # at a time, since each needs an index of eight bytes
+_STAGING = 2**23  # bytes read at a time. A fresh buffer for a whole file would cost a page fault for every 4 KiB.
 
 
 class Outcome(NamedTuple):
@@ -118,14 +119,16 @@ class Replay(ABC):
         return content
 
     def _bytes(self, file: str, size: int, device: torch.device) -> Tensor:
-        content = torch.empty(size, dtype=torch.uint8, device="meta" if device.type == "meta" else "cpu")
+        content = torch.empty(size, dtype=torch.uint8, device=device)
         if device.type != "meta":
             path = self._data / file
             if not path.is_file() or path.stat().st_size != size:
                 raise TunerError(f"{path} is missing or cut short; capture the program again")
+            staging = torch.empty(min(size, _STAGING), dtype=torch.uint8, device="cpu", pin_memory=content.is_cuda)
             with path.open("rb") as opened:
-                opened.readinto(np.asarray(content).data)
-        return content.to(device)
+                for part in torch.split(content, _STAGING):
+                    part.copy_(staging[: opened.readinto(np.asarray(staging).data)])
+        return content
 
     @staticmethod
     def _set_allocator(device: torch.device) -> None:

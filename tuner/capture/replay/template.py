@@ -4,6 +4,7 @@ import inspect
 import pickle
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -30,6 +31,7 @@ from tuner.gate.storage import Copies, has_memory
 
 _HARNESS = "captured-2"  # a change to what this package's gate accepts needs a new one
 GIVEN = "given.pickle"  # in a capture that `tuner.tune` made of a function
+_in_use: dict[tuple[Replay, torch.device], tuple[dict[str, "weakref.ref[torch.Tensor]"], list[str]]] = {}
 
 
 @dataclass(frozen=True)
@@ -191,5 +193,11 @@ def _objection(got: Outcome, reference: tuple[Tolerance, Outcome]) -> str | None
 
 @lru_cache(maxsize=2)  # the full gate asks for one launch's inputs many times
 def _prepared(replay: Replay, device: torch.device) -> tuple[Tensors, list[str]]:
-    with no_dispatch_modes():
-        return prepared(replay, replay.tensors(device))
+    """They are made again only if no case holds them any more, as the searches of many kernels take turns."""
+    references, data = _in_use.get((replay, device), ({}, []))
+    tensors = {label: tensor for label, reference in references.items() if (tensor := reference()) is not None}
+    if not tensors or len(tensors) < len(references):
+        with no_dispatch_modes():
+            tensors, data = prepared(replay, replay.tensors(device))
+        _in_use[replay, device] = {label: weakref.ref(tensor) for label, tensor in tensors.items()}, data
+    return tensors, data

@@ -27,7 +27,8 @@ class RegretModel:
         logs = np.log2(np.maximum(sizes, 1))
         self._sizes, self._aligned = logs / np.maximum(logs.std(0), 0.5), (sizes % 16 == 0).astype(float)
         pairs = [features[table.allowed[:, column]] for column, features in enumerate(table.features)]
-        self._spread = np.maximum(_finite(np.concatenate(pairs)).std(0), 1e-9)
+        spread = _finite(np.concatenate(pairs)).std(0)
+        self._spread = np.where(spread > 1e-9, spread, np.inf)  # a constant feature says nothing
         self._known: list[tuple[Indices, Floats]] = []
         fitted = {row: table.fastest_us(row) for row, own in table.timings.items() if own and row not in table.held_out}
         for column in range(len(table.configs)):
