@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from triton.runtime.errors import OutOfResources
 
-from tuner.backends.triton_jit import hash_installation
+from tuner.backends.triton_key import hash_installation
 from tuner.bench.cards import Card, choose_card
 from tuner.bench.pool import spare_cores
 from tuner.bench.timing.timer import ColdTimer

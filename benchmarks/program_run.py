@@ -123,7 +123,8 @@ def _compile_ahead(steps: list[Callable]) -> None:
     from triton.runtime.autotuner import Autotuner
     from triton.runtime.jit import JITFunction
 
-    from tuner.backends.triton_jit import OfflineCompiler, hash_installation
+    from tuner.backends.triton_jit import OfflineCompiler
+    from tuner.backends.triton_key import hash_installation
     from tuner.runtime.device import gpu_at
 
     def bench(autotuner, *args, config, **kwargs):

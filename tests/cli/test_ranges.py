@@ -134,3 +134,10 @@ def test_a_range_of_an_unknown_dimension_is_refused(pool):
     [job] = read_plan(f"{TEMPLATE}:chunked", "cpu", ["m=2,n=3,K=1..4"], None, []).jobs
     with pytest.raises(TunerError, match=r"in the range .*unknown dimension K"):
         load_workload(pool, job)
+
+
+@pytest.mark.parametrize("typed", ["1-200", "1:200"])
+def test_a_mistyped_range_is_shown_the_right_form(pool, typed):
+    [job] = read_plan(f"{TEMPLATE}:chunked", "cpu", [f"m=2,n={typed}"], None, []).jobs
+    with pytest.raises(TunerError, match=r"write a range as 1\.\.8192"):
+        load_workload(pool, job)

@@ -94,6 +94,10 @@ def test_looking_creates_no_store(cli, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_search_starts_its_workers_before_it_imports_numpy(python):
+    python("-c", "import sys, tuner.cli.main, tuner.api.tune; sys.exit('numpy' in sys.modules)")
+
+
 def test_show_reads_the_store_without_heavy_imports(cli, tmp_path):
     rejected = [Rejection({"BLOCK": i}, "wrong", "x" * 300) for i in range(777)]
     runs = [run(result(16, rejected=rejected)), run(result(2)), run(result(gpu="NVIDIA A100"), template="other:scale")]

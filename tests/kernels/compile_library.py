@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tuner.backends.meta_device import shaped_inputs
-from tuner.backends.triton_jit import hash_installation
+from tuner.backends.triton_key import hash_installation
 from tuner.bench.cards import Card
 from tuner.bench.workers.compiler import Compiler
 from tuner.bench.workers.loading import load

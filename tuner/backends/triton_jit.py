@@ -15,7 +15,6 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia_driver
 from triton.compiler import make_backend
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime import cache
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
@@ -37,11 +36,6 @@ class CompileFailed(Exception):
 
 class AutotunerConflict(Exception):
     """A launch passes a value that the kernel's own `triton.autotune` sets too."""
-
-
-def hash_installation() -> None:
-    """Triton hashes its own 400 MB before a process's first compile. Forked workers inherit the result."""
-    cache.triton_key()
 
 
 def _binary_id(function: Any, key: object) -> str:

@@ -73,7 +73,7 @@ class Result:
     curve: list[tuple[int, float]] = field(default_factory=list)  # (trial number, latency) of each new best
     baseline_error: str | None = None  # why there is no `baseline_us`
     baseline_name: str | None = None  # such as `cuBLAS` or `the reference`
-    probes_us: dict[str, float] = field(default_factory=dict)  # of fixed calls that ran in the same race
+    probes_us: dict[str, float] = field(default_factory=dict)  # of fixed calls that were timed with the race
     contenders: list[Contender] = field(default_factory=list)  # the winner first
     edges: list[Edge] = field(default_factory=list)
     backward: list[str] = field(default_factory=list)  # the templates that its backward pass calls, as `module:name`

@@ -80,6 +80,7 @@ class Search:
         self._spent: set[Task] = set()  # with no config or quota left
         self._anticipated: set[Task] = set()
         self._awaited: dict[Task, set[Key]] = {task: set() for task in self._states}  # it stays open for these
+        self._reported: dict[Task, int] = {}  # the trials that its latest result counts
         self._unmeasurable: dict[Task, Unmeasurable] = {}
         self._dropped: list[tuple[Task, Config]] = []  # in flight when their task closed
         self._trials: dict[Future[Any], tuple[Task, Config]] = {}
@@ -101,12 +102,12 @@ class Search:
         """`then` is called once every task has a result. Its trials may still change winners, until `deadline`."""
         try:
             self._start_given_configs()
-            if not self._has_phases:
-                self._phase(self._budget.deadline or math.inf, math.inf)
-                if self._budget == Budget():
-                    self._share_winners()
-            else:
+            if self._budget == Budget():
+                self._run_until_settled()
+            elif self._has_phases:
                 self._run_until(self._budget.deadline or math.inf)
+            else:
+                self._phase(self._budget.deadline or math.inf, math.inf)
             failed = {task: error for task, error in self._unmeasurable.items() if self._states[task].winner is None}
             raise_if_all_mistaken(failed, len(self._states))
             if then:
@@ -160,7 +161,7 @@ class Search:
         reported = set(() if self._has_phases else self._open)  # as their finals end
         self._phase(math.inf, deadline)
         for task in changed.keys() - reported:
-            self._listener.result(changed[task].result(self._bench.timing))
+            self._report(task)
 
     def _start_given_configs(self) -> None:
         for task, state in self._states.items():
@@ -175,26 +176,30 @@ class Search:
                     self._studies.enqueue(task, config)
                     self._submit(task, config)
 
-    def _share_winners(self) -> None:
-        """Tries the winners on the other tasks, since one that closed early has not met those found later."""
-        won = {task: state for task, state in self._states.items() if state.winner}
-        winners = {key_of(state.winner): state.winner for state in won.values() if state.winner}
-        best_us = {task: state.best_us for task, state in won.items()}
-        tried = {task: len(state.trials) for task, state in won.items()}
-        for task, state in won.items():
-            for key, config in list(winners.items())[-_MAX_SHARED:]:
-                if key not in state.trials and state.may_try(config):
+    def _run_until_settled(self) -> None:
+        """Ends by trying each task's leader on the others, since one that closed early has not met those found later.
+
+        Those trials go between the last finals, so that the results which they change are recorded meanwhile.
+        """
+        while self._open:
+            self._step(late=False)
+        passed = {task: state for task, state in self._states.items() if state.curve}
+        best_us = {task: state.best_us for task, state in passed.items()}
+        leaders = (state.winner or state.ranked()[0].config for state in passed.values())
+        for config in [*{key_of(leader): leader for leader in leaders}.values()][-_MAX_SHARED:]:
+            for task, state in passed.items():
+                if key_of(config) not in state.trials and state.may_try(config) and task not in self._unmeasurable:
                     self._studies.enqueue(task, config)
                     self._submit(task, config)
         while self._trials:
-            self._collect()
-            self._listener.tick(list(self._states.values()))
-        improved = (task for task, state in won.items() if state.best_us * _WORTH_FINALS < best_us[task])
-        self._open = {task: won[task] for task in improved if task not in self._unmeasurable}
+            self._step(late=False)
+        improved = {task: state for task, state in passed.items() if state.best_us * _WORTH_FINALS < best_us[task]}
+        for task, counted in list(self._reported.items()):
+            if task not in improved and counted < len(self._states[task].trials):
+                self._report(task)
+        self._phase(math.inf, math.inf)
+        self._open = {task: state for task, state in improved.items() if task not in self._unmeasurable}
         self._spent.update(self._open)
-        for task, state in won.items():
-            if task not in self._open and len(state.trials) > tried[task]:  # its result now counts these trials too
-                self._listener.result(state.result(self._bench.timing))
         self._phase(math.inf, math.inf)
 
     def _run_until(self, deadline: float) -> None:
@@ -212,7 +217,7 @@ class Search:
             self._phase(deadline - min(closing, left * 0.7), deadline)
         for task, state in self._states.items():
             if state.winner is not None or task not in self._unmeasurable:
-                self._listener.result(state.result(self._bench.timing))
+                self._report(task)
 
     def _phase(self, stop: float, give_up: float) -> None:
         """Tries configs until `stop`, and runs finals until they end or `give_up`."""
@@ -220,13 +225,15 @@ class Search:
             undecided = chain(self._open, (task for task, _ in self._finals.values()))
             if time.monotonic() >= give_up and not any(self._states[task].needs_finals for task in undecided):
                 return
-            late = time.monotonic() >= stop
-            for task in [task for task in self._open if self._should_close(task, late)]:
-                self._close(task)
-            self._anticipate()
-            self._propose(late)
-            self._collect()
-            self._listener.tick(list(self._states.values()))
+            self._step(late=time.monotonic() >= stop)
+
+    def _step(self, late: bool) -> None:
+        for task in [task for task in self._open if self._should_close(task, late)]:
+            self._close(task)
+        self._anticipate()
+        self._propose(late)
+        self._collect()
+        self._listener.tick(self.states())
 
     def _quota(self, task: Task) -> int | None:
         limit = self._budget.trials
@@ -346,4 +353,8 @@ class Search:
     def _finish(self, task: Task, outcome: Result) -> None:
         self._states[task].conclude(outcome)
         if not self._has_phases:
-            self._listener.result(self._states[task].result(self._bench.timing))
+            self._report(task)
+
+    def _report(self, task: Task) -> None:
+        self._reported[task] = len(self._states[task].trials)
+        self._listener.result(self._states[task].result(self._bench.timing))

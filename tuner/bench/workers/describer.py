@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import warnings
 from collections.abc import Mapping
 
@@ -28,6 +29,7 @@ from tuner.runtime.calls import leading_tensor
 from tuner.runtime.device import set_meta_gpu
 
 _MAX_PRUNED = 20_000  # configs of one shape that are offered to a pruner
+_MISTYPED_RANGE = re.compile(r"\d+ *([-:\u2013\u2026]|to|\.{3}) *\d+")
 # Triton's C++ passes read these, so they have no knob.
 _COMPILER_VARIABLES = ("DISABLE_LLVM_OPT", "DISABLE_MMA_V3", "DISABLE_MMA_V5", "DISABLE_FAST_REDUCTION")
 
@@ -78,7 +80,8 @@ class Describer:
         template = load(target).template
         with users_code(f"{template.name} at {text_of(asked)}" if asked else f"{template.name} with no --shape"):
             asked = _respelled(asked, inspect.signature(template.inputs).parameters)
-            with users_code("`inputs` failed"):
+            mistyped = any(_MISTYPED_RANGE.fullmatch(str(value)) for value in asked.values())
+            with users_code("`inputs` failed" + " (write a range as 1..8192)" * mistyped):
                 arguments = shaped_inputs(template, asked, getattr(torch, dtype))
             with users_code("`shape` failed"):
                 shape = template.shape_of(arguments)

@@ -29,12 +29,14 @@ _PR_SET_PDEATHSIG = 1
 
 def _preload() -> None:
     gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
-    from tuner.backends import cuda, interpreter, meta_device, triton_jit
+    from tuner.backends import interpreter, triton_key
 
     sys.setswitchinterval(1e-4)  # the hashing thread needs the interpreter lock after each megabyte
-    hashing = threading.Thread(target=triton_jit.hash_installation)
+    hashing = threading.Thread(target=triton_key.hash_installation)  # it runs while torch is imported
     if not interpreter.mend_interpreter():
         hashing.start()
+    from tuner.backends import cuda, meta_device
+
     import_module("tuner.bench.workers.compiler")
     import_module("tuner.bench.workers.measurer")
     cuda.compile_within(lambda: deadline(IDLE_LIMIT_S))  # nvcc has a limit of its own

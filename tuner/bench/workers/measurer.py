@@ -48,7 +48,7 @@ from tuner.workload.kernel_target import builtin_kernels
 # On an H100 a trial's time is within about 3% of its time in the finals. One this far behind gets no repeats.
 _CONTENDER = 1.08
 _REPEATS = 2
-_PROBE_ROUNDS = 8
+_PROBE_ROUNDS = 4
 _BASELINE_START = 10  # times the deadline of a run, for the first call of a baseline, which may have to compile
 _CASES_SHARE_OF_MEMORY = 0.65  # one that does not fit is built again for each of its trials
 _GATE_CASES_SHARE = 0.25  # the most of memory, within that share, for the full gate's cases of slow references
@@ -169,9 +169,9 @@ class Measurer:
                 self._slowdowns[target, task] = self._slowdown(rival, calls, case)
             error = failure or (self._too_slow(target, task) if baseline else None)
             other = None if error else rival
-            # Probes show the card's own speed, for which a brief timing does. Under load they would only take turns.
-            apart = goal.timing == "sustained" and bool(probes)
-            brief = self._stopwatch.time_in("warm", [*probes.values()], None, _PROBE_ROUNDS).us if apart else []
+            # Probes show the machine's own speed. A card's is steady, so there a few timings before the race do.
+            apart = self._on_card and bool(probes)
+            brief = self._stopwatch.time_in(_brief(goal), [*probes.values()], None, _PROBE_ROUNDS).us if apart else []
             entrants = [*calls, *([] if apart else probes.values()), *([other] if other else [])]
             timed = self._time(goal.timing, case, entrants, rounds)
             timings, theirs = timed.us[: len(calls)], timed.us[-1] if other else []

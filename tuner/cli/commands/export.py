@@ -11,7 +11,6 @@ from tuner.cli.commands.show import GpuFilter
 from tuner.cli.options import Bitwise, Json, Objective, Timing
 from tuner.cli.render.console import error, note, print_json, say
 from tuner.cli.render.progress import Progress
-from tuner.cli.render.ranges import range_lines
 from tuner.core.errors import TunerError
 from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
@@ -132,6 +131,8 @@ def _joined(exports: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _print_file(file: "WrittenFile", kernel: str, form: Format | None) -> None:
+    from tuner.cli.render.ranges import range_lines
+
     if form is Format.landscape:
         say(f"Wrote {file.entries} {'trial' if file.entries == 1 else 'trials'} to {file.path}")
         return

@@ -10,7 +10,6 @@ import typer
 from tuner.cli.options import Json
 from tuner.cli.render.console import note, print_json, say
 from tuner.cli.render.progress import Progress
-from tuner.core.result import FORMAT
 
 _TITLES = {"runs": "All runs:", "compare": "Side by side:", "curves": "Best so far:"}
 
@@ -23,6 +22,7 @@ def ui(
 ) -> None:
     """Open the store in MLflow's UI, until Ctrl-C."""
     from tuner.api.records import open_ui
+    from tuner.core.result import FORMAT
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), open_ui(port, Progress()) as (links, journal, server):
