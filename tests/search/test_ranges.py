@@ -1,7 +1,9 @@
 """The search of ranges, on a bench whose times follow a formula with waves in it."""
 
 import math
+from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
 from statistics import geometric_mean
 
 import numpy as np
@@ -11,14 +13,15 @@ from tuner.bench.interface import Bench, Capacity, Problem, Race, RangeProblem, 
 from tuner.core.choice import Chooser, held_out_loss
 from tuner.core.domain import RuleDomain
 from tuner.core.gpu import Gpu
-from tuner.core.measurement import Measurement
+from tuner.core.measurement import Measurement, Trial
 from tuner.core.ranges import draw_shapes, ranges_in
 from tuner.core.shape_rules import ShapeRules
 from tuner.core.space import Space, facts_of
-from tuner.core.task import Task
+from tuner.core.task import Task, key_of
 from tuner.export.range_limit import RangeLimit
 from tuner.formats.config_file import RangeEntry
 from tuner.search.loop import Budget, Listener, Search
+from tuner.search.ranges import sweep
 from tuner.search.ranges.sweep import search_ranges
 from tuner.search.ranges.tree import _limit, cover
 from tuner.search.studies import Studies
@@ -69,7 +72,7 @@ def task_at(shape):
     return Task("kernel", "card", "float16", shape)
 
 
-def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None):
+def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None, earlier=()):
     ranges, problems = [], []
     for shape, weight in zip(shapes, weights, strict=False):
         drawn, draws = map(list, zip(*draw_shapes(shape, 1024), strict=True))
@@ -78,7 +81,7 @@ def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None):
             problems.append(Problem(task_at(each), RuleDomain(SPACE, FACTS | each)))
     first = Search(bench, problems, Studies(problems, "exhaustive"), Budget(exhaustive=True), Listener())
     first.run()
-    return search_ranges(bench, ranges, first.states(), stored, None, max_configs, 0, Listener())
+    return search_ranges(bench, ranges, first.states(), stored, earlier, None, max_configs, 0, Listener())
 
 
 def choices(result, shapes):
@@ -178,7 +181,7 @@ def test_a_shape_whose_search_was_cut_short_takes_a_faster_config_from_the_range
     problems = [Problem(task_at(drawn[-1]), RuleDomain(SPACE, FACTS | drawn[-1]), slow)]
     studies, ranges = Studies(problems, "random"), [RangeProblem(task_at(shape), SPACE, FACTS, drawn, draws, {})]
     first = Search(bench, problems, studies, Budget(deadline=1e-9), Listener())
-    (result,) = first.run(lambda: search_ranges(bench, ranges, first.states(), [], None, None, 0, Listener())[1])
+    (result,) = first.run(lambda: search_ranges(bench, ranges, first.states(), [], [], None, None, 0, Listener())[1])
     assert result.config["WIDE"] and result.latency_us < result.default_us == latency(drawn[-1], slow)
     assert studies.by_task[result.task].best_params == result.config
 
@@ -194,3 +197,19 @@ def test_a_cover_serves_every_row_before_it_saves_time():
 )
 def test_a_split_between_sizes_falls_where_a_tile_ends(low, high, limit):
     assert _limit(np.array([low, high], float), low, high) == limit
+
+
+def test_the_fastest_configs_of_earlier_searches_are_candidates(monkeypatch):
+    """With no exploration, and no candidate but the winners of the searched shapes, none of which is `narrow`."""
+    monkeypatch.setattr(sweep, "_ON_CARD", replace(sweep._ON_CARD, rounds=0))
+    monkeypatch.setattr(sweep, "_MAX_CANDIDATES", 1)
+    shape, narrow, foreign = {"M": "128..2000", "N": 3}, {"BLOCK": 48, "WIDE": False}, {"BLOCK": 7, "WIDE": False}
+    other = Task("kernel", "another card", "bfloat16", {"M": 1, "N": 1})
+    earlier = [
+        Trial(task, config, Measurement("ok", latency_us=1.0))
+        for task, config in [(other, narrow), (replace(other, dtype="float32"), foreign)]
+    ]
+    for given in ([], earlier):
+        search(bench := Formula(), shape, earlier=given)
+        sampled = Counter(key_of(config) for _, config in bench.tried)
+        assert (sampled[key_of(narrow)] > 9) == bool(given) and not sampled[key_of(foreign)]

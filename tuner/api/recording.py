@@ -88,7 +88,7 @@ class Recording:
             from tuner.search.ranges.sweep import search_ranges
 
             stop = budget.deadline and budget.deadline - _LAST_FINALS_SHARE * (budget.deadline - time.monotonic())
-            given = search.states(), self._stored(workload), stop, self._max_configs, self._seed
+            given = search.states(), self._stored(workload), stored, stop, self._max_configs, self._seed
             found[:], tried[:] = search_ranges(bench, workload.ranges, *given, listener)
             return tried
 

@@ -16,7 +16,7 @@ from tuner.core.task import Shape, text_of
 
 _DRAWS = 2048  # for each ranged dimension
 _DERIVED_DRAWS = 1024  # where each costs a call of `inputs`
-_SEARCHED = 6  # shapes for each ranged dimension, on a card
+_SEARCHED = 3  # shapes for each ranged dimension, on a card, besides the two ends
 _SEARCHED_ON_INTERPRETER = 3
 _MAX_RANGED = 4  # dimensions that add to these counts
 
@@ -30,7 +30,7 @@ def load_range(
         raise TunerError(f"{description.name} was captured, so it has inputs only for its own shapes, not for a range")
     scale = min(len(ranges), _MAX_RANGED)
     drawn = draw_shapes(asked, _DRAWS * scale)
-    count = _SEARCHED * scale if pool.on_card else _SEARCHED_ON_INTERPRETER
+    count = 2 + _SEARCHED * scale if pool.on_card else _SEARCHED_ON_INTERPRETER
     searched = [_resolve(pool, target, shape, dtype, asked) for shape in _spread(drawn, count, text_of(asked))]
     task = searched[0].task
     spellings = {name.lower(): name for name in task.shape}

@@ -39,7 +39,7 @@ def search(
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try every config.")] = False,
     max_configs: Annotated[
         int | None,
-        typer.Option("--max-configs", metavar="N", help="Cover the ranges with at most N configs.  [default: 32]"),
+        typer.Option("--max-configs", metavar="N", help="Cover the ranges with at most N configs.  [default: 48]"),
     ] = None,
     timing: options.Timing = None,
     objective: options.Objective = None,

@@ -1,12 +1,13 @@
 """The search of ranges, once a few of their shapes have been searched in full.
 
 The fastest configs of those shapes are timed at many others, where the model is least sure which is best. Where they
-do worst, the sampler looks for better ones, in two rounds. A few are kept and gated across each range, and the choice
-among them is tested at shapes that it was not fitted to.
+do worst, the sampler looks for better ones, in several rounds. A few are kept and gated across each range, and the
+choice among them is tested at shapes that it was not fitted to.
 """
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile, zip_longest
@@ -29,13 +30,15 @@ from tuner.search.ranges.tree import cover, fit_choice, samples_of
 from tuner.search.studies import Studies
 from tuner.search.task_state import DOUBTFUL_SHARE, TaskState
 
-MAX_CONFIGS = 32  # of one family of ranges, unless the user says otherwise
+MAX_CONFIGS = 48  # of one family of ranges, unless the user says otherwise
 _LEAST_CANDIDATES, _MAX_CANDIDATES = 16, 56
 _NEAR = 1.06  # beyond the least number, a candidate must have come this close to a searched shape's fastest
 _MAX_ADDED, _ADDED_AT_ONCE = 64, 8  # further candidates from the space, for shapes that no other serves
-# The shares of a time budget at which each round's samples and its exploration end, and then the last samples.
-_ROUNDS, _LAST_SAMPLES = ((0.14, 0.32), (0.44, 0.58)), 0.68
-_MAX_EXPLORED, _EXPLORING_TRIALS = 32, 48  # shapes in one round, and the trials of each
+_MAX_SUGGESTED = 48
+_ROUNDS_END, _LAST_SAMPLES = 0.56, 0.66  # shares of a time budget
+# Shapes in one round, and the trials of each. Many short searches find more gaps than a few long ones: simulated on
+# matmul's three dimensions, the 5th percentile is 0.85 of the best with 16 trials, and 0.81 with 48 in the same time.
+_MAX_EXPLORED, _EXPLORING_TRIALS = 24, 18
 _MAX_SAMPLES = 600  # of one range
 _SCORED = 1536  # rows among which each batch is drawn
 _OVERHEAD_US = 300.0  # the latency at which half of a sample's time on the card grows with the shape
@@ -46,6 +49,7 @@ _LEAST_HELD_OUT = 4  # of each range, even when the time is up
 class _Effort:
     """Counts of shapes are for each range and each of its ranged dimensions."""
 
+    rounds: int  # with no time budget
     explored: int  # in each round, of four times as many that are sampled
     samples: int  # after the exploration, with no time budget
     batch: int  # between two fits
@@ -53,7 +57,7 @@ class _Effort:
     configs: int  # timed at each sampled shape
 
 
-_ON_CARD, _ON_INTERPRETER = _Effort(6, 36, 12, 24, 8), _Effort(0, 6, 6, 4, 3)
+_ON_CARD, _ON_INTERPRETER = _Effort(4, 4, 20, 12, 24, 6), _Effort(0, 0, 6, 6, 4, 3)
 
 
 def search_ranges(
@@ -61,21 +65,38 @@ def search_ranges(
     problems: Sequence[RangeProblem],
     searched: Sequence[TaskState],
     stored: Iterable[Trial],
+    earlier: Iterable[Trial],
     deadline: float | None,
     max_configs: int | None,
     seed: int,
     listener: Listener,
 ) -> tuple[list[Result], list[Trial]]:
-    """A result for each range, and the trials behind them. `stored` trials stand in for new ones."""
+    """A result for each range, and the trials behind them. `stored` trials stand in for new ones.
+
+    The configs that were most often fastest among the `earlier` trials, of any shape, dtype or card, are candidates
+    too, and so are those that one family of ranges has kept for the next.
+    """
+    suggested = _often_fastest(earlier)
     known = {(trial.task, key_of(trial.config)): trial for trial in stored if bench.trusts(trial)}
     groups, results, trials = families(problems), list[Result](), list[Trial]()
     for number, family in enumerate(groups):
         share, now = len(family) / sum(map(len, groups[number:])), time.monotonic()
         search = _RangeSearch(bench, family, searched, known, np.random.default_rng(seed % 2**32), listener)
         with threadpool_limits(1, "blas"):  # the compilers and the measuring process need the cores
-            results += search.run(None if deadline is None else now + share * (deadline - now), max_configs)
+            results += search.run(None if deadline is None else now + share * (deadline - now), max_configs, suggested)
+        suggested = [
+            *(config for result in results[::-1] if result.choice for config in result.choice.configs),
+            *suggested,
+        ]
         trials += search.trials()
     return results, trials
+
+
+def _often_fastest(trials: Iterable[Trial]) -> list[Config]:
+    passed = sorted((t for t in trials if t.measurement.ok), key=lambda t: -(t.measurement.latency_us or 0.0))
+    fastest = {trial.task: trial.config for trial in passed}
+    by_key = {key_of(config): config for config in fastest.values()}
+    return [by_key[key] for key, _ in Counter(map(key_of, fastest.values())).most_common()]
 
 
 class _RangeSearch:
@@ -105,18 +126,25 @@ class _RangeSearch:
     def trials(self) -> list[Trial]:
         return list(self._measured.trials.values())
 
-    def run(self, deadline: float | None, max_configs: int | None) -> list[Result]:
+    def run(self, deadline: float | None, max_configs: int | None, suggested: Sequence[Config]) -> list[Result]:
         table, effort, now = self._table, self._effort, time.monotonic()
 
         def stop(share: float) -> float | None:
             return None if deadline is None else now + share * (deadline - now)
 
         self._take_searched()
+        listed = (c for c in suggested if any(s.problem.domain.encode(c) is not None for s in self._searched.values()))
+        for config in islice({key_of(config): config for config in listed}.values(), _MAX_SUGGESTED):
+            self._add(config)
         held_out = self._hold_out()
         self._listener.note(f"Timing {len(table.configs)} configs across {self._title()}")
-        for sampled, explored in _ROUNDS:  # the second finds the narrow gaps that the first one's samples missed
-            self._sample(4 * effort.explored * sum(self._scales), stop(sampled), baseline=True)
-            self._explore(stop(explored))
+        end = stop(_ROUNDS_END)
+        for _ in range(_MAX_SAMPLES if end and effort.rounds else effort.rounds):
+            timed = len(table.timings)
+            self._sample(4 * effort.explored * sum(self._scales), end and (time.monotonic() + end) / 2, baseline=True)
+            self._explore(end)
+            if len(table.timings) == timed or time.monotonic() >= (end or math.inf):
+                break
         count = _MAX_SAMPLES * len(self._owners) if deadline else effort.samples * sum(self._scales)
         self._sample(count, stop(_LAST_SAMPLES))
         columns = self._keep(held_out, deadline, max_configs or MAX_CONFIGS)
@@ -182,7 +210,8 @@ class _RangeSearch:
         rows.sort(key=lambda row: self._measured.baselines.get(row, math.inf) / table.fastest_us(row))
         if not (rows := rows[: min(self._effort.explored * sum(self._scales), _MAX_EXPLORED)]):
             return
-        self._listener.note(f"Looking for faster configs at {len(rows)} shapes of {self._title()}")
+        if not self._explored:
+            self._listener.note(f"Looking for faster configs where those are slowest in {self._title()}")
         tasks = {table.task(row): row for row in rows}
         problems = [Problem(task, RuleDomain(table.space, {**table.facts, **task.shape})) for task in tasks]
         studies = Studies(problems, seed=int(self._rng.integers(2**32)))
