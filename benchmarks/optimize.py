@@ -29,7 +29,6 @@ from training_steps import PROGRAMS
 _TUNER = [sys.executable, "-m", "tuner"]
 _SEARCH_TIMES = {"resnet": "90s", "llama": "30s", "fla": "30s", "fla-lengths": "45s", "tiny": "10s"}
 _STAGES = "written", "descent", "optimize", "compare"
-_ROUNDS = 12
 _DESCENT_PARTS = {"resnet": 8, "llama": 1}  # of the programs that Inductor compiles
 _CLAIMS = {"gpu_ms": "gpu_saved", "inductor_ms": "triton_saved"}  # the verdict's names for the profile's figures
 
@@ -39,8 +38,8 @@ Runs = dict[str, subprocess.Popen]
 class Benchmark:
     """Prints each figure as soon as it is known. Compiled kernels go into caches of these names under `folder`."""
 
-    def __init__(self, name: str, gpu: str, folder: Path) -> None:
-        self._name, self._gpu, self._folder = name, gpu, folder
+    def __init__(self, name: str, gpu: str, folder: Path, rounds: int) -> None:
+        self._name, self._gpu, self._folder, self._rounds = name, gpu, folder, rounds
         self._program = [sys.executable, str(Path(__file__).with_name("training_steps.py")), name]
         self._summary, self._descended = folder / name / "summary.json", folder / name / "descended"
         self._plain_cache = "ours" if name in _DESCENT_PARTS else "own"
@@ -108,7 +107,7 @@ class Benchmark:
                 samples.append((first := _ask(run, "first"))["sample"])
                 print(f"  {variant}: first step {first['first_s']:.2f} s, {first['autotuned_configs']} configs timed")
             print(f"  their results differ by {math.dist(*samples) / math.hypot(*samples[0]):.1e}")
-            questions = sorted((["clock"] if self._gpu == "cpu" else ["clock", "profile"]) * _ROUNDS)
+            questions = sorted((["clock"] if self._gpu == "cpu" else ["clock", "profile"]) * self._rounds)
             for number, question in enumerate(questions):
                 for variant in reversed(runs) if number % 2 else runs:
                     for key, value in _ask(runs[variant], question).items():
@@ -154,12 +153,12 @@ def main() -> None:
     parser.add_argument("--gpu", default="auto", help="as for tuner optimize; cpu runs only tiny")
     parser.add_argument("--stages", nargs="+", choices=_STAGES, default=_STAGES)
     parser.add_argument("--keep", type=Path, help="a folder for stores, caches and summaries, which later stages need")
+    parser.add_argument("--rounds", type=int, default=12, help="of the comparison, by the clock and by the profile")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
-        benchmarks = [
-            Benchmark(n, arguments.gpu, (arguments.keep or Path(folder)).resolve()) for n in arguments.programs
-        ]
+        kept = (arguments.keep or Path(folder)).resolve()
+        benchmarks = [Benchmark(name, arguments.gpu, kept, arguments.rounds) for name in arguments.programs]
         # These keep one core busy each, so they run side by side, and take turns on the card.
         beside = [each.run_as_written for each in benchmarks if "written" in arguments.stages]
         beside += [each.descend for each in benchmarks if "descent" in arguments.stages]

@@ -203,7 +203,7 @@ def test_the_fastest_configs_of_earlier_searches_are_candidates(monkeypatch):
     """With no exploration, and no candidate but the winners of the searched shapes, none of which is `narrow`."""
     monkeypatch.setattr(sweep, "_ON_CARD", replace(sweep._ON_CARD, rounds=0))
     monkeypatch.setattr(sweep, "_MAX_CANDIDATES", 1)
-    shape, narrow, foreign = {"M": "128..2000", "N": 3}, {"BLOCK": 48, "WIDE": False}, {"BLOCK": 7, "WIDE": False}
+    shape, narrow, foreign = {"M": "128..2000", "N": 3}, {"BLOCK": 16, "WIDE": False}, {"BLOCK": 7, "WIDE": False}
     other = Task("kernel", "another card", "bfloat16", {"M": 1, "N": 1})
     earlier = [
         Trial(task, config, Measurement("ok", latency_us=1.0))

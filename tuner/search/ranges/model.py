@@ -72,7 +72,7 @@ class RegretModel:
     def _basis(self, rows: Indices, column: int) -> Floats:
         """Random Fourier features, whose weighted sum is a Gaussian process over the sizes and the features."""
         phases = self._inputs(rows, column, 0.0) @ self._frequencies
-        return np.hstack([np.cos(phases), np.sin(phases)]) * (_TREND_SCALE / math.sqrt(_BASIS / 2))
+        return np.asarray(np.hstack([np.cos(phases), np.sin(phases)]) * _TREND_SCALE / math.sqrt(_BASIS / 2))
 
     def predict(self, rows: Indices) -> tuple[Floats, Floats]:
         """The mean and the standard deviation, by row and column. The mean is infinite where a config is unusable."""
