@@ -1,7 +1,7 @@
 """The search of ranges, on a bench whose times follow a formula with waves in it."""
 
 import math
-from collections import Counter
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 from statistics import geometric_mean
@@ -17,14 +17,15 @@ from tuner.core.measurement import Measurement, Trial
 from tuner.core.ranges import draw_shapes, ranges_in
 from tuner.core.shape_rules import ShapeRules
 from tuner.core.space import Space, facts_of
-from tuner.core.task import Task, key_of
+from tuner.core.task import Task
 from tuner.export.range_limit import RangeLimit
 from tuner.formats.config_file import RangeEntry
 from tuner.search.loop import Budget, Listener, Search
-from tuner.search.ranges import sweep
 from tuner.search.ranges.sweep import search_ranges
-from tuner.search.ranges.tree import _limit, cover
+from tuner.search.ranges.table import TimingTable
+from tuner.search.ranges.tree import _limit, cover, fit_choice
 from tuner.search.studies import Studies
+from tuner.search.task_state import TaskState
 
 FACTS = facts_of({}, "float16", Gpu("card", 90, sms=12, shared_bytes=512))
 SPACE = Space.parse(
@@ -72,7 +73,7 @@ def task_at(shape):
     return Task("kernel", "card", "float16", shape)
 
 
-def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None, earlier=()):
+def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None):
     ranges, problems = [], []
     for shape, weight in zip(shapes, weights, strict=False):
         drawn, draws = map(list, zip(*draw_shapes(shape, 1024), strict=True))
@@ -81,7 +82,7 @@ def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None, ea
             problems.append(Problem(task_at(each), RuleDomain(SPACE, FACTS | each)))
     first = Search(bench, problems, Studies(problems, "exhaustive"), Budget(exhaustive=True), Listener())
     first.run()
-    return search_ranges(bench, ranges, first.states(), stored, earlier, None, max_configs, 0, Listener())
+    return search_ranges(bench, ranges, first.states(), stored, [], None, max_configs, 0, Listener())
 
 
 def choices(result, shapes):
@@ -199,17 +200,39 @@ def test_a_split_between_sizes_falls_where_a_tile_ends(low, high, limit):
     assert _limit(np.array([low, high], float), low, high) == limit
 
 
-def test_the_fastest_configs_of_earlier_searches_are_candidates(monkeypatch):
-    """With no exploration, and no candidate but the winners of the searched shapes, none of which is `narrow`."""
-    monkeypatch.setattr(sweep, "_ON_CARD", replace(sweep._ON_CARD, rounds=0))
-    monkeypatch.setattr(sweep, "_MAX_CANDIDATES", 1)
-    shape, narrow, foreign = {"M": "128..2000", "N": 3}, {"BLOCK": 16, "WIDE": False}, {"BLOCK": 7, "WIDE": False}
+@pytest.mark.parametrize("source", ["earlier", "in_use", None])
+def test_configs_that_were_fastest_earlier_or_are_in_use_are_candidates(source):
+    """The range's one searched shape has met only the smallest block, and no time is left to explore."""
+    shape, best = {"M": "128..2000", "N": 3}, {"BLOCK": 128, "WIDE": False}
+    offered, drawn = [best, {"BLOCK": 7, "WIDE": False}], [each for each, _ in draw_shapes(shape, 256)]
     other = Task("kernel", "another card", "bfloat16", {"M": 1, "N": 1})
-    earlier = [
-        Trial(task, config, Measurement("ok", latency_us=1.0))
-        for task, config in [(other, narrow), (replace(other, dtype="float32"), foreign)]
-    ]
-    for given in ([], earlier):
-        search(bench := Formula(), shape, earlier=given)
-        sampled = Counter(key_of(config) for _, config in bench.tried)
-        assert (sampled[key_of(narrow)] > 9) == bool(given) and not sampled[key_of(foreign)]
+    earlier = [Trial(replace(other, dtype=str(c)), c, Measurement("ok", latency_us=1.0)) for c in offered]
+    problem = RangeProblem(
+        task_at(shape), SPACE, FACTS, drawn, [1] * len(drawn), {}, None, offered * (source == "in_use")
+    )
+    state = TaskState(Problem(task_at(drawn[0]), RuleDomain(SPACE, FACTS | drawn[0]), {"BLOCK": 16, "WIDE": False}))
+    state.add(state.problem.default, Measurement("ok", latency_us=76.0))
+    given = earlier * (source == "earlier")
+    search_ranges(bench := Formula(), [problem], [state], [], given, time.monotonic(), None, 0, Listener())
+    assert {config["BLOCK"] for _, config in bench.tried} == ({16, 128} if source else {16})
+
+
+def test_a_shape_that_is_slower_than_its_neighbours_is_explored_though_there_is_no_baseline():
+    shapes = [{"M": size, "N": 3} for size in range(100, 2000, 50)]
+    table = TimingTable(
+        [RangeProblem(task_at({"M": "100..1950:50", "N": 3}), SPACE, FACTS, shapes, [1] * 38, {}, None)]
+    )
+    table.timings = {row: {0: (5 + shape["M"] / 10) * (1.3 if row == 20 else 1)} for row, shape in enumerate(shapes)}
+    assert table.slowest_first({})[0] == 20
+    assert table.slowest_first({3: 100.0, 5: 1.0})[:3] == [5, 20, 3]
+
+
+def test_a_size_between_the_fitted_ones_falls_back_to_a_good_config():
+    """Only multiples of 16 are fitted. Elsewhere the rules forbid the fastest config."""
+    shape, shapes = {"M": "128..2000", "N": 3}, [{"M": size, "N": 3} for size in (64, *range(128, 2000, 16))]
+    table = TimingTable([RangeProblem(task_at(shape), SPACE, FACTS, shapes, [1] * len(shapes), {}, None)])
+    configs = [{"BLOCK": 16, "WIDE": False}, {"BLOCK": 64, "WIDE": False}, {"BLOCK": 128, "WIDE": True}]
+    columns = [*map(table.add, configs)]
+    choice = fit_choice(table, 0, np.where(table.allowed, [0.9, 0.1, 0.0], np.inf), columns)
+    chooser = Chooser(shape, choice, ShapeRules(SPACE, FACTS, shapes[0]))
+    assert [chooser.choose({"M": size, "N": 3})["BLOCK"] for size in (1024, 1025)] == [128, 64]

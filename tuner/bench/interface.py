@@ -38,6 +38,7 @@ class RangeProblem:
     draws: list[int]  # how many times each shape counts
     derived: dict[str, list[Value]]  # as in `Choice`
     weight: float | None = None
+    in_use: Sequence[Config] = ()  # what calls in the range get today: exported or shipped configs, or the default
 
 
 @dataclass(frozen=True)

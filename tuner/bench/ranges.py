@@ -18,6 +18,7 @@ _DRAWS = 2048  # for each ranged dimension
 _DERIVED_DRAWS = 1024  # where each costs a call of `inputs`
 _SEARCHED = 3  # shapes for each ranged dimension, on a card, besides the two ends
 _SEARCHED_ON_INTERPRETER = 3
+_IN_USE = 128  # shapes at which the config that a call gets today is looked up
 _MAX_RANGED = 4  # dimensions that add to these counts
 
 
@@ -50,7 +51,10 @@ def load_range(
     own = {name: asked[names[name]] if name in names else v for name, v in task.shape.items() if name not in derived}
     gated = {name: [] if type(v[0]) is int and name not in description.exact else v for name, v in derived.items()}
     facts, draws = facts_of({}, task.dtype, pool.card.gpu), [times for _, times in shapes]
-    return RangeProblem(replace(task, shape=own), description.space, facts, whole, draws, gated, weight), searched
+    problem = RangeProblem(replace(task, shape=own), description.space, facts, whole, draws, gated, weight)
+    spread = whole[:: len(whole) // _IN_USE + 1] if pool.on_card else ()
+    chosen = (pool.ask("chosen", target, replace(task, shape=shape))[0] for shape in spread)
+    return replace(problem, in_use=[config for config in chosen if isinstance(config, dict)]), searched
 
 
 def _resolve(pool: WorkerPool, target: str, shape: Shape, dtype: str, asked: Shape) -> Resolved:

@@ -34,7 +34,7 @@ MAX_CONFIGS = 48  # of one family of ranges, unless the user says otherwise
 _LEAST_CANDIDATES, _MAX_CANDIDATES = 16, 56
 _NEAR = 1.06  # beyond the least number, a candidate must have come this close to a searched shape's fastest
 _MAX_ADDED, _ADDED_AT_ONCE = 64, 8  # further candidates from the space, for shapes that no other serves
-_MAX_SUGGESTED = 48
+_MAX_SUGGESTED = 64
 _ROUNDS_END, _LAST_SAMPLES = 0.56, 0.66  # shares of a time budget
 # Shapes in one round, and the trials of each. Many short searches find more gaps than a few long ones: simulated on
 # matmul's three dimensions, the 5th percentile is 0.85 of the best with 16 trials, and 0.81 with 48 in the same time.
@@ -73,8 +73,8 @@ def search_ranges(
 ) -> tuple[list[Result], list[Trial]]:
     """A result for each range, and the trials behind them. `stored` trials stand in for new ones.
 
-    The configs that were most often fastest among the `earlier` trials, of any shape, dtype or card, are candidates
-    too, and so are those that one family of ranges has kept for the next.
+    The configs in use are candidates too. So are those that one family of ranges has kept, for the next, and those that
+    were most often fastest among the `earlier` trials, of any shape, dtype or card.
     """
     suggested = _often_fastest(earlier)
     known = {(trial.task, key_of(trial.config)): trial for trial in stored if bench.trusts(trial)}
@@ -133,7 +133,8 @@ class _RangeSearch:
             return None if deadline is None else now + share * (deadline - now)
 
         self._take_searched()
-        listed = (c for c in suggested if any(s.problem.domain.encode(c) is not None for s in self._searched.values()))
+        offered = [*(config for problem in table.problems for config in problem.in_use), *suggested]
+        listed = (c for c in offered if any(s.problem.domain.encode(c) is not None for s in self._searched.values()))
         for config in islice({key_of(config): config for config in listed}.values(), _MAX_SUGGESTED):
             self._add(config)
         held_out = self._hold_out()
@@ -203,11 +204,10 @@ class _RangeSearch:
                 self._measured.take(row, column, trial.measurement)
 
     def _explore(self, stop: float | None) -> None:
-        """Searches the whole space at the rows where the candidates are furthest behind the baseline."""
+        """Searches the whole space at the rows where the candidates look slowest."""
         table = self._table
         done = self._searched | self._explored
-        rows = [row for row, own in table.timings.items() if own and row not in done]
-        rows.sort(key=lambda row: self._measured.baselines.get(row, math.inf) / table.fastest_us(row))
+        rows = [row for row in table.slowest_first(self._measured.baselines) if row not in done]
         if not (rows := rows[: min(self._effort.explored * sum(self._scales), _MAX_EXPLORED)]):
             return
         if not self._explored:

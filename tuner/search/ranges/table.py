@@ -1,7 +1,8 @@
 """Configs against the shapes of some ranges: where each may run, and how long it took where it was timed."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from tuner.core.task import Config, Key, Shape, Task, key_of
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
+_NEIGHBOURS = 8  # the timed shapes whose trend says how long a shape should take
 _LEAST_WEIGHT = 1e-6  # of the heaviest range's, so that one with a weight of 0 still gets a sensible choice
 
 
@@ -92,3 +94,21 @@ class TimingTable:
 
     def fastest_us(self, row: int) -> float:
         return min([*self.timings[row].values(), self.best_us.get(row, np.inf)])
+
+    def slowest_first(self, baselines: Mapping[int, float]) -> list[int]:
+        """The timed rows. Those furthest behind the baseline alternate with those furthest behind their neighbours.
+
+        A baseline may be missing, or be weak at some sizes and strong at others.
+        """
+        rows = np.array([row for row, own in self.timings.items() if own], np.intp)
+        times = np.log([self.fastest_us(row) for row in rows])
+        sizes = np.log(np.maximum([values[rows] for values in self.sizes.values()], 1)).T
+        excess = np.zeros(len(rows))
+        for place in range(len(rows) if self.sizes and len(rows) > _NEIGHBOURS else 0):
+            offsets = sizes - sizes[place]
+            near = np.argsort(np.square(offsets).sum(1))[1 : _NEIGHBOURS + 1]
+            plane = np.linalg.lstsq(np.c_[np.ones(len(near)), offsets[near]], times[near], rcond=0.01)[0]
+            excess[place] = times[place] - plane[0]
+        behind = sorted(baselines.keys() & {*rows.tolist()}, key=lambda row: baselines[row] / self.fastest_us(row))
+        turns = zip_longest(behind, rows[np.argsort(-excess)].tolist())
+        return [*dict.fromkeys(row for turn in turns for row in turn if row is not None)]

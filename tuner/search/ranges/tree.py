@@ -17,6 +17,7 @@ from tuner.search.ranges.table import Floats, Indices, TimingTable
 _CONFIG_GAIN = 3e-4  # of the mean regret: what one more config must save
 _LEAF_GAIN = 3e-5  # and one more leaf
 _NEAR_BEST = 0.03  # splits tell apart the shapes by which configs are about this close to the fastest
+_FORBIDDEN = 1.0  # the regret of a fallback at a row where it is not allowed
 _MAX_DEPTH = 14
 _FEATURE_DISCOUNT = 0.9  # a split on a dimension is cheaper to evaluate, and easier to read
 
@@ -52,7 +53,8 @@ def fit_choice(table: TimingTable, owner: int, regrets: Floats, columns: Sequenc
         values, discounts, own - own.min(1, keepdims=True), table.weights[rows] / table.weights[rows].sum()
     )
     used: dict[int, int] = {}
-    tree = _renumbered(grower.grow(np.arange(len(rows)), 0)[0], used)
+    every = np.arange(len(rows))
+    tree = _renumbered(grower.with_fallbacks(grower.grow(every, 0)[0], every), used)
     texts = list(inputs)
     return Choice([table.configs[c] for c in columns], [texts[i] for i in used], tree, table.problems[owner].derived)
 
@@ -94,6 +96,22 @@ class _Grower:
         if isinstance(low, dict) and (low["input"], low["high"]) == (split[0], high):
             return low, low_loss + high_loss - _LEAF_GAIN
         return {"input": split[0], "limit": split[1], "low": low, "high": high}, low_loss + high_loss
+
+    def with_fallbacks(self, node: Node, rows: Indices) -> Node:
+        """Lengthens each leaf for the sizes between its rows, at which the rules may forbid all its configs.
+
+        It gains the fastest config that is allowed more widely than its own, then the fastest that is wider still.
+        """
+        if isinstance(node, dict):
+            is_low = self.values[node["input"], rows] <= node["limit"]
+            sides = {"low": rows[is_low], "high": rows[~is_low]}
+            return node | {side: self.with_fallbacks(node[side], own) for side, own in sides.items()}
+        reach, order = np.isfinite(self.regrets).sum(0), list(node)
+        losses = self.weights[rows] @ np.minimum(self.regrets[rows], _FORBIDDEN)
+        for column in np.argsort(losses, kind="stable").tolist():
+            if reach[column] > reach[order].max() and np.isfinite(self.regrets[rows, column]).any():
+                order.append(column)
+        return order
 
     def _leaf(self, rows: Indices) -> tuple[list[int], float]:
         """Configs in order of preference: each has the least mean regret on the rows that it would be left with."""
