@@ -229,7 +229,7 @@ def test_a_shape_that_is_slower_than_its_neighbours_is_explored_though_there_is_
 
 def test_a_size_between_the_fitted_ones_falls_back_to_a_good_config():
     """Only multiples of 16 are fitted. Elsewhere the rules forbid the fastest config."""
-    shape, shapes = {"M": "128..2000", "N": 3}, [{"M": size, "N": 3} for size in (64, *range(128, 2000, 16))]
+    shape, shapes = {"M": "128..2000", "N": 3}, [{"M": size, "N": 3} for size in range(128, 2000, 16)]
     table = TimingTable([RangeProblem(task_at(shape), SPACE, FACTS, shapes, [1] * len(shapes), {}, None)])
     configs = [{"BLOCK": 16, "WIDE": False}, {"BLOCK": 64, "WIDE": False}, {"BLOCK": 128, "WIDE": True}]
     columns = [*map(table.add, configs)]

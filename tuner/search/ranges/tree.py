@@ -100,7 +100,7 @@ class _Grower:
     def with_fallbacks(self, node: Node, rows: Indices) -> Node:
         """Lengthens each leaf for the sizes between its rows, at which the rules may forbid all its configs.
 
-        It gains the fastest config that is allowed more widely than its own, then the fastest that is wider still.
+        It gains the next fastest config, and then each time the fastest that is allowed more widely than those.
         """
         if isinstance(node, dict):
             is_low = self.values[node["input"], rows] <= node["limit"]
@@ -109,7 +109,8 @@ class _Grower:
         reach, order = np.isfinite(self.regrets).sum(0), list(node)
         losses = self.weights[rows] @ np.minimum(self.regrets[rows], _FORBIDDEN)
         for column in np.argsort(losses, kind="stable").tolist():
-            if reach[column] > reach[order].max() and np.isfinite(self.regrets[rows, column]).any():
+            is_wanted = reach[column] > reach[order].max() or (order == node and column not in order)
+            if is_wanted and np.isfinite(self.regrets[rows, column]).any():
                 order.append(column)
         return order
 
