@@ -20,6 +20,8 @@ _FRONTIER = 400_000
 
 
 class Domain(ABC):
+    sms: int | None = None  # the card's multiprocessors, where they are known
+
     def __init__(self, values: Mapping[str, tuple[Value, ...]]) -> None:
         self.values = values
         self._positions = [{value: i for i, value in enumerate(listed)} for listed in values.values()]
@@ -58,6 +60,7 @@ class RuleDomain(Domain):
         super().__init__(space.values)
         self._space = space
         self._facts = facts
+        self.sms = sms if isinstance(sms := facts.get("sms"), int) else None
         self._columns = {name: _column(listed) for name, listed in space.values.items()}
 
     def _named(self, rows: Rows) -> dict[str, Any]:

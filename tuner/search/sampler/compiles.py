@@ -12,6 +12,7 @@ from tuner.core.measurement import Trial
 from tuner.core.task import Config, Task, Value
 
 Values = tuple[Value, ...]  # a config, in the order of the names
+_NEW, _COMPILING, _COMPILED = range(3)
 
 
 class Compiles:
@@ -19,7 +20,8 @@ class Compiles:
         self._names, self.keys = names, BinaryKeys(names)
         self._started: dict[Values, Config] = {}
         self._passed: dict[Values, bool] = {}  # of the finished configs: whether one ever ran
-        self._done: dict[BinaryKey, bool] = {}  # of the started compiles
+        self._numbers: dict[BinaryKey, int] = {}
+        self._states = np.zeros(64, np.int8)  # by number
         self.working: list[Config] = []
         # By binary, stored trials included: the first trial, and the first that passed.
         self.first: dict[str, Trial] = {}
@@ -31,14 +33,19 @@ class Compiles:
 
     def start(self, config: Config) -> None:
         self._started[self.values(config)] = config
-        self._done.setdefault(self.keys.key(config), False)
+        self._advance(self.values(config), _COMPILING)
 
     def abandon(self, config: Config) -> None:
         """Its trial may never finish, so another task must be free to compile it."""
         if (values := self.values(config)) not in self._passed:
             self._started.pop(values, None)
-        if self._done.get(key := self.keys.key(config)) is False:
-            del self._done[key]
+        (number,) = self.numbers([values])
+        if self._states[number] == _COMPILING:
+            self._states[number] = _NEW
+
+    def _advance(self, values: Values, state: int) -> None:
+        (number,) = self.numbers([values])
+        self._states[number] = max(self._states[number], state)
 
     def finish(self, trial: Trial) -> bool:
         """A trial of this search. Returns whether it was the first with its config."""
@@ -47,31 +54,40 @@ class Compiles:
         if trial.measurement.ok and not passed:
             self.working.append(trial.config)
         self._passed[values] = trial.measurement.ok or bool(passed)
-        self._done[self.keys.key(trial.config)] = True
+        self._advance(values, _COMPILED)
         return passed is None
 
-    def learn(self, trial: Trial) -> None:
-        """Any trial, also a stored one, whose binary may be gone from the cache."""
+    def learn(self, trial: Trial) -> bool:
+        """Any trial, also a stored one, whose binary may be gone from the cache. Returns whether `numbers` changed."""
         if (binary := trial.measurement.binary) is None:
-            return
+            return False
         if self.first.setdefault(binary, trial) is trial:
             self.median_s = median(each.measurement.compile_s or 0 for each in self.first.values())
         if trial.measurement.ok:
             self.first_passed.setdefault(binary, trial)
-        if self.keys.learn(trial.task, trial.config, binary):
-            self._done = {}
-            for values, config in self._started.items():
-                key = self.keys.key(config)
-                self._done[key] = self._done.get(key, False) or values in self._passed
+        if changed := self.keys.learn(trial.task, trial.config, binary):
+            self._numbers, self._states = {}, 0 * self._states
+            for values in self._started:
+                self._advance(values, _COMPILED if values in self._passed else _COMPILING)
+        return changed
 
     def binary_of(self, task: Task, config: Config) -> BinaryKey:
         """The config's key, with the task's dtype and its dimensions that are not sizes, which also decide a binary."""
         return task.dtype, *(value for value in task.shape.values() if type(value) is not int), *self.keys.key(config)
 
-    def states(self, configs: Sequence[Values]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Which configs are compiled, and which are being compiled."""
-        found = np.array([self._done.get(key, -1) for key in map(self.keys.of_values, configs)], np.int8)
-        return found == 1, found == 0
+    def numbers(self, configs: Sequence[Values]) -> NDArray[np.intp]:
+        """A small number for each config, equal for those that are expected to share a binary."""
+        numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in map(self.keys.of_values, configs)]
+        if len(self._numbers) > len(self._states):
+            self._states = np.pad(self._states, (0, len(self._numbers)))
+        return np.array(numbers, np.intp)
+
+    def compiled(self, numbers: NDArray[np.intp]) -> NDArray[np.bool_]:
+        return np.asarray(self._states[numbers] == _COMPILED)
+
+    def started(self, numbers: NDArray[np.intp]) -> NDArray[np.bool_]:
+        """Which binaries are compiled or being compiled."""
+        return np.asarray(self._states[numbers] != _NEW)
 
     def never_ran(self, configs: Sequence[Values]) -> NDArray[np.bool_]:
         """Which configs have failed on every task that tried them."""

@@ -27,6 +27,11 @@ class Pool:
         # Each parameter's positions, in rising order of value.
         self._orders = [np.argsort([as_number(v) or 0 for v in vs], kind="stable") for vs in domain.values.values()]
         self._ranks = [np.argsort(order) for order in self._orders]
+        # A row for each value of each short list, with -1 for the parameters that stay.
+        moves = [(i, at) for i, order in enumerate(self._orders) if len(order) <= _EVERY_VALUE for at in order]
+        self._moves = np.full((len(moves), len(self._orders)), -1, np.int32)
+        for move, (i, at) in zip(self._moves, moves, strict=True):
+            move[i] = at
         self._draw()
 
     def _codes(self, rows: Rows) -> NDArray[np.int64]:
@@ -47,7 +52,7 @@ class Pool:
     def _draw(self) -> None:
         rows, self._complete = self._list()
         self._sorted, places = np.unique(self._codes(rows), return_index=True)
-        self._rows, self._free = rows[places], ~np.isin(self._sorted, list(self._taken))
+        self.rows, self._free = rows[places], ~np.isin(self._sorted, list(self._taken))
 
     def take(self, config: Config) -> None:
         if (row := self.domain.encode(config)) is not None:
@@ -61,7 +66,7 @@ class Pool:
         if not self._complete and not self._free.any():
             self._draw()
         free = np.flatnonzero(self._free)
-        return self._rows.take(self._rng.choice(free, min(most, len(free)), replace=False), axis=0)
+        return self.rows.take(self._rng.choice(free, min(most, len(free)), replace=False), axis=0)
 
     def untried(self, rows: Rows, besides: Rows | None = None) -> Rows:
         """Those of `rows` that are allowed and untried, each once."""
@@ -84,13 +89,12 @@ class Pool:
 
     def around(self, rows: Rows) -> Rows:
         """The rows that differ from these in one parameter, whether allowed or not."""
-        moved = [rows[:0]]
+        moved = [
+            np.where(self._moves < 0, rows[:, None], self._moves).reshape(len(rows) * len(self._moves), rows.shape[1])
+        ]
         for i, (order, ranks) in enumerate(zip(self._orders, self._ranks, strict=True)):
-            if len(order) <= _EVERY_VALUE:
-                targets = np.tile(order, len(rows))
-            else:
+            if len(order) > _EVERY_VALUE:
                 strides = 2 ** np.arange(len(order).bit_length())
-                targets = order.take(ranks[rows[:, i], None] + np.r_[strides, -strides], mode="clip").ravel()
-            moved.append(np.repeat(rows, len(targets) // max(len(rows), 1), axis=0))
-            moved[-1][:, i] = targets
+                moved.append(np.repeat(rows, 2 * len(strides), axis=0))
+                moved[-1][:, i] = order.take(ranks[rows[:, i], None] + np.r_[strides, -strides], mode="clip").ravel()
         return np.concatenate(moved)

@@ -55,14 +55,14 @@ class SlowCompileScheduler(SurrogateScheduler):
         if capacity.new_configs and not (self._closing or self._all_started):
             wanted = min(capacity.new_configs, capacity.trials)
             for task, config in islice(self._new_binaries(queues), wanted):
-                self._candidates, size, self._last_compile = config, size + 1, time.monotonic()
+                self._chosen, size, self._last_compile = config, size + 1, time.monotonic()
                 yield task
             self._all_started = size < wanted
             self._free.clear()  # a probe may have been among them
         for queue in queues:
             free = self._free_for(queue)
             while free and size < capacity.trials:
-                self._candidates, size = free.pop(), size + 1
+                self._chosen, size = free.pop(), size + 1
                 yield queue.task
 
     def settled(self, task: Task) -> bool:

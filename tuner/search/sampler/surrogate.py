@@ -1,28 +1,33 @@
 """The surrogate's scheduler: which task goes next, and which of its forecast configs may start now."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tuner.bench.interface import Capacity, Problem
 from tuner.core.measurement import Trial
 from tuner.core.task import Config, Task, key_of
-from tuner.search.sampler.compiles import Compiles, Values
-from tuner.search.sampler.gp.encoding import Columns, Floats
+from tuner.search.sampler.allocation import Candidates
+from tuner.search.sampler.compiles import Compiles
+from tuner.search.sampler.gp.encoding import Columns
 from tuner.search.sampler.gp.model import CostTrend, Model
 from tuner.search.sampler.scheduler import Quota, Scheduler, loss_of
 from tuner.search.sampler.task_queue import TaskQueue
 
-_LOSS_SCALE = 0.15  # of log latency; 0.05 and 0.5 replay about as well
+_LOSS_SCALE = (
+    0.1  # of log latency; after 7 simulated seconds, 23 matmul shapes are 1.3% behind at 0.15 and 1.8% at 0.35
+)
 _IDLE_FITS = 4  # in one call; with trials in flight it is one, so that compile slots are refilled promptly
 _COMPILED_ROWS = 300
 _SLOWEST_CHECK = 3.0  # times the usual compile; a task does not wait for a slower one
 _FAILED_ELSEWHERE = 0.02  # multiplies the expected gain of a config that has only ever failed
-# Multiples of the model's uncertainty. Simulated on five matmul shapes, 1.4 reaches 0.995 of the optimum, 1.0 0.986.
+# Multiples of the model's uncertainty, by the trials that a quota has left.
 _TRIALS_LEFT, _EXPLORATION = (0, 15, 50, 100), (0.5, 1.0, 1.0, 1.4)
-# A compiled config is tried if it promises this share of what the best config does. A quota makes trials scarce.
-_FREE_SHARE, _QUOTA_SHARE = 0.05, 0.5
+# A compiled config is tried if it promises this share of what the latest compiles did: 4.3 ms of the card against
+# 27 ms of 14 workers. A quota makes trials scarce, and the share is then of what the task's best config promises.
+_FREE_SHARE, _QUOTA_SHARE = 0.15, 0.5
+_SMOOTHING = 0.3
 
 
 class SurrogateScheduler(Scheduler):
@@ -36,27 +41,19 @@ class SurrogateScheduler(Scheduler):
         self._compile_times: list[tuple[Columns, float]] = []
         self._cost_due = 8
         self._open = list(self.queues)
-        self._values: dict[Task, list[Values]] = {}  # of each forecast's configs
         self._results = self._in_flight = self._fits_left = self._compile_slots = 0
-        # For the task whose study is being asked: a config that it must try, or the gains of its forecast's configs.
-        self._candidates: Config | Floats = {}
+        self._compile_gain = 0.0  # what the latest compiles promised
+        self._chosen: Config = {}  # for the task whose study is being asked
 
     def choose(self, task: Task) -> Config:
-        """The best of the scheduled task's candidates."""
-        if isinstance(self._candidates, dict):
-            return self._candidates
-        queue = self.queues[task]
-        config = queue.draw(int(self._candidates.argmax()))
-        if not self._compiles.states([self._compiles.values(config)])[0][0]:
-            queue.compiles += 1
-            self._compile_slots -= 1
-        return config
+        return self._chosen
 
     def may_start(self, task: Task, config: Config) -> bool:
-        """Its own candidates obey the rules, and evaluating those again would cost as much as asking the study."""
+        """Its own choice obeys the rules, and evaluating those again would cost as much as asking the study."""
         queue, key = self.queues[task], key_of(config)
-        known = config == self._candidates if isinstance(self._candidates, dict) else config in queue.configs
-        return key not in queue.losses and key not in queue.in_flight if known else super().may_start(task, config)
+        if config != self._chosen:
+            return super().may_start(task, config)
+        return key not in queue.losses and key not in queue.in_flight
 
     def recall(self, trial: Trial) -> None:
         self.model.observe(trial.task, trial.config, loss_of(trial.measurement.latency_us))
@@ -73,33 +70,25 @@ class SurrogateScheduler(Scheduler):
             self._learn_cost(queue, trial.config, trial.measurement.compile_s)
         if key not in queue.losses:
             self._results += 1
-            self._compiles.learn(trial)
+            if self._compiles.learn(trial):
+                for each in self.queues.values():
+                    each.binaries = self._compiles.numbers(list(map(self._compiles.values, each.configs)))
         super().finish(trial)
 
     def _learn_cost(self, queue: TaskQueue, config: Config, seconds: float) -> None:
         if (row := queue.domain.encode(config)) is not None:
-            self._compile_times.append((self.model.encoding.of_rows(queue.domain, row[None])[0], seconds))
+            self._compile_times.append((self.model.encoding.of_rows(queue.task, queue.domain, row[None])[0], seconds))
         if len(self._compile_times) >= self._cost_due:
             self._cost_due += self._cost_due // 4
             self._cost.fit(*map(np.array, zip(*self._compile_times, strict=True)))
 
     def schedule(self, quota: Quota, capacity: Capacity) -> Iterator[Task]:
         self._set_open(quota)
-        self._compile_slots, left, size = capacity.new_configs, dict(quota), capacity.trials
+        self._compile_slots, self._fits_left = capacity.new_configs, 1 if self._in_flight else _IDLE_FITS
         ample = not self._in_flight and capacity.new_configs >= capacity.trials
-        self._fits_left = _IDLE_FITS if not self._in_flight else 1
-        # The tasks take turns, so that each learns from the others. They share the compiles evenly, or else the trials.
-        queues = [self.queues[task] for task, count in quota.items() if count != 0]
-        queues.sort(key=lambda queue: queue.compiles if left[queue.task] is None else queue.started)
-        while queues and size > 0:
-            queue = queues.pop(0)
-            count = left[queue.task]
-            if self._find_candidates(queue, count, ample):
-                yield queue.task
-                size -= 1
-                left[queue.task] = None if count is None else count - 1
-                if count != 1:
-                    queues.append(queue)
+        if ample or any(left is not None for left in quota.values()):
+            return self._take_turns(quota, capacity.trials, ample)
+        return islice(self._by_gain([self.queues[task] for task in quota]), capacity.trials)
 
     def _set_open(self, quota: Quota) -> None:
         """The loop drops the trials of a task that it closes, and never tells of them."""
@@ -110,39 +99,87 @@ class SurrogateScheduler(Scheduler):
         self._open = list(quota)
         self._in_flight = sum(len(self.queues[task].in_flight) for task in quota)
 
-    def _find_candidates(self, queue: TaskQueue, left: int | None, ample: bool) -> bool:
+    def _take_turns(self, quota: Quota, size: int, ample: bool) -> Iterator[Task]:
+        """The tasks share the trials evenly, so that each learns from the others."""
+        left = dict(quota)
+        queues = [self.queues[task] for task, count in quota.items() if count != 0]
+        queues.sort(key=lambda queue: queue.started)
+        while queues and size > 0:
+            queue = queues.pop(0)
+            count = left[queue.task]
+            if self._find_candidate(queue, count, ample):
+                yield queue.task
+                size -= 1
+                left[queue.task] = None if count is None else count - 1
+                if count != 1:
+                    queues.append(queue)
+
+    def _find_candidate(self, queue: TaskQueue, left: int | None, ample: bool) -> bool:
         """Returns whether the task has a config that may start now. With `ample` capacity, any may be compiled."""
-        may_compile = self._compile_slots > 0 or not self._in_flight
         if queue.exhausted or queue.full(left):
             return False
-        if queue.last_checks or (queue.last_checks is not None and queue.checking):
-            return self._find_check(queue.last_checks, may_compile)
-        stale = queue.stale(self._results, len(self.queues), sparing=not ample and left is None)
-        if stale and (self._fits_left > 0 or ample or not self._in_flight):
+        if queue.last_checks or queue.checking:
+            return self._find_check(queue)
+        stale = queue.staleness(self._results, len(self.queues), sparing=False) >= 1
+        if stale and (self._fits_left > 0 or not self._in_flight or ample):
             self._fits_left -= 1
             self._refresh(queue, ample)
-        if queue.forecast is None or not queue.configs or (queue.needs_compile and not may_compile):
+        if queue.forecast is None or not queue.configs:
             return False
         # What the last trials teach is never used, so there is less exploration as a quota runs out.
         exploration = _EXPLORATION[-1] if left is None else float(np.interp(left, _TRIALS_LEFT, _EXPLORATION))
         gains = queue.forecast.gains(exploration)
-        gains[self._compiles.never_ran(self._values[queue.task])] *= _FAILED_ELSEWHERE
         if not ample and self._in_flight:
-            compiled, compiling = self._compiles.states(self._values[queue.task])
-            new = ~compiled & ~compiling & may_compile
-            gains = self._startable(gains, queue.forecast.x, compiled, new, unlimited=left is None)
-        self._candidates = gains
-        queue.needs_compile |= not gains.any()
+            compiled = self._compiles.compiled(queue.binaries)
+            new = ~self._compiles.started(queue.binaries) & self._may_compile
+            gains = np.where(new | (compiled & (gains >= gains.max() * _QUOTA_SHARE)), gains, 0)
+        if gains.any():
+            self._draw(queue, int(gains.argmax()))
         return bool(gains.any())
 
-    def _startable(
-        self, gains: Floats, x: Columns, compiled: NDArray[np.bool_], new: NDArray[np.bool_], unlimited: bool
-    ) -> Floats:
-        """The gains of the configs that may start now, and 0 for the others. `new` ones may take a compile slot."""
-        if unlimited and gains[new].any():  # the slot must not go unused; the GPU has time for compiled ones too
-            return np.where(new, gains / np.sqrt(self._cost.relative(x)), 0)
-        promising = gains >= gains.max() * (_FREE_SHARE if unlimited else _QUOTA_SHARE)
-        return np.where(new | (compiled & promising), gains, 0)
+    @property
+    def _may_compile(self) -> bool:
+        return self._compile_slots > 0 or not self._in_flight
+
+    def _draw(self, queue: TaskQueue, place: int) -> None:
+        self._chosen = queue.draw(place)
+        self._compile_slots -= not self._compiles.started(queue.binaries[place : place + 1])[0]
+
+    def _by_gain(self, queues: Sequence[TaskQueue]) -> Iterator[Task]:
+        """The last checks come first, then the compiles, and then the configs that need none."""
+        for queue in queues:
+            while self._find_check(queue):
+                yield queue.task
+        queues = [q for q in queues if not (q.exhausted or q.last_checks or q.checking or q.full(None))]
+        self._refresh_stalest(queues)
+        if not (queues := [queue for queue in queues if queue.forecast is not None and queue.configs]):
+            return
+        candidates = Candidates(queues, self._compiles)
+        while self._may_compile:
+            if (place := candidates.best_to_compile()) is None:
+                self._compile_gain = 0.0
+                break
+            self._compile_gain += _SMOOTHING * (candidates.gains[place] - self._compile_gain)
+            yield self._take(candidates, place)
+        informed = self._results > 0  # until then the choices are random, and one task is enough for each
+        while (place := candidates.best_compiled(_FREE_SHARE * self._compile_gain, informed)) is not None:
+            yield self._take(candidates, place)
+
+    def _take(self, candidates: Candidates, place: int) -> Task:
+        queue, own_place = candidates.locate(place)
+        self._draw(queue, own_place)
+        candidates.update(place)
+        return queue.task
+
+    def _refresh_stalest(self, queues: Sequence[TaskQueue]) -> None:
+        """With nothing in flight, it goes on until some task has a config to offer."""
+        staleness = {queue: queue.staleness(self._results, len(self.queues), sparing=True) for queue in queues}
+        for queue in sorted(queues, key=staleness.__getitem__, reverse=True):
+            busy = self._in_flight or any(each.gains.any() for each in queues)
+            if staleness[queue] < 1 or (self._fits_left <= 0 and busy):
+                return
+            self._fits_left -= 1
+            self._refresh(queue, ample=False)
 
     def _refresh(self, queue: TaskQueue, ample: bool) -> None:
         compiled = queue.rows_of(self._compiles.working if not ample else [])
@@ -150,17 +187,20 @@ class SurrogateScheduler(Scheduler):
             compiled = self._rng.choice(compiled, _COMPILED_ROWS, replace=False)
         favoured = np.concatenate([compiled, self._compiles.vary(queue.domain, compiled, self._rng)])
         forecast = self.model.forecast(queue.task, queue.pool, list(queue.in_flight.values()), favoured)
-        queue.renew(forecast, self._results)
-        self._values[queue.task] = list(map(self._compiles.values, queue.configs))
+        configs = [queue.domain.decode(row) for row in forecast.rows]
+        values = list(map(self._compiles.values, configs))
+        forecast.weight[self._compiles.never_ran(values)] *= _FAILED_ELSEWHERE
+        queue.renew(forecast, configs, self._results)
+        queue.binaries, queue.costs = self._compiles.numbers(values), self._cost.relative(forecast.x)
 
     def schedule_now(self, task: Task) -> None:
         """For a caller that asks when it likes, and compiles nothing. Once every config was tried, any may repeat."""
         queue = self.queues[task]
         self._refresh(queue, ample=True)
         if queue.forecast is not None and queue.configs:
-            self._candidates = queue.forecast.gains(1.0)
+            self._chosen = queue.draw(int(queue.forecast.gains(1.0).argmax()))
         else:
-            self._candidates = queue.domain.decode(queue.domain.candidates(1, self._rng)[0][0])
+            self._chosen = queue.domain.decode(queue.domain.candidates(1, self._rng)[0][0])
 
     def settled(self, task: Task) -> bool:
         queue = self.queues[task]
@@ -183,13 +223,15 @@ class SurrogateScheduler(Scheduler):
         if not rows:
             return []
         untried = queue.pool.untried(np.concatenate(rows))
-        costs = self._cost.relative(self.model.encoding.of_rows(queue.domain, untried))
+        costs = self._cost.relative(self.model.encoding.of_rows(queue.task, queue.domain, untried))
         return [queue.domain.decode(row) for row in untried[costs < _SLOWEST_CHECK]]
 
-    def _find_check(self, checks: Sequence[Config], may_compile: bool) -> bool:
-        free = np.logical_or(*self._compiles.states(list(map(self._compiles.values, checks))))
-        for place in np.flatnonzero(free | may_compile)[:1]:
-            self._candidates = checks[place]
+    def _find_check(self, queue: TaskQueue) -> bool:
+        if not (checks := queue.last_checks):
+            return False
+        free = self._compiles.started(self._compiles.numbers(list(map(self._compiles.values, checks))))
+        for place in np.flatnonzero(free | self._may_compile)[:1]:
+            self._chosen = checks[place]
             self._compile_slots -= not free[place]
             return True
         return False

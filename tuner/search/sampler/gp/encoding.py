@@ -8,8 +8,11 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from tuner.bench.interface import Problem
 from tuner.core.domain import Domain, Rows
-from tuner.core.task import Config, Value
+from tuner.core.gpu import multiprocessors_of
+from tuner.core.task import Config, Task, Value
+from tuner.search.sampler.gp.launch_grid import Grids, Sizes, grid_features, size_table, sizes_of
 from tuner.search.sampler.pool import as_number
 
 Columns = NDArray[np.float32]
@@ -21,7 +24,8 @@ _MAX_LABELS = 32
 _FEATURE_SAMPLE = 2048
 
 # How much each kind of column counts before anything is learned.
-_TREND, _STEP, _LABEL, _ALIGNMENT, _FEATURE = 1.0, 0.6, 0.2, 0.15, 0.3
+_TREND, _STEP, _LABEL, _ALIGNMENT, _FEATURE = 1.0, 0.25, 0.2, 0.15, 1.0
+_GRID = (6.0, 2.0, 4.0)  # in the order of `grid_features`
 
 
 def _alignment(number: float) -> float:
@@ -77,12 +81,20 @@ class _Parameter:
 class Encoding:
     """One set of columns for all the domains of a search."""
 
-    def __init__(self, domains: Sequence[Domain], rng: np.random.Generator) -> None:
+    def __init__(self, problems: Sequence[Problem], rng: np.random.Generator) -> None:
+        domains = [problem.domain for problem in problems]
+        self.dimensions = list(dict.fromkeys(name for problem in problems for name in problem.task.shape))
+        self.grids: Grids = {}  # the last columns follow from them
+        self._sms = {problem.task.gpu: problem.domain.sms for problem in problems}
+        self._task_sizes: dict[Task, tuple[int, Sizes]] = {}
         self.names = list(domains[0].values)
         merged = {name: list(dict.fromkeys(v for d in domains for v in d.values[name])) for name in self.names}
         self._parameters = {name: _Parameter(values) for name, values in merged.items()}
         self._encoded: dict[tuple[str, Value], Columns] = {}
         self._tables: dict[Domain, list[Columns]] = {}
+        self._size_tables: dict[Domain, list[Sizes]] = {}
+        self._tabulated: dict[Domain, tuple[NDArray[np.int64], Columns]] = {}  # by a hash of each row, in order
+        self._multipliers = np.random.default_rng(0).integers(2**63, size=len(self.names))
         size = _FEATURE_SAMPLE // len(domains) + 1
         counts = [[len(listed) for listed in domain.values.values()] for domain in domains]
         sample = [
@@ -92,6 +104,7 @@ class Encoding:
         # Features have any scale, so each is replaced by its rank among random configs.
         self._quantiles = [np.unique(np.quantile(f, np.linspace(0, 1, 33))) for f in np.concatenate(sample).T]
         kinds = [p.kinds for p in self._parameters.values()] + [[("trend", _FEATURE)]] * len(self._quantiles)
+        kinds += [[("grid", weight)] for weight in _GRID]
         self.columns = [Column(source, *kind) for source, own in enumerate(kinds) for kind in own]
 
     def _value(self, name: str, value: Value) -> Columns:
@@ -99,20 +112,48 @@ class Encoding:
             self._encoded[name, value] = self._parameters[name].encode(value)
         return self._encoded[name, value]
 
+    def tabulate(self, domain: Domain, rows: Rows) -> None:
+        """Keeps the declared features of these rows, since evaluating them takes 0.4 ms however few are asked for."""
+        if self._quantiles and domain not in self._tabulated:
+            codes, places = np.unique(rows @ self._multipliers, return_index=True)
+            self._tabulated[domain] = codes, self._features(domain, rows[places])
+
     def _features(self, domain: Domain, rows: Rows) -> Columns:
+        if not self._quantiles:
+            return np.empty((len(rows), 0), np.float32)
+        if domain in self._tabulated:
+            codes, features = self._tabulated[domain]
+            wanted = rows @ self._multipliers
+            places = np.minimum(np.searchsorted(codes, wanted), len(codes) - 1)
+            if (codes[places] == wanted).all():
+                return features[places]
         table = domain.features(rows)
         for i, quantiles in enumerate(self._quantiles):
             table[:, i] = np.interp(table[:, i], quantiles, np.linspace(0, 1, len(quantiles)))
         return table.astype(np.float32)
 
-    def of_rows(self, domain: Domain, rows: Rows) -> Columns:
+    def _sizes(self, task: Task, parameters: Sizes) -> Sizes:
+        """On an unknown card every wave counts as full, which leaves the edge tiles to make the fill."""
+        if task not in self._task_sizes:
+            sms = self._sms.get(task.gpu) or multiprocessors_of(task.gpu) or 1
+            self._task_sizes[task] = sms, sizes_of(map(task.shape.get, self.dimensions))
+        return size_table(*self._task_sizes[task], parameters)
+
+    def sizes(self, task: Task, configs: Sequence[Config]) -> Sizes:
+        """What a launch grid may be made of."""
+        return self._sizes(task, np.array([sizes_of(map(config.get, self.names)) for config in configs]))
+
+    def of_rows(self, task: Task, domain: Domain, rows: Rows) -> Columns:
         if domain not in self._tables:
             self._tables[domain] = [np.array([self._value(n, v) for v in domain.values[n]]) for n in self.names]
+            self._size_tables[domain] = [sizes_of(domain.values[name]) for name in self.names]
         places = dict(zip(domain.values, rows.T, strict=True))
         parts = [table[places[name]] for name, table in zip(self.names, self._tables[domain], strict=True)]
-        return np.concatenate([*parts, self._features(domain, rows)], axis=1)
+        sizes = [table[places[name]] for name, table in zip(self.names, self._size_tables[domain], strict=True)]
+        of_grid = grid_features(self.grids, self._sizes(task, np.array(sizes).T))
+        return np.concatenate([*parts, self._features(domain, rows), of_grid], axis=1)
 
-    def of_configs(self, domain: Domain, configs: Sequence[Config]) -> Columns:
+    def of_configs(self, task: Task, domain: Domain, configs: Sequence[Config]) -> Columns:
         """A config from outside the domain gets the median of each feature."""
         features = np.full((len(configs), len(self._quantiles)), 0.5, np.float32)
         if self._quantiles:
@@ -120,4 +161,4 @@ class Encoding:
             if inside:
                 features[list(inside)] = self._features(domain, np.array(list(inside.values())))
         parts = [np.array([self._value(name, config[name]) for config in configs]) for name in self.names]
-        return np.concatenate([*parts, features], axis=1)
+        return np.concatenate([*parts, features, grid_features(self.grids, self.sizes(task, configs))], axis=1)

@@ -28,8 +28,8 @@ class Table:
 
 
 class Record:
-    def __init__(self, index: int, domain: Domain, encoding: Encoding, scale: float | None) -> None:
-        self.index = index
+    def __init__(self, index: int, task: Task, domain: Domain, encoding: Encoding, scale: float | None) -> None:
+        self.index, self.task = index, task
         self.configs: list[Config] = []
         self._domain, self._encoding, self._scale = domain, encoding, scale
         self._losses: list[float] = []
@@ -47,11 +47,15 @@ class Record:
             self._priorities.append(priority)
         self._losses[position], self._table = loss, None
 
+    def encode_again(self) -> None:
+        """For when the encoding has changed."""
+        self._x, self._table = self._x[:0], None
+
     def table(self) -> Table:
         """Needs one result or more."""
         if self._table is None:
             if new := self.configs[len(self._x) :]:
-                self._x = np.concatenate([self._x, self._encoding.of_configs(self._domain, new)])
+                self._x = np.concatenate([self._x, self._encoding.of_configs(self.task, self._domain, new)])
             losses = np.array(self._losses)
             ok, y = np.isfinite(losses), np.zeros(len(losses))
             if ok.any():
@@ -69,11 +73,11 @@ class History:
 
     def __init__(self, problems: Sequence[Problem], encoding: Encoding, scale: float | None) -> None:
         self._problems, self._encoding, self._scale = problems, encoding, scale
-        self._dimensions = list(dict.fromkeys(name for problem in problems for name in problem.task.shape))
+        self._dimensions = encoding.dimensions
         self._label_numbers: dict[Value, int] = {}
         self._sizes = np.empty((0, len(self._dimensions)))
         self._labels = np.empty((0, len(self._dimensions) + 2), int)
-        self.gap_count = 3 * len(self._dimensions) + 2
+        self.gap_count = 3 * len(self._dimensions) + 4
         self.records: list[Record] = []
         self._by_task: dict[Task, Record] = {}
         for problem in problems:
@@ -91,11 +95,12 @@ class History:
         if domain is None:  # a stored task uses the features of the nearest one in this search
             gaps = self.gaps(np.array([len(self.records)]), np.arange(len(self._problems)))
             domain = self._problems[gaps[0].sum(axis=1).argmin()].domain
-        self._by_task[task] = Record(len(self.records), domain, self._encoding, self._scale)
+        self._by_task[task] = Record(len(self.records), task, domain, self._encoding, self._scale)
         self.records.append(self._by_task[task])
         return self.records[-1]
 
     def gaps(self, these: Indices, those: Indices) -> Floats:
-        """For each pair: each size's log ratio and its square, then whether each label differs."""
-        ratios = np.abs(self._sizes[these, None] - self._sizes[those]) / 4
+        """For each pair: the log ratio of each size and of their product, their squares, and which labels differ."""
+        ratios = self._sizes[these, None] - self._sizes[those]
+        ratios = np.abs(np.concatenate([ratios, ratios.sum(axis=2, keepdims=True)], axis=2)) / 4
         return np.concatenate([ratios / 2, ratios**2 / 2, self._labels[these, None] != self._labels[those]], axis=2)

@@ -5,10 +5,11 @@ models over all tasks.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import expit, ndtr
 from threadpoolctl import ThreadpoolController
 
@@ -17,21 +18,27 @@ from tuner.core.domain import Domain, Rows
 from tuner.core.task import Config, Task
 from tuner.search.sampler.gp.encoding import Column, Columns, Encoding, Floats, Indices
 from tuner.search.sampler.gp.history import History, Record
+from tuner.search.sampler.gp.launch_grid import GRID_FEATURES, infer_grids
 from tuner.search.sampler.gp.process import Covariance, Points, Posterior, Prediction
 from tuner.search.sampler.pool import Pool
 
 # A fit sees this much at most, so that its cost does not grow with the trials or the tasks.
-_OWN_POINTS, _OTHER_POINTS, _ALL_POINTS, _OTHER_TASKS, _IN_FLIGHT = 200, 150, 260, 12, 48
+_OWN_POINTS, _OTHER_POINTS, _ALL_POINTS, _OTHER_TASKS, _IN_FLIGHT = 200, 320, 380, 12, 48
+_NEAR_TASKS = 3  # the configs one step from their best are candidates too
 _RANDOM_FIRST = 4  # results before the model is used
 _RANDOM_ROWS = 300
 _SHORTLIST = 64
-_NEIGHBOUR_BONUS = 2.0  # favours configs one step from the best, which a noisy timing hides from the model
 _EARLY_FITS, _EARLY_STEPS = 250, 4
+# The launch grid is inferred after this many results, and again whenever they have grown by this factor.
+_GRID_FIRST, _GRID_GROWTH = 16, 1.3
+_GRID_POINTS, _GRID_TASKS = 400, 32
+_MIN_SPREAD = 0.1  # of y
 _MAX_ROWS = 1000  # in one fit of a linear model
 _TREND_SD, _OTHER_SD = 10.0, 2.0  # of the prior on a weight of the failures' model
 
 # The posterior, the task's best result on its scale, and the loss that one unit of that scale stands for.
 _Fit = tuple[Posterior, float | None, float]
+_Training = Sequence[tuple[Record, Indices]]  # which results of which tasks
 
 
 @cache
@@ -115,11 +122,12 @@ class Forecast:
 
 class Model:
     def __init__(self, problems: Sequence[Problem], rng: np.random.Generator, scale: float | None) -> None:
-        self.encoding = Encoding([problem.domain for problem in problems], rng)
+        self.encoding = Encoding(problems, rng)
         self._history = History(problems, self.encoding, scale)
         self._covariance = Covariance(self.encoding.columns, self._history.gap_count)
         self._failures = FailureTrend(self.encoding.columns)
         self._rng, self._unit = rng, scale or 1.0
+        self._grid_due = _GRID_FIRST
         self._count = self._failures_due = self._fits = 0
         self._shortlists: dict[Task, Rows] = {}
 
@@ -135,46 +143,48 @@ class Model:
         training = self._training_set(own)
         informed = self._count >= _RANDOM_FIRST and any(r.table().ok[kept].any() for r, kept in training)
         if not informed or not len(rows):
-            return self._uninformed(pool.domain, rows[:_SHORTLIST])
+            return self._uninformed(task, pool.domain, rows[:_SHORTLIST])
+        self.encoding.tabulate(pool.domain, pool.rows)
         leaders = self._leaders([own], pool.domain)
         of_others = self._leaders([record for record, _ in training], pool.domain)
+        near = self._leaders([record for record, _ in training if record is not own][:_NEAR_TASKS], pool.domain, 1)
         favoured = pool.untried(favoured)
-        known = [rows, self._shortlists.get(task, rows[:0]), pool.around(leaders), of_others]
+        known = [rows, self._shortlists.get(task, rows[:0]), pool.around(np.concatenate([leaders, near])), of_others]
         rows = np.concatenate([favoured, pool.untried(np.concatenate(known), besides=favoured)])
         # The matrices are small, and the other cores are compiling.
         with _threads().limit(limits=1, user_api="blas"):
+            if self._count >= self._grid_due:
+                self._infer_grid()
             fit = self._fit(own, training, pool.domain, in_flight[-_IN_FLIGHT:])
-            forecast = self._shortlist(fit, pool, rows, len(favoured), leaders[:1])
+            forecast = self._shortlist(task, fit, pool, rows, len(favoured))
         self._shortlists[task] = forecast.rows
         return forecast
 
-    def _shortlist(self, fit: _Fit, pool: Pool, rows: Rows, favoured: int, leader: Rows) -> Forecast:
+    def _shortlist(self, task: Task, fit: _Fit, pool: Pool, rows: Rows, favoured: int) -> Forecast:
         """The best of `rows`, of their first `favoured`, and of the configs one step from the very best."""
         posterior, best, unit = fit
-        x = self.encoding.of_rows(pool.domain, rows)
+        x = self.encoding.of_rows(task, pool.domain, rows)
         found = posterior.at(x)
         level = found.mean.min() if best is None else best
 
-        def score(rows: Rows, x: Columns, found: Prediction) -> tuple[Floats, Floats]:
+        def score(x: Columns, found: Prediction) -> tuple[Floats, Floats]:
             weight = unit * np.clip(1 - self._failures.chance(x) - found.failure_residual, 0.01, 1) ** 2
-            if len(leader):
-                weight[(rows != leader).sum(axis=1) == 1] *= _NEIGHBOUR_BONUS
             return weight, weight * _expected_improvement(level - found.mean, np.sqrt(found.variance + posterior.noise))
 
-        top = np.argsort(-score(rows, x, found)[1])
+        top = np.argsort(-score(x, found)[1])
         keep = np.union1d(top[:_SHORTLIST], top[top < favoured][:_SHORTLIST])
         # One step of hill climbing in each fit. The next fit starts from this shortlist.
         rows = np.concatenate([rows[keep], pool.untried(pool.around(rows[top[:4]]), besides=rows)])
-        x = self.encoding.of_rows(pool.domain, rows)
+        x = self.encoding.of_rows(task, pool.domain, rows)
         found = posterior.at(x)
-        weight, gains = score(rows, x, found)
+        weight, gains = score(x, found)
         keep = np.union1d(np.arange(len(keep)), np.argsort(-gains)[:_SHORTLIST])
         covariance = posterior.covariance(x[keep], found.explained[keep])
         return Forecast(rows[keep], x[keep], level - found.mean[keep], covariance, posterior.noise, weight[keep])
 
-    def _uninformed(self, domain: Domain, rows: Rows) -> Forecast:
+    def _uninformed(self, task: Task, domain: Domain, rows: Rows) -> Forecast:
         ones = np.ones(len(rows))
-        return Forecast(rows, self.encoding.of_rows(domain, rows), 0 * ones, np.diag(ones), 1.0, ones)
+        return Forecast(rows, self.encoding.of_rows(task, domain, rows), 0 * ones, np.diag(ones), 1.0, ones)
 
     def _training_set(self, own: Record) -> list[tuple[Record, Indices]]:
         """The task's own results, and those of the tasks most like it: the more alike, the more of them."""
@@ -192,31 +202,53 @@ class Model:
             training += [(record, np.flatnonzero(rank <= cut)) for record, rank in zip(others, ranks, strict=True)]
         return training
 
-    def _leaders(self, records: Sequence[Record], domain: Domain) -> Rows:
+    def _leaders(self, records: Sequence[Record], domain: Domain, count: int = 3) -> Rows:
         """The best few configs of each record, where the domain has them."""
-        best = [r.configs[i] for r in records if r.configs for i in r.table().best_first[:3] if r.table().ok[i]]
+        best = [r.configs[i] for r in records if r.configs for i in r.table().best_first[:count] if r.table().ok[i]]
         rows = [row for row in map(domain.encode, best) if row is not None]
         return np.array(rows, np.int32).reshape(len(rows), len(domain.values))
 
-    def _fit(
-        self, own: Record, training: Sequence[tuple[Record, Indices]], domain: Domain, in_flight: Sequence[Config]
-    ) -> _Fit:
-        if self._count >= self._failures_due:
-            tables = [record.table() for record in self._history.records if record.configs]
-            self._failures.fit(np.concatenate([t.x for t in tables]), 1.0 - np.concatenate([t.ok for t in tables]))
-            self._failures_due = self._count + 1 + self._count // 25
+    def _infer_grid(self) -> None:
+        """From the first tasks' results, which are this search's own where it has any."""
+        self._grid_due = int(self._count * _GRID_GROWTH)
+        records = [record for record in self._history.records if record.configs and record.table().ok.any()]
+        records = records[:_GRID_TASKS]
+        passed = [np.flatnonzero(record.table().ok) for record in records]
+        training = [
+            (record, own[np.argsort(record.table().rank[own])[: _GRID_POINTS // len(records)]])
+            for record, own in zip(records, passed, strict=True)
+        ]
+        points, y = self._points(records[0], training)[0], _losses(training)
+        points.x[:, -GRID_FEATURES:] = 0
+        sizes = np.concatenate([self.encoding.sizes(r.task, [r.configs[i] for i in kept]) for r, kept in training])
+        y = (y - y.mean()) / max(y.std(), _MIN_SPREAD)
+        whitener, dimensions = self._covariance.whitener(points), len(self.encoding.dimensions)
+        grids = infer_grids(sizes, dimensions, whitener, y.astype(np.float32), self.encoding.grids)
+        if grids != self.encoding.grids:
+            self.encoding.grids = grids
+            for record in self._history.records:
+                record.encode_again()
+
+    def _points(self, own: Record, training: _Training) -> tuple[Points, NDArray[np.bool_]]:
+        """Those that passed come first. Also returns which those are."""
         tasks = list(dict.fromkeys([own.index, *(record.index for record, _ in training)]))
         ok = np.concatenate([record.table().ok[kept] for record, kept in training])
         order = np.argsort(~ok, kind="stable")
         x = np.concatenate([record.table().x[kept] for record, kept in training])[order]
-        y = np.concatenate([record.table().y[kept] for record, kept in training])[ok]
-        slots = np.concatenate([np.full(len(kept), tasks.index(record.index)) for record, kept in training])[order]
-        residuals = ~ok[order] - self._failures.chance(x)
+        slots = np.repeat([tasks.index(record.index) for record, _ in training], [len(kept) for _, kept in training])
+        return Points(x, slots[order], np.array(tasks), self._history.gaps(np.array(tasks), np.array(tasks))), ok[order]
+
+    def _fit(self, own: Record, training: _Training, domain: Domain, in_flight: Sequence[Config]) -> _Fit:
+        if self._count >= self._failures_due:
+            tables = [record.table() for record in self._history.records if record.configs]
+            self._failures.fit(np.concatenate([t.x for t in tables]), 1.0 - np.concatenate([t.ok for t in tables]))
+            self._failures_due = self._count + 1 + self._count // 25
+        (points, ok), y = self._points(own, training), _losses(training)
+        residuals = ~ok - self._failures.chance(points.x)
         if in_flight:
-            x = np.concatenate([x, self.encoding.of_configs(domain, in_flight)])
-            slots = np.concatenate([slots, np.zeros(len(in_flight), np.intp)])
-        points = Points(x, slots, np.array(tasks), self._history.gaps(np.array(tasks), np.array(tasks)))
-        centre, spread = y.mean(), max(y.std(), 0.1)
+            x = np.concatenate([points.x, self.encoding.of_configs(own.task, domain, in_flight)])
+            points = replace(points, x=x, slots=np.concatenate([points.slots, np.zeros(len(in_flight), np.intp)]))
+        centre, spread = y.mean(), max(y.std(), _MIN_SPREAD)
         y = (y - centre) / spread
         self._fits += 1
         # Early on the hyperparameters have far to go, and a step is cheap.
@@ -225,3 +257,8 @@ class Model:
             self._covariance.fit_step(points.head(len(y)), y)
         best = -centre / spread if own.configs and own.table().ok.any() else None
         return Posterior(self._covariance, points, y, residuals), best, spread * self._unit
+
+
+def _losses(training: _Training) -> Floats:
+    """Of the configs that passed."""
+    return np.concatenate([record.table().y[kept][record.table().ok[kept]] for record, kept in training])

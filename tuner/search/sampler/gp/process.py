@@ -9,11 +9,11 @@ from scipy.linalg import blas, lapack
 from tuner.search.sampler.gp.encoding import Column, Columns, Floats, Indices
 
 # Prior medians. A pair is for the broad component and the fine one.
-_PRECISION = (0.5, 1.5)  # 1 / l^2
+_PRECISION = (0.25, 1.5)  # 1 / l^2
 _VARIANCE = (0.7, 0.3)  # v
 _GAP_WEIGHT = (0.1, 0.5)  # w
 _TASK_DISTANCE = (0.03, 0.2)  # u
-_NOISE = 0.01  # n
+_NOISE = 0.025  # n
 _TASK_MEAN, _COMMON_MEAN = 0.3, 0.5  # b and c
 # Prior standard deviations of the logarithms, where they are not 1.
 _COMPONENT_SD, _TASK_SD, _AMPLITUDE_SD = 0.7, 1.2, 0.3
@@ -31,27 +31,31 @@ class Points:
     tasks: Indices
     gaps: Floats  # g, for each pair of `tasks`
 
+    def membership(self) -> Columns:
+        """For each config, 1 in the column of its task."""
+        return np.eye(len(self.tasks), dtype=np.float32)[self.slots]
+
     def head(self, count: int) -> "Points":
         return Points(self.x[:count], self.slots[:count], self.tasks, self.gaps)
 
 
-def _rbf(a: Columns, b: Columns) -> Columns:
-    """exp(-squared distance) between all pairs of rows."""
-    exponent: Columns = a @ (2 * b.T)
-    exponent -= (a * a).sum(axis=1)[:, None]
-    exponent -= (b * b).sum(axis=1)
+def _rbf(a: Columns, b: Columns, left: Columns, right: Columns) -> Columns:
+    """exp(left @ right.T - squared distance) between all pairs of rows. One matrix product makes the whole exponent."""
+    rows = np.hstack([a, left, (a * a).sum(axis=1, keepdims=True), np.ones((len(a), 1), np.float32)])
+    columns = np.hstack([2 * b, right, np.full((len(b), 1), -1, np.float32), -(b * b).sum(axis=1, keepdims=True)])
+    exponent: Columns = rows @ columns.T
     # The floor keeps later products clear of denormal numbers, which are very slow.
-    return np.exp(np.clip(exponent, -20, 0, out=exponent), out=exponent)
+    return np.exp(exponent.clip(-20, 20, out=exponent), out=exponent)
 
 
-def _cholesky(matrix: Floats) -> Floats:
-    """Adds to the diagonal for as long as rounding keeps the matrix from being positive definite."""
+def _whitener(matrix: Columns) -> Columns:
+    """The inverse Cholesky factor. Adds to the diagonal while rounding keeps it from being positive definite."""
     for jitter in _JITTER * 4.0 ** np.arange(12):
-        factor, failed = lapack.dpotrf(matrix.T, lower=1)
+        factor, failed = lapack.spotrf(matrix.T, lower=1)
         if not failed:
             break
         matrix.flat[:: len(matrix) + 1] += jitter
-    return np.asarray(factor)
+    return np.asarray(lapack.strtri(factor, lower=1, overwrite_c=1)[0])
 
 
 class Hyperparameter:
@@ -132,25 +136,26 @@ class Covariance:
     def noise(self, points: Points) -> Floats:
         return np.asarray((self._n + _JITTER) * self._a[points.tasks] ** 2)
 
-    def matrix(self, points: Points) -> tuple[Floats, list[Columns]]:
+    def matrix(self, points: Points) -> tuple[Columns, list[Columns]]:
         """The whole covariance of the points, and each component of it."""
-        slots, parts = points.slots, []
-        total = self.of_means(points)[:, slots][slots]
+        slots, member, parts = points.slots, points.membership(), []
+        total = member @ self.of_means(points).astype(np.float32)[:, slots]
         for scale, between in zip(self.inverse_length_scales, self.between_tasks(points), strict=True):
-            parts.append(_rbf(points.x * scale, points.x * scale))
-            parts[-1] *= between[:, slots][slots]
+            parts.append(_rbf(points.x * scale, points.x * scale, member, np.log(between)[slots]))
             total += parts[-1]
         total.flat[:: len(total) + 1] += self.noise(points)[slots]
         return total, parts
 
+    def whitener(self, points: Points) -> Columns:
+        return _whitener(self.matrix(points)[0])
+
     def gradients(self, points: Points, y: Floats) -> list[tuple[Hyperparameter, Floats, Indices | slice]]:
         """The gradient of the log marginal likelihood by each hyperparameter, and the rows of it that this is for."""
         total, parts = self.matrix(points)
-        factor = _cholesky(total)
-        alpha = lapack.dpotrs(factor, y, lower=1)[0].astype(np.float32)
-        root = lapack.strtri(factor.astype(np.float32), lower=1)[0]
+        root = _whitener(total)
+        alpha = root.T @ (root @ y.astype(np.float32))
         by_matrix = (np.outer(alpha, alpha) - root.T @ root) / 2
-        member, x, whole = np.eye(len(points.tasks), dtype=np.float32)[points.slots], points.x, slice(None)
+        member, x, whole = points.membership(), points.x, slice(None)
         by_entry = [by_matrix * part for part in parts]
         by_pair = np.array([member.T @ own @ member for own in by_entry], np.float64)
         by_column = np.array([((own @ x) * x).sum(axis=0) - own.sum(axis=1) @ (x * x) for own in by_entry])
@@ -193,7 +198,7 @@ class Posterior:
     """
 
     def __init__(self, covariance: Covariance, points: Points, y: Floats, residuals: Floats) -> None:
-        self._root = lapack.dtrtri(_cholesky(covariance.matrix(points)[0]), lower=1)[0].astype(np.float32)
+        self._root = covariance.whitener(points)
         self._whitened = [self._root[: len(v), : len(v)] @ v.astype(np.float32) for v in (y, residuals)]
         self._x, self._scales = points.x, covariance.inverse_length_scales
         between, means = covariance.between_tasks(points)[:, 0], covariance.of_means(points)[0].astype(np.float32)
@@ -202,12 +207,14 @@ class Posterior:
         self.noise = float(covariance.noise(points)[0])
 
     def _prior(self, a: Columns, b: Columns, between: Columns) -> Columns:
-        parts = zip(self._scales, between, strict=True)
-        first, *rest = (_rbf(a * scale, b * scale) * weight for scale, weight in parts)
-        return np.asarray(sum(rest, first))
+        ones, logs = np.ones((len(a), 1), np.float32), np.log(np.broadcast_to(between, (len(between), len(b))))
+        broad, fine = (_rbf(a * s, b * s, ones, own[:, None]) for s, own in zip(self._scales, logs, strict=True))
+        broad += fine
+        return broad
 
     def at(self, x: Columns) -> Prediction:
-        cross = self._prior(x, self._x, self._between) + self._means
+        cross = self._prior(x, self._x, self._between)
+        cross += self._means
         explained = blas.strmm(1.0, self._root, cross.T, lower=1, overwrite_b=1).T
         variance = self._own_between.sum() + self._own_mean - np.einsum("ij,ij->i", explained, explained)
         mean, residual = ((explained[:, : len(v)] @ v).astype(float) for v in self._whitened)
