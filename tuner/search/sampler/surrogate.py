@@ -26,7 +26,7 @@ _FAILED_ELSEWHERE = 0.02  # multiplies the expected gain of a config that has on
 _TRIALS_LEFT, _EXPLORATION = (0, 15, 50, 100), (0.5, 1.0, 1.0, 1.4)
 # A compiled config is tried if it promises this share of what the latest compiles did: 4.3 ms of the card against
 # 27 ms of 14 workers. A quota makes trials scarce, and the share is then of what the task's best config promises.
-_FREE_SHARE, _QUOTA_SHARE = 0.15, 0.5
+_FREE_SHARE, _QUOTA_SHARE = 0.1, 0.5
 _SMOOTHING = 0.3
 
 
