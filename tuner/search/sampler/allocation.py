@@ -8,7 +8,7 @@ from tuner.search.sampler.compiles import Compiles
 from tuner.search.sampler.task_queue import TaskQueue
 
 _OTHER_TASKS = 0.5  # how much a binary's gains count for the tasks besides the one that wants it most
-_COST_POWER = 0.25
+_COST_POWER = 0.25  # of the compile time, which divides a gain; at 1.5 a simulated search builds 14% more, to no gain
 
 
 class Candidates:

@@ -24,10 +24,11 @@ _SLOWEST_CHECK = 3.0  # times the usual compile; a task does not wait for a slow
 _FAILED_ELSEWHERE = 0.02  # multiplies the expected gain of a config that has only ever failed
 # Multiples of the model's uncertainty, by the trials that a quota has left.
 _TRIALS_LEFT, _EXPLORATION = (0, 15, 50, 100), (0.5, 1.0, 1.0, 1.4)
-# A compiled config is tried if it promises this share of what the latest compiles did: 4.3 ms of the card against
-# 27 ms of 14 workers. A quota makes trials scarce, and the share is then of what the task's best config promises.
+# A compiled config is tried if it promises this share of what the latest compiles did. After 7 simulated seconds, 23
+# matmul shapes are 1.1% behind at 0.1 and 1.3% at 0.3. A quota makes trials scarce, and the share is then of what the
+# task's best config promises.
 _FREE_SHARE, _QUOTA_SHARE = 0.1, 0.5
-_SMOOTHING = 0.3
+_SMOOTHING = 0.3  # the weight of the newest compile in that
 
 
 class SurrogateScheduler(Scheduler):

@@ -18,8 +18,8 @@ _GAIN = 0.01  # less is noise
 _MIN_TRIALS = 20
 _MIN_SEARCH, _SHARING = 140, 0.5  # trials of all tasks together: this many, times their number to this power
 _MIN_PATIENCE, _MAX_PATIENCE = 3, 100  # trials without a gain: the first if no config promises _MIN_PROMISE
-# The promise is the expected improvement with the model's uncertainty times _DOUBT. In simulated matmul searches, 1% of
-# the tasks that promised under 0.004 were more than 3% behind, and a third of those that promised over 0.007.
+# The promise is the expected improvement with the model's uncertainty times _DOUBT. After 40 simulated trials a matmul
+# shape, 1% of those that promised under 0.004 were more than 3% behind, and a fifth of those that promised over 0.007.
 _MIN_PROMISE, _DOUBT = 0.0035, 2.0
 # With most of its configs this close to its best, a task has met a limit of the card, and needs only this many trials.
 _CLOSE, _PLATEAU_TRIALS, _PLATEAU_PATIENCE = 0.03, 40, 20

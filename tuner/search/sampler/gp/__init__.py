@@ -2,7 +2,7 @@
 
 Notation, for the whole package:
 
-    x      a config as a row of numbers (encoding.py)
+    x      a config as a row of numbers (encoding.py), some of which follow from the task's launch grid (launch_grid.py)
     y      its loss above its task's best, compressed and standardised (history.py); lower is better
     s, t   tasks; g(s, t) is the vector of their differences in shape, dtype and GPU
     p      a component of the covariance: the broad one, which most tasks share, or the fine one

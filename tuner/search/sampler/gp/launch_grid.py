@@ -20,7 +20,9 @@ Grids = dict[Grid, float]  # with the probability of each
 
 GRID_FEATURES = 3
 
-_MAX_FACTORS, _MAX_PAIRS, _BEAM, _KEPT, _MIN_PROBABILITY = 5, 200, 12, 6, 0.03
+_MAX_FACTORS, _MAX_PAIRS, _BEAM = 5, 200, 12
+_MAX_DIMENSIONS = 10  # of a captured launch's many integers; with 20, inferring took longer than all fits of 60 trials
+_KEPT, _MIN_PROBABILITY = 6, 0.03
 # What a factor costs in log prior. A tile usually reaches 16, and a split starts at 1.
 _UNUSUAL, _WHOLE_DIMENSION, _USUAL_TILE = 8.0, 3.0, 16
 _SLOPE, _SLOPE_SD = 0.7, 0.5  # the prior on how the standardised loss rises with the idle share
@@ -75,7 +77,7 @@ def _evidence(grids: Sequence[Grid], sizes: Sizes, whitener: Sizes, y: Sizes) ->
 def _factors(sizes: Sizes, dimensions: int) -> dict[Factor, float]:
     """With the cost of each, tiles first. Of columns that are equal, only the first is used."""
     distinct = sorted(np.unique(sizes[:, _ONE:], axis=1, return_index=True)[1] + _ONE)[1:]
-    lengths = [int(column) for column in distinct if column < _FIRST + dimensions]
+    lengths = [int(column) for column in distinct if column < _FIRST + dimensions][:_MAX_DIMENSIONS]
     parameters = [int(column) for column in distinct if column >= _FIRST + dimensions and np.ptp(sizes[:, column])]
     tiles = {(d, p): _UNUSUAL * bool(sizes[:, p].max() < _USUAL_TILE) for d, p in product(lengths, parameters)}
     splits = {(p, _ONE): _UNUSUAL * bool(sizes[:, p].min() > 1) for p in parameters}
