@@ -108,6 +108,10 @@ class TestEverySampler:
         assert studies.ask(quota, Capacity(45, 0)) == []
 
 
+def test_a_space_with_no_parameters_has_one_config():
+    assert [trial.config for trial in search([problem({})], flat)] == [{}]
+
+
 def test_exhaustive_refuses_a_huge_space():
     with pytest.raises(TunerError, match="200,000"):
         Studies([problem(dict.fromkeys("abcdef", SIZES))], "exhaustive", 0)

@@ -150,7 +150,7 @@ class Encoding:
         places = dict(zip(domain.values, rows.T, strict=True))
         parts = [table[places[name]] for name, table in zip(self.names, self._tables[domain], strict=True)]
         sizes = [table[places[name]] for name, table in zip(self.names, self._size_tables[domain], strict=True)]
-        of_grid = grid_features(self.grids, self._sizes(task, np.array(sizes).T))
+        of_grid = grid_features(self.grids, self._sizes(task, np.reshape(sizes, (len(self.names), len(rows))).T))
         return np.concatenate([*parts, self._features(domain, rows), of_grid], axis=1)
 
     def of_configs(self, task: Task, domain: Domain, configs: Sequence[Config]) -> Columns:
