@@ -33,20 +33,19 @@ def launch(a: Tensor, b: Tensor, out: Tensor, epilogue: Keywords, ALGORITHM: str
         raise ValueError(f"ALGORITHM is pointer, tma, persistent or stream_k, not {ALGORITHM!r}")
     (M, K), N = a.shape, b.shape[1]
     if not K:  # a descriptor cannot be empty
-        ALGORITHM, config["BLOCK_M"], config["BLOCK_N"] = "pointer", 64, 64
+        ALGORITHM, config["BLOCK_N"] = "pointer", 64
     rows, cols = config["BLOCK_M"], config["BLOCK_N"]
     tiles = cdiv(M, rows) * cdiv(N, cols)
     parts, early = (_scratch(a, SPLIT_K, M, N), can_follow(a)) if SPLIT_K > 1 else (out, False)
-    own = PLAIN if SPLIT_K > 1 else epilogue  # of the product's kernel
     if ALGORITHM == "pointer":
         by_pointers[tiles, SPLIT_K](
-            a, b, parts, M, N, K, *a.stride(), *b.stride(), **own, EARLY=early,
+            a, b, parts, M, N, K, *a.stride(), *b.stride(), **(PLAIN if SPLIT_K > 1 else epilogue), EARLY=early,
             M_MULTIPLE=16 if a.stride(0) == 1 and M % 16 == 0 else 1, **config,
         )  # fmt: skip
     else:
         config["A_FLIPPED"], config["B_FLIPPED"] = not is_row_major(a, 0), is_row_major(b, 1)
-        if rows * cols != power_of_2(rows * cols):
-            _two_parts(a, b, parts if SPLIT_K > 1 else out.unsqueeze(0), own, tiles, config | {"EARLY": early})
+        if cols != power_of_2(cols):
+            _two_parts(a, b, out, epilogue, tiles, config)
         elif SPLIT_K > 1:
             split_by_tma[tiles, SPLIT_K](*_operands(a, b, cols, config), parts, M, N, K, EARLY=early, **config)
         elif ALGORITHM == "tma":
@@ -58,21 +57,12 @@ def launch(a: Tensor, b: Tensor, out: Tensor, epilogue: Keywords, ALGORITHM: str
 
 
 def _two_parts(a: Tensor, b: Tensor, out: Tensor, epilogue: Keywords, tiles: int, config: Keywords) -> None:
-    """`out` has a slice for each split of K.
-
-    Hopper's matrix instruction has 64 rows and nearly any number of columns. So where the tile's height is no power
-    of 2, the kernel computes `b.T @ a.T`, and stores its transpose.
-    """
     rows, cols = config["BLOCK_M"], config.pop("BLOCK_N")
-    if transposed := rows != power_of_2(rows):
-        a, b, rows, cols = b.T, a.T, cols, rows
-        config |= {"BLOCK_M": rows, "A_FLIPPED": not config["B_FLIPPED"], "B_FLIPPED": not config["A_FLIPPED"]}
     main = power_of_2(cols) // 2
-    stores = (describe(out, *((width, rows) if transposed else (rows, width))) for width in (main, cols - main))
-    in_two_parts[tiles, out.shape[0]](
-        *_operands(a, b, main, config), _describe(b, config["B_FLIPPED"], config["BLOCK_K"], cols - main), *stores,
-        a.shape[0], b.shape[1], a.shape[1], **epilogue,
-        TRANSPOSED=transposed, MAIN_N=main, EXTRA_N=cols - main, **config,
+    in_two_parts[(tiles,)](
+        *_operands(a, b, main, config), _describe(b, config["B_FLIPPED"], config["BLOCK_K"], cols - main),
+        describe(out, rows, main), describe(out, rows, cols - main), *out.shape, a.shape[1],
+        **epilogue, MAIN_N=main, EXTRA_N=cols - main, **config,
     )  # fmt: skip
 
 

@@ -117,41 +117,26 @@ def by_tma(
     _store_by_tma(out, total, row, col, M, N, scales, bias, ACTIVATION)
 
 
-@triton.jit
-def _store_part(out, total, row, col, M, N, scales, bias, ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr):
-    """Stores in this program's slice of `out`, whose first dimension counts the splits."""
-    if TRANSPOSED:
-        total = _finished(total.T, col, row, N, M, scales, bias, ACTIVATION)
-        out.store([tl.program_id(1), col, row], total.to(out.dtype).reshape(out.block_shape))
-    else:
-        total = _finished(total, row, col, M, N, scales, bias, ACTIVATION)
-        out.store([tl.program_id(1), row, col], total.to(out.dtype).reshape(out.block_shape))
-
-
 @triton.jit(do_not_specialize=_STEERING)
 def in_two_parts(
     a, b, b_extra, out, out_extra, M, N, K, GROUP_M, scales, bias, ACTIVATION: tl.constexpr, TF32: tl.constexpr,
-    EARLY: tl.constexpr, A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr, TRANSPOSED: tl.constexpr,
+    A_FLIPPED: tl.constexpr, B_FLIPPED: tl.constexpr,
     BLOCK_M: tl.constexpr, MAIN_N: tl.constexpr, EXTRA_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """Triton's sizes are powers of 2, so a tile of 144 columns is a main part of 128 and an extra 16.
 
-    With `TRANSPOSED`, `out` gets the transpose of the product, and the epilogue applies to that.
     It has no persistent form: with two sums in a flattened loop, ptxas makes each matrix instruction wait.
     """
-    lead(EARLY)
     row, col = corner(tl.program_id(0), M, N, GROUP_M, BLOCK_M, MAIN_N + EXTRA_N)
-    share = steps_over(K, BLOCK_K * tl.num_programs(1))
     main, extra = _no_sums(a.dtype, BLOCK_M, MAIN_N), _no_sums(a.dtype, BLOCK_M, EXTRA_N)
-    for step in range(share):
-        k = (tl.program_id(1) * share + step) * BLOCK_K
-        left = _tma_tile(a, row, k, A_FLIPPED)
-        right = _tma_tile(b, k, col, B_FLIPPED)
-        beside = _tma_tile(b_extra, k, col + MAIN_N, B_FLIPPED)
+    for step in range(steps_over(K, BLOCK_K)):
+        left = _tma_tile(a, row, step * BLOCK_K, A_FLIPPED)
+        right = _tma_tile(b, step * BLOCK_K, col, B_FLIPPED)
+        beside = _tma_tile(b_extra, step * BLOCK_K, col + MAIN_N, B_FLIPPED)
         extra = _add_product(extra, left, beside, TF32)
         main = _add_product(main, left, right, TF32)  # the long one goes last, and runs while the loop turns round
-    _store_part(out, main, row, col, M, N, scales, bias, ACTIVATION, TRANSPOSED)
-    _store_part(out_extra, extra, row, col + MAIN_N, M, N, scales, bias, ACTIVATION, TRANSPOSED)
+    _store_by_tma(out, main, row, col, M, N, scales, bias, ACTIVATION)
+    _store_by_tma(out_extra, extra, row, col + MAIN_N, M, N, scales, bias, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["M", "K", "GROUP_M"])

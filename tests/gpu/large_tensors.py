@@ -10,7 +10,6 @@ tiles = {"BLOCK_M": 128, "BLOCK_N": 128, "BLOCK_K": 64, "GROUP_M": 8, "SPLIT_K":
 changes = [{"ALGORITHM": "pointer"}]
 if torch.cuda.get_device_capability()[0] >= 9:
     changes += [{"ALGORITHM": "tma"}, {"ALGORITHM": "persistent"}, {"ALGORITHM": "tma", "BLOCK_N": 96}]
-    changes += [{"ALGORITHM": "tma", "BLOCK_M": 96}]
     changes.append({"ALGORITHM": "stream_k"})
 for change in changes:
     tail = matmul.template.function(x, w.T, config=tiles | change)[-256:].float()

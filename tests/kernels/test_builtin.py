@@ -38,20 +38,11 @@ def test_every_algorithm_and_layout(algorithm, split, layouts):
     assert_product(matmul(a, b, config={**TILES, "ALGORITHM": algorithm, "SPLIT_K": split}), a, b)
 
 
-@pytest.mark.parametrize("tile", [{"BLOCK_N": 80}, {"BLOCK_M": 80}, {"BLOCK_M": 80, "SPLIT_K": 3}])
-@pytest.mark.parametrize("layouts", list(itertools.product(["row", "col"], repeat=2)))
-def test_a_tile_of_two_parts(tile, layouts):
-    (a, b), bias = operands(152, 136, 104, torch.float16, *layouts), torch.randn(136).half()
-    out = matmul(a, b, bias, config={**TILES, "ALGORITHM": "tma", "SPLIT_K": 1, **tile})
+@pytest.mark.parametrize("b_layout", ["row", "col"])
+def test_a_tile_of_two_parts(b_layout):
+    (a, b), bias = operands(72, 136, 104, torch.float16, "row", b_layout), torch.randn(136).half()
+    out = matmul(a, b, bias, config={**TILES, "BLOCK_N": 80, "ALGORITHM": "tma", "SPLIT_K": 1})
     torch.testing.assert_close(out, (a.double() @ b.double() + bias).half(), rtol=2e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize(("M", "N", "allowed"), [(1126, 4096, True), (1024, 4096, False), (1126, 4100, False)])
-def test_a_height_that_is_no_power_of_2_must_fill_the_waves_better(M, N, allowed):
-    config = {**TILES, "ALGORITHM": "tma", "BLOCK_M": 144, "BLOCK_N": 256, "BLOCK_K": 64, "SPLIT_K": 1, "num_warps": 8}
-    shape = {"M": M, "N": N, "K": 4096, "a_layout": "row", "b_layout": "col", "epilogue": "none", "tf32": False}
-    h100 = next(gpu for gpu in CARDS if gpu.capability == 90)
-    assert serves(matmul.template.space, config, "bfloat16", h100, shape) == allowed
 
 
 # On the interpreter's 4 multiprocessors, the last wave has 1, 2, no and 3 tiles. Those 3 take three turns.
