@@ -15,6 +15,7 @@ from tuner.bench.cards import choose_card
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
 from tuner.core.task import Task, key_of, text_of
+from tuner.formats.landscape import read_landscape
 
 TARGET = "tuner.kernels.matmul:matmul"
 ALONE = ["M=16,N=4096,K=4096", "M=256,N=4096,K=14336", "M=4096,N=4096,K=4096"]
@@ -25,6 +26,16 @@ def search(gpu: str, *flags: str) -> dict[str, Any]:
     with empty_caches() as env:
         found, seconds = tuner(["search", "matmul", "--gpu", gpu, *flags], env)
     return {"flags": " ".join(flags), "seconds": seconds, "results": found["results"]}
+
+
+def from_landscape(path: Path, like: list[dict[str, Any]]) -> dict[str, Any]:
+    """For the shape of each of these results, the landscape's fastest config among those timed most often."""
+    passed, results = [trial for trial in read_landscape(path) if trial.measurement.ok], []
+    for result in like:
+        own = [trial for trial in passed if trial.task.shape.items() <= result["shape"].items()]
+        best = min(own, key=lambda trial: (-trial.measurement.samples, trial.measurement.latency_us))
+        results.append(result | {"config": best.config, "trials": len(own)})
+    return {"flags": path.name, "seconds": 0.0, "results": results}
 
 
 def task_of(result: dict[str, Any]) -> Task:
@@ -77,6 +88,7 @@ def main() -> None:
     parser.add_argument(
         "--exhaustive", type=Path, help="where the exhaustive search is kept; it runs if that is missing"
     )
+    parser.add_argument("--landscape", type=Path, help="a recording of this card, in place of an exhaustive search")
     parser.add_argument("--also", nargs="+", type=Path, default=[], help="saved runs to race, such as cluster.py's")
     options = parser.parse_args()
     exhaustive = None
@@ -85,6 +97,8 @@ def main() -> None:
             options.exhaustive.write_text(json.dumps(search(options.gpu, "--exhaustive")))
         exhaustive = json.loads(options.exhaustive.read_text())
     runs = [search(options.gpu, "--seed", str(seed)) for seed in range(options.seeds)]
+    if options.landscape:
+        exhaustive = from_landscape(options.landscape, runs[0]["results"])
     runs += [json.loads(path.read_text()) for path in options.also]
     runs += [search(options.gpu, "--shape", shape) for shape in options.alone]
     race(options.gpu, [*runs, *([exhaustive] if exhaustive else [])])
