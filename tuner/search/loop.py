@@ -123,8 +123,11 @@ class Search:
         """If so, a task may have several finals, and its result is reported only at the end."""
         return self._budget.deadline is not None and not self._budget.least_trials
 
-    def explore(self) -> None:
-        """As `run`, but with no finals and so no results. It ends when the budget's trials or its time are spent."""
+    def explore(self, shown: Sequence[TaskState]) -> None:
+        """As `run`, but with no finals and so no results. It ends when the budget's trials or its time are spent.
+
+        The listener's progress goes on showing the `shown` tasks, which are those that the user asked for.
+        """
         deadline = self._budget.deadline or math.inf
         try:
             while time.monotonic() < deadline and (
@@ -132,7 +135,7 @@ class Search:
             ):
                 self._propose(late=False)
                 self._collect()
-                self._listener.tick(self.states())
+                self._listener.tick(shown)
         finally:
             self._cancel()
             self._studies.close()

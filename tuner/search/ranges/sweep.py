@@ -219,7 +219,7 @@ class _RangeSearch:
         known = [*(trial for state in self._states for trial in state.trials.values()), *self._measured.trials.values()]
         known += [trial for trial in self._measured.stored.values() if trial.task in tasks]
         search.recall({(trial.task, key_of(trial.config)): trial for trial in known}.values())
-        search.explore()
+        search.explore(self._states)
         explored = {tasks[state.problem.task]: state for state in search.states()}
         self._explored |= explored
         faster = []
