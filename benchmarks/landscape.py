@@ -2,7 +2,7 @@
 
 python benchmarks/landscape.py studies/ragged_matmul.toml ragged.csv.gz
 
-It is for studying samplers. No result is checked, which makes it five times as quick as `tuner search --exhaustive`.
+It is for studying samplers. No result is checked, which makes it several times as quick as `tuner search --exhaustive`.
 Each config is timed once with L2 cold, and each shape's fastest then race. Their rows have the race's median.
 """
 

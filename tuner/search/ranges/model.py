@@ -61,9 +61,8 @@ class RegretModel:
             designs.append((places[: len(rows)], basis))
         shared = np.linalg.solve(precision, weighted)
         self._weights = shared[len(timed) :]
-        self._centre = np.concatenate([basis for _, basis in designs]).sum(0) / max(
-            sum(len(y) for _, y in self._known), 1
-        )
+        bases = np.concatenate([basis for _, basis in designs])
+        self._centre = bases.sum(0) / max(len(bases), 1)
         self._known = [
             (rows, y - shared[own] - (basis - self._centre) @ self._weights)
             for (rows, y), (own, basis) in zip(self._known, designs, strict=True)

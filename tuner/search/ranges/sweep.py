@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile, zip_longest
+from itertools import islice, repeat, takewhile, zip_longest
 
 import numpy as np
 from scipy.special import ndtr
@@ -36,8 +36,8 @@ _NEAR = 1.06  # beyond the least number, a candidate must have come this close t
 _MAX_ADDED, _ADDED_AT_ONCE = 64, 8  # further candidates from the space, for shapes that no other serves
 _MAX_SUGGESTED = 64
 _ROUNDS_END, _LAST_SAMPLES = 0.56, 0.66  # shares of a time budget
-# Shapes in one round, and the trials of each. Many short searches find more gaps than a few long ones: simulated on
-# matmul's three dimensions, the 5th percentile is 0.85 of the best with 16 trials, and 0.81 with 48 in the same time.
+# Shapes in one round, and the trials of each. Many short searches find a little more than a few long ones: simulated on
+# matmul's three dimensions, the choice reaches 0.969 of the best with 18 trials, and 0.965 with 48 in the same time.
 _MAX_EXPLORED, _EXPLORING_TRIALS = 24, 18
 _MAX_SAMPLES = 600  # of one range
 _SCORED = 1536  # rows among which each batch is drawn
@@ -84,10 +84,8 @@ def search_ranges(
         search = _RangeSearch(bench, family, searched, known, np.random.default_rng(seed % 2**32), listener)
         with threadpool_limits(1, "blas"):  # the compilers and the measuring process need the cores
             results += search.run(None if deadline is None else now + share * (deadline - now), max_configs, suggested)
-        suggested = [
-            *(config for result in results[::-1] if result.choice for config in result.choice.configs),
-            *suggested,
-        ]
+        kept = [config for result in results[-len(family) :] if result.choice for config in result.choice.configs]
+        suggested = kept + suggested
         trials += search.trials()
     return results, trials
 
@@ -140,7 +138,7 @@ class _RangeSearch:
         held_out = self._hold_out()
         self._listener.note(f"Timing {len(table.configs)} configs across {self._title()}")
         end = stop(_ROUNDS_END)
-        for _ in range(_MAX_SAMPLES if end and effort.rounds else effort.rounds):
+        for _ in repeat(None) if end and effort.rounds else range(effort.rounds):
             timed = len(table.timings)
             self._sample(4 * effort.explored * sum(self._scales), end and (time.monotonic() + end) / 2, baseline=True)
             self._explore(end)
