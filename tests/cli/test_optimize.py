@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,17 @@ def test_a_search_that_fails_gives_a_summary_and_takes_the_older_verdict_out_of_
     summary = json.loads((tmp_path / "s.json").read_text())
     assert (summary["status"], summary["exit_code"], list(folder.iterdir())) == ("failed", 2, [])
     assert summary["findings"] == ["The search failed: the card was lost"]
+
+
+@pytest.mark.parametrize(("bitwise", "block"), [(True, "64"), (False, "32")])
+def test_only_a_bitwise_search_captures_the_config_that_the_authors_autotuner_chooses(
+    capfd, monkeypatch, bitwise, block
+):
+    monkeypatch.setattr("tuner.api.optimize.has_work", lambda capture, arch: False)
+    optimize(
+        [sys.executable, str(STEPS.with_name("chooser.py"))], replace(OPTIONS, bitwise=bitwise), None, None, Observer()
+    )
+    assert capfd.readouterr().out.split() == [block]
 
 
 def test_a_hangup_under_nohup_does_not_end_the_command():

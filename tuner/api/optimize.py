@@ -117,10 +117,13 @@ class _Optimization:
             self.verdict.seconds[name] = round(time.monotonic() - began, 1)
 
     def _capture(self) -> Capture:
-        """Anew each time, since the program may have changed. The journal's trials still serve."""
-        options = self._given.launches_only, self._seconds, self._variables
+        """Anew each time, since the program may have changed. The journal's trials still serve.
+
+        The authors' autotuners run only for a bitwise search, whose standard is the config that they choose.
+        """
+        options = self._given.launches_only, self._seconds, self._variables, self._goal.bitwise
         with _rewinding_stdin():
-            result = capture_program(self._command, self._folder, _MAX_BYTES, _MAX_SHAPES, *options, autotune=False)
+            result = capture_program(self._command, self._folder, _MAX_BYTES, _MAX_SHAPES, *options)
         self.verdict.capture = str(self._folder) if result.written else None
         if result.stopped_by:
             raise _interrupted(result.stopped_by)
