@@ -320,6 +320,16 @@ def test_the_configs_of_an_autotuner_that_did_not_run_are_tried_beyond_the_quota
     assert (result.config, result.trials) == ({"B": 3}, 4)
 
 
+@pytest.mark.parametrize(("rival_us", "winner"), [(8, 3), (9.95, 2)])
+def test_the_fastest_config_of_an_autotuner_that_did_not_run_is_the_default_and_wins_ties(rival_us, winner):
+    bench = Rigged(table([40, 30, 10, rival_us]), noise=0.01)
+    problems = [replace(bench.problems[0], default={"B": 0}, first=[{"B": 1}, {"B": 2}])]
+    budget = Budget(exhaustive=True, tries_all_first=True)
+    (result,) = Search(bench, problems, Studies(problems, "random"), budget, Listener()).run()
+    assert (result.config, result.default_us) == ({"B": winner}, pytest.approx(10, rel=0.02))
+    assert [each.config for each in result.contenders if each.role == "default"] == [{"B": 2}] * (winner != 2)
+
+
 @pytest.mark.parametrize("latencies", [[10, 20], [20, 10]])
 def test_a_default_that_is_not_gated_spares_no_other_config_the_gate(latencies):
     (result,) = search(Rigged(table(latencies), refused=[0, 1]), Budget(exhaustive=True, gates_default=False))

@@ -31,7 +31,7 @@ class PinWriter:
     def save(self, result: Result, evidence: Evidence | None = None) -> None:
         """A pin's gain is over the fastest of the author's configs, which the program's default need not be."""
         nearby, state = replace(self._nearby(result.task), evidence=evidence), self._states[result.task]
-        for fastest in (config for config in nearby.authors[:1] if config != state.problem.default):
+        for fastest in (config for config in nearby.authors[:1] if config != state.default or not result.default_us):
             timed = result if fastest == result.config else state.trials[key_of(fastest)].measurement
             result = replace(result, default_us=timed.latency_us)
         save_pin(self._origin, result, self._warn, nearby)
@@ -83,7 +83,7 @@ class PinWriter:
 
         def speed(config: Config) -> tuple[bool, float]:
             latency = state.trials[key_of(config)].measurement.latency_us or 0.0
-            return config != state.winner, latency * (_NOISE if config == state.problem.default else 1)
+            return config != state.winner, latency * (_NOISE if config == state.default else 1)
 
         return Nearby(launch.family, launch.sizes, sorted(self._authors(task), key=speed)[:_MAX_AUTHORS], inside)
 

@@ -53,7 +53,7 @@ def finals(bench: Bench, state: TaskState, reject: Reject) -> Generator[Future[A
     while ranked := state.ranked():
         reach = _REACH[bench.goal.objective] * (ranked[0].measurement.latency_us or 0.0)
         close = [t for t in ranked[: _STAGES[0]] if (t.measurement.latency_us or 0.0) <= reach]
-        default = [t for t in ranked if t.config == state.problem.default]
+        default = [t for t in ranked if t.config == state.default]
         if ranked[0].measurement.binary:  # only a race shows a compiled rival's occupancy, however far behind it is
             close += islice((t for t in ranked[len(close) :] if t not in default), max(0, _RIVALS + 1 - len(close)))
         chosen = default if refusals >= _MAX_REFUSALS else [*close, *(t for t in default if t not in close)]
@@ -84,7 +84,7 @@ def finals(bench: Bench, state: TaskState, reject: Reject) -> Generator[Future[A
 def _race(
     bench: Bench, state: TaskState, finalists: list[_Finalist], reject: Reject
 ) -> Generator[Future[Any], Any, _Ranking]:
-    default = next((finalist for finalist in finalists if finalist.config == state.problem.default), None)
+    default = next((finalist for finalist in finalists if finalist.config == state.default), None)
     ranking, running, eliminated = _Ranking([], default, finalists), finalists, list[_Finalist]()
     for stage, limit in enumerate(_STAGES if bench.rounds else ()):
         if stage:
@@ -172,7 +172,7 @@ def _contenders(state: TaskState, winner: _Finalist, ranking: _Ranking) -> list[
         config, found = trial.config, trial.measurement
         finalist = raced.get(key_of(config)) or _Finalist(config, [found.latency_us or 0.0])
         compiled = [] if found.registers is None else [Launch(found.registers, found.spills, found.shared_bytes)]
-        role: Any = "winner" if finalist is winner else "default" if config == state.problem.default else "rival"
+        role: Any = "winner" if finalist is winner else "default" if config == state.default else "rival"
         latency = round(median(finalist.samples[: len(winner.samples)]), 3)
         return Contender(role, config, latency, finalist.launches or compiled)
 

@@ -172,7 +172,9 @@ class Search:
                 state.certified.add(key_of(state.problem.default))
             offered = state.problem.default, *state.problem.first, *self._first
             given = {key_of(c): c for c in offered if c and state.may_try(c)}
-            required = state.problem.default, *(state.problem.first if self._budget.tries_all_first else ())
+            if self._budget.tries_all_first:
+                state.untuned = [config for config in (state.problem.default, *state.problem.first) if config]
+            required = state.problem.default, *state.untuned
             self._awaited[task] = {key for key, config in given.items() if config in required}
             for key, config in given.items():
                 if key not in state.trials and (config in required or self._quota(task) != 0):

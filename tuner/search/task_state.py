@@ -1,6 +1,7 @@
 """What is known about one task so far."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner.bench.interface import Problem
@@ -21,6 +22,7 @@ class TaskState:
         self.curve: list[tuple[int, float]] = []  # (trial number, latency) of each new best
         self.certified: set[Key] = set()  # passed the full gate
         self.outcome: Result | None = None  # of the latest finals
+        self.untuned: Sequence[Config] = ()  # the configs of an author's autotuner that did not run in the capture
 
     def may_try(self, config: Config) -> bool:
         domain = self.problem.domain
@@ -43,6 +45,13 @@ class TaskState:
             self.outcome = outcome
 
     @property
+    def default(self) -> Config | None:
+        """The config that a winner has to beat. An autotuner that did not run would have chosen its fastest."""
+        tried = (self.trials.get(key_of(config)) for config in self.untuned)
+        passed = [trial for trial in tried if trial and trial.measurement.ok]
+        return min(passed, key=_latency).config if passed else self.problem.default
+
+    @property
     def winner(self) -> Config | None:
         return self.outcome.config if self.outcome else None
 
@@ -60,7 +69,7 @@ class TaskState:
     def ranked(self) -> list[Trial]:
         """The configs that have passed, fastest first."""
         passed = (trial for trial in self.trials.values() if trial.measurement.ok)
-        return sorted(passed, key=lambda trial: trial.measurement.latency_us or 0.0)
+        return sorted(passed, key=_latency)
 
     def result(self, timing: str) -> Result:
         assert self.outcome is not None
@@ -73,3 +82,7 @@ class TaskState:
         counts = {"trials": len(verdicts), "reused": self.reused, "rejected": rejected, "curve": list(self.curve)}
         outcome = replace(self.outcome, flops=self.problem.flops, backward=list(self.problem.backward))
         return replace(outcome, timing=timing, weight=self.problem.weight, warning=warning, **counts)  # type: ignore[arg-type]
+
+
+def _latency(trial: Trial) -> float:
+    return trial.measurement.latency_us or 0.0
