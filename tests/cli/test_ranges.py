@@ -12,7 +12,9 @@ import torch
 
 from tuner.analysis.verify import verify_ranges
 from tuner.api.export import export_kernel
+from tuner.api.observer import Observer
 from tuner.api.records import latest_results
+from tuner.api.tune import SearchOptions, tune
 from tuner.bench.cards import interpreter_card
 from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import load_workload
@@ -66,6 +68,15 @@ def test_the_search_reports_shapes_and_the_range(searched):
     assert (found["shape"], found["weight"], found["held_out"]) == ({"M": 2, "N": "1..600"}, 90, 4)
     assert found["choice"]["derived"] == {"even": [False, True], "elements": []}
     assert {each["config"]["MODE"] for each in found["rejected"]} == {"unmasked"}
+
+
+def test_the_progress_counts_the_trials_across_a_range(project):
+    class Counting(Observer):
+        def progress(self, states, trials):
+            self.at_shapes, self.trials = sum(len(state.trials) for state in states), trials
+
+    tune(TARGET, SearchOptions(gpu="cpu", shapes=["M=1,N=1..40"], trials=2), observer := Counting())
+    assert observer.trials > observer.at_shapes > 0
 
 
 def test_the_export_serves_every_size_and_the_module_agrees(project):

@@ -23,8 +23,8 @@ class Observer:
         """Encloses the search of an operation that has other stages too."""
         return nullcontext()
 
-    def progress(self, states: Sequence["TaskState"]) -> None:
-        """The state of every shape whose search has begun. It is called often."""
+    def progress(self, states: Sequence["TaskState"], trials: int) -> None:
+        """Called often, with the state of every shape whose search has begun. `trials` includes those across ranges."""
 
     def tried(self, trials: Sequence[Trial]) -> None:
         """Every verdict on one kernel's configs, once that kernel is done."""

@@ -136,7 +136,8 @@ class Recording:
             raise KeyboardInterrupt
         with self._lock:
             self._states[search] = states
-            self._observer.progress([state for own in self._states.values() for state in own])
+            shown = [state for own in self._states.values() for state in own]
+            self._observer.progress(shown, self.new_trials + sum(state.reused for state in shown))
 
 
 def _import_samplers() -> None:

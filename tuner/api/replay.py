@@ -62,4 +62,4 @@ class _Listener(Listener):
     observer: Observer
 
     def tick(self, states: Sequence[TaskState]) -> None:
-        self.observer.progress(states)
+        self.observer.progress(states, sum(len(state.trials) for state in states))

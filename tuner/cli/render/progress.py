@@ -52,12 +52,12 @@ class Progress(Observer):
     def warn(self, text: str) -> None:
         console.warn(text)
 
-    def progress(self, states: Sequence["TaskState"]) -> None:
+    def progress(self, states: Sequence["TaskState"], trials: int) -> None:
         now = time.monotonic()
         if now - self._shown_at < (_REDRAW_S if self._redraw else _PLAIN_LINE_S):
             return
         self._shown_at = now
-        done, trials = sum(s.outcome is not None for s in states), sum(len(s.trials) for s in states)
+        done = sum(state.outcome is not None for state in states)
         status = (
             f"{_title(states)}: {now - self._started:.0f} s, {trials:,} trials, {done} of {len(states)} have a result"
         )
@@ -107,7 +107,7 @@ def _table(states: Sequence["TaskState"]) -> Table:
     for state, shape in zip(states, shapes, strict=True):
         own = {name: value for name, value in shape.items() if any(other.get(name) != value for other in shapes)}
         best = state.curve[-1][1] if state.curve else None
-        default = state.trials.get(key_of(state.problem.default or {}))
+        default = state.trials.get(key_of(state.default or {}))
         default_us = default.measurement.latency_us if default else None
         verdict = state.outcome.status if state.outcome else ""
         table.add_row(
