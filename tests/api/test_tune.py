@@ -87,6 +87,21 @@ def test_results_have_the_keys_of_the_json_and_a_study_each(tmp_path, capfd, mon
     assert str(results[0].config) in module.read_text()
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_search_with_a_budget_starts_from_the_config_that_a_call_gets_today(tmp_path, monkeypatch, seed):
+    @doubling(space={"BLOCK": [2**power for power in range(7, 15)]})
+    def wide(x, *, config):
+        return scale(x, 2, config["BLOCK"])
+
+    monkeypatch.setenv("TUNER_CONFIG_DIR", "mine")
+    (path,) = tuner.tune(wide, shapes=["N=900"], gpu="cpu", trials=1).export("mine")
+    file = json.loads(path.read_text())
+    file["entries"][0]["config"] = in_use = {"BLOCK": 2048 << seed}
+    path.write_text(json.dumps(file))
+    (study,) = tuner.tune(wide, shapes=["N=1000"], gpu="cpu", trials=2, seed=seed).studies
+    assert [trial.params for trial in study.trials] == [{"BLOCK": 64}, in_use]
+
+
 def test_any_sampler_is_asked_and_a_failed_shape_does_not_raise():
     asked = []
 

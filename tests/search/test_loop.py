@@ -295,8 +295,8 @@ def test_a_late_task_makes_its_least_trials_and_has_one_full_gate():
     assert (result.trials, checked) == (12, [result.config])
 
 
-@pytest.mark.parametrize(("awaits", "winner"), [(True, 3), (False, 0)])
-def test_a_late_task_can_wait_for_a_given_config_that_is_slow_to_compile(awaits, winner):
+@pytest.mark.parametrize(("role", "awaits", "winner"), [("first", True, 3), ("first", False, 0), ("in_use", False, 3)])
+def test_a_late_task_can_wait_for_a_given_config_that_is_slow_to_compile(role, awaits, winner):
     class SlowToCompile(Rigged):
         def trial(self, task, config):
             done = super().trial(task, config)
@@ -307,7 +307,7 @@ def test_a_late_task_can_wait_for_a_given_config_that_is_slow_to_compile(awaits,
             return self.compiling
 
     bench = SlowToCompile(table([20, 30, 30, 10]))
-    problems = [replace(bench.problems[0], default={"B": 0}, first=[{"B": 3}])]
+    problems = [replace(bench.problems[0], default={"B": 0}, **{role: [{"B": 3}]})]
     budget = Budget(deadline=time.monotonic() - 1, least_trials=1, tries_all_first=awaits)
     (result,) = Search(bench, problems, Studies(problems, "random"), budget, Listener()).run()
     assert result.config == {"B": winner}

@@ -77,7 +77,10 @@ def run_jobs(
     interpreted = not all(group.gpu.capability for group in jobs)
     if interpreted and budget == Budget():
         budget = Budget(_INTERPRETER_TRIALS)
-    error, jobs = None, {group: [replace(job, goal=goal) for job in own] for group, own in jobs.items()}
+    # A search with a limit may end before it finds anything as fast as what calls get today.
+    is_limited = bool(budget.trials or budget.deadline)
+    jobs = {group: [replace(job, goal=goal, from_in_use=is_limited) for job in own] for group, own in jobs.items()}
+    error = None
     with Recording(sampler, seed, observer, max_configs) as recording:
         workloads = {group: _load(group, own, observer) for group, own in jobs.items()}
         loaded = {group: [(w, KernelOutcome(w.description)) for w in workloads[group] if w.tasks] for group in jobs}

@@ -25,6 +25,7 @@ class Problem:
     flops: float | None = None
     backward: Sequence[str] = ()  # as in `Result`
     weight: float | None = None
+    in_use: Sequence[Config] = ()  # what a call gets today; it is tried after the default, however late that is
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from tuner.bench.description import BackwardCall, Description, Resolved
 from tuner.bench.interface import Problem, RangeProblem, Unmeasurable
 from tuner.bench.pool import WorkerPool
-from tuner.bench.ranges import load_range
+from tuner.bench.ranges import configs_in_use, load_range
 from tuner.bench.replay import TableDomain
 from tuner.bench.workers.client import WorkerDied
 from tuner.core.domain import RuleDomain
@@ -79,12 +79,14 @@ def load_workload(pool: WorkerPool, job: Job) -> Workload:
     if empty and len(empty) == len(workload.tasks):
         raise TunerError(f"{workload.tasks[0]}: {empty[0]}")
     workload.problems = [replace(problem, weight=weights.get(task)) for task, problem in problems.items()]
+    if job.from_in_use and not description.captured:  # a capture's winners are pins, which no call looks up
+        workload.problems = [replace(p, in_use=configs_in_use(pool, job.target, [p.task])) for p in workload.problems]
     if job.with_backward and description.has_backward:
-        _add_backward(pool, workload)
+        _add_backward(pool, workload, job)
     return workload
 
 
-def _add_backward(pool: WorkerPool, workload: Workload) -> None:
+def _add_backward(pool: WorkerPool, workload: Workload, job: Job) -> None:
     requests: dict[str, list[Request]] = {}
     notes = []
     for number, problem in enumerate(workload.problems):
@@ -99,7 +101,8 @@ def _add_backward(pool: WorkerPool, workload: Workload) -> None:
             else:
                 requests.setdefault(call.target, []).append(Request(call.shape, call.dtype))
     workload.notes += dict.fromkeys(notes)
-    workload.backward = [Job(target, own, goal=workload.description.origin.goal) for target, own in requests.items()]
+    inherited = replace(job, dtypes=[], with_backward=False, goal=workload.description.origin.goal)
+    workload.backward = [replace(inherited, target=target, requests=own) for target, own in requests.items()]
 
 
 def _backward_calls(pool: WorkerPool, target: str, task: Task) -> list[BackwardCall] | str:

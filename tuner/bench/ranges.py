@@ -1,6 +1,7 @@
 """From a shape with ranges to the shapes that stand for it: many to choose among, and a few to search in full."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from tuner.bench.pool import WorkerPool
 from tuner.core.errors import TunerError
 from tuner.core.ranges import draw_shapes, ranges_in
 from tuner.core.space import facts_of
-from tuner.core.task import Shape, text_of
+from tuner.core.task import Config, Shape, Task, text_of
 
 _DRAWS = 2048  # for each ranged dimension
 _DERIVED_DRAWS = 1024  # where each costs a call of `inputs`
@@ -53,8 +54,13 @@ def load_range(
     facts, draws = facts_of({}, task.dtype, pool.card.gpu), [times for _, times in shapes]
     problem = RangeProblem(replace(task, shape=own), description.space, facts, whole, draws, gated, weight)
     spread = whole[:: len(whole) // _IN_USE + 1] if pool.on_card else ()
-    chosen = (pool.ask("chosen", target, replace(task, shape=shape))[0] for shape in spread)
-    return replace(problem, in_use=[config for config in chosen if isinstance(config, dict)]), searched
+    return replace(problem, in_use=configs_in_use(pool, target, [replace(task, shape=s) for s in spread])), searched
+
+
+def configs_in_use(pool: WorkerPool, target: str, tasks: Iterable[Task]) -> list[Config]:
+    """What calls get today: exported or shipped configs, or the default."""
+    chosen = (pool.ask("chosen", target, task)[0] for task in tasks)
+    return [config for config in chosen if isinstance(config, dict)]
 
 
 def _resolve(pool: WorkerPool, target: str, shape: Shape, dtype: str, asked: Shape) -> Resolved:

@@ -170,12 +170,12 @@ class Search:
         for task, state in self._states.items():
             if state.problem.default and not self._budget.gates_default:
                 state.certified.add(key_of(state.problem.default))
-            offered = state.problem.default, *state.problem.first, *self._first
+            offered = state.problem.default, *state.problem.in_use, *state.problem.first, *self._first
             given = {key_of(c): c for c in offered if c and state.may_try(c)}
             if self._budget.tries_all_first:
                 state.untuned = [config for config in (state.problem.default, *state.problem.first) if config]
             required = state.problem.default, *state.untuned
-            self._awaited[task] = {key for key, config in given.items() if config in required}
+            self._awaited[task] = {key for key, config in given.items() if config in (*required, *state.problem.in_use)}
             for key, config in given.items():
                 if key not in state.trials and (config in required or self._quota(task) != 0):
                     self._studies.enqueue(task, config)

@@ -37,6 +37,7 @@ class Job:
     dtypes: list[str] = field(default_factory=list)  # for requests that name none
     with_backward: bool = False  # also find what the template's backward pass calls
     goal: Goal = USUAL_GOAL
+    from_in_use: bool = False  # each shape first tries the config that a call gets today
 
 
 @dataclass(frozen=True)
