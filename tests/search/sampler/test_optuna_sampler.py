@@ -38,3 +38,15 @@ def test_tries_every_point_of_a_small_space_before_it_repeats():
     study = optuna.create_study(sampler=SurrogateSampler(seed=0))
     study.optimize(lambda trial: trial.suggest_int("n", 0, 5), n_trials=8)
     assert sorted(trial.value for trial in study.trials[:6]) == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(("direction", "sign"), [("minimize", 1), ("maximize", -1)])
+def test_a_new_study_of_the_same_name_is_learnt_afresh(direction, sign):
+    def distance(trial, best):
+        return abs(trial.suggest_int("n", 0, 100) - best)
+
+    sampler = SurrogateSampler(seed=0)
+    first, second = (optuna.create_study(sampler=sampler, study_name="a", direction=d) for d in ("minimize", direction))
+    first.optimize(lambda trial: distance(trial, 10), n_trials=25)
+    second.optimize(lambda trial: sign * distance(trial, 80), n_trials=20)
+    assert second.best_params == {"n": 80}

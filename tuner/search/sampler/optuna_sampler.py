@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -60,9 +61,10 @@ class SurrogateSampler(SearchSampler):
         if not search_space:
             return {}
         with _LOCK:
-            if self._own is None or (self._own.name, self._own.space) != (study.study_name, search_space):
+            trials = study.get_trials(deepcopy=False)
+            if self._own is None or self._own.space != search_space or not self._own.is_of(study, trials):
                 self._own = _StudyTask(study, search_space, self._rng)
-            self._own.read(study.get_trials(deepcopy=False))
+            self._own.read(trials)
             self._own.scheduler.schedule_now(_TASK)
             return self._own.start(trial.number, self._own.scheduler.choose(_TASK))
 
@@ -76,12 +78,18 @@ class _StudyTask:
     """Any study as a search of one task, whose configs are the points of a grid over the study's search space."""
 
     def __init__(self, study: Study, space: Mapping[str, BaseDistribution], rng: np.random.Generator) -> None:
-        self.name, self.space = study.study_name, dict(space)
+        self._name, self._direction, self.space = study.study_name, study.direction, dict(space)
         self._grid = {name: _grid(distribution) for name, distribution in space.items()}
         self.scheduler = SurrogateScheduler([Problem(_TASK, RuleDomain(Space(self._grid), {}))], rng, loss_scale=None)
         self._sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
         self._started: dict[int, Config] = {}  # by trial number
-        self._finished: set[int] = set()
+        self._finished: dict[int, datetime | None] = {}  # when each trial that the model holds ended
+
+    def is_of(self, study: Study, trials: Sequence[FrozenTrial]) -> bool:
+        """Whether the model holds only this study's trials. A study that was deleted and made again has its name."""
+        ended = {trial.number: trial.datetime_complete for trial in trials}
+        same = (study.study_name, study.direction) == (self._name, self._direction)
+        return same and self._finished.items() <= ended.items()
 
     def start(self, number: int, point: Config) -> Config:
         """Returns the point as the study's parameters."""
@@ -98,7 +106,7 @@ class _StudyTask:
             if not trial.state.is_finished():
                 queue.start(point)
                 continue
-            self._finished.add(trial.number)
+            self._finished[trial.number] = trial.datetime_complete
             # A failed or pruned trial marks a place to avoid.
             complete = trial.state == TrialState.COMPLETE and math.isfinite(trial.value or 0)
             self.scheduler.model.observe(_TASK, point, self._sign * (trial.value or 0) if complete else math.inf)
