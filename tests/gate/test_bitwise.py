@@ -1,5 +1,7 @@
+from dataclasses import replace
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,6 +54,33 @@ def test_one_bit_on_any_input_of_the_full_gate_is_refused(when, where):
 def test_a_default_passes_only_if_it_repeats_itself():
     assert verdict("never").ok
     assert "the default gives other bits on each run" in verdict("at random", default="at random").reason
+
+
+class Slotted:
+    __slots__ = ("itself", "y")
+
+    def __init__(self, y):
+        self.y, self.itself = y, self
+
+
+@pytest.mark.parametrize(
+    ("wrap", "difference"),
+    [
+        (lambda y: SimpleNamespace(parts=[y], dtype=y.dtype, kind=float), "output[1].parts[0][0] is -0.0, not 0.0"),
+        (Slotted, "output[1].y[0] is -0.0, not 0.0"),
+        (lambda y: SimpleNamespace(scale=y.item()), "output[1].scale is -0.0, not 0.0"),
+        (lambda y: complex(1, y.item()), "output[1].imag is -0.0, not 0.0"),
+        (lambda y: str(y.item()), "output[1] is '-0.0', not '0.0'"),
+    ],
+)
+def test_results_that_only_a_templates_own_compare_can_judge_are_compared_too(wrap, difference):
+    def call(x, zero=0.0):
+        return x + 1, wrap(torch.tensor([zero]))
+
+    template = replace(triple.template, reference=lambda x: call(x), compare=lambda got, expected: True)
+    case, check = Case(template, {"N": 8}, torch.float32, CPU, 0), BitwiseCheck(template, lambda case: call, False)
+    assert check(case, call).ok
+    assert difference in check(case, partial(call, zero=-0.0)).reason
 
 
 def test_bits_are_compared_and_not_values():

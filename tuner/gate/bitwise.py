@@ -1,6 +1,7 @@
 """`--bitwise`: whether a config's results equal those of the default config, bit for bit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from tuner.backends.launch_hooks import no_dispatch_modes
 from tuner.core.measurement import Measurement
 from tuner.core.template import Template
 from tuner.gate.case import Call, Case
-from tuner.gate.reference import collect, labelled
+from tuner.gate.reference import as_tensor, collect, labelled
 from tuner.gate.storage import bits, has_memory
+from tuner.gate.tree import leaves
 from tuner.gate.wording import element, first_index, short
 
 Results = dict[str, Any]
@@ -44,11 +46,31 @@ class BitwiseCheck:
             changed = {label: tensors[label].detach() for label in case.changed}  # the call may reshape its arguments
             returned = call(*args, **kwargs)
             with no_dispatch_modes():
-                found = collect(returned, changed, torch.float64)
-                results.update({label: v.clone() if isinstance(v, Tensor) else v for label, v in found.items()})
+                for label, value in collect(returned, changed, torch.float64).items():
+                    results.update(_copies(value, label))
             return returned
 
         return case.check(keeping, round_), results
+
+
+def _copies(value: Any, label: str, owners: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """An object of the user's own class, which a template's `compare` may judge, is replaced by its attributes."""
+    if isinstance(value := as_tensor(value, torch.float64), Tensor):
+        yield label, value.to_dense().clone()
+    elif not (attributes := _attributes(value)):
+        yield label, value
+    elif id(value) not in owners:
+        for name, held in attributes.items():
+            for inner, leaf in leaves(held, f"{label}.{name}"):
+                yield from _copies(leaf, inner, (*owners, id(value)))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if isinstance(value, complex):
+        return {"real": value.real, "imag": value.imag}
+    state: Any = None if isinstance(value, type | ModuleType) else object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return {**(in_dict or {}), **(in_slots or {})}
 
 
 def first_difference(ours: Results, theirs: Results) -> str | None:
@@ -58,6 +80,8 @@ def first_difference(ours: Results, theirs: Results) -> str | None:
     for label, got in ours.items():
         expected = theirs[label]
         if not (isinstance(got, Tensor) and isinstance(expected, Tensor)):
+            if type(got) is not type(expected) or got != expected:
+                return f"{label} is {got!r:.60}, not {expected!r:.60}"
             continue
         if (got.dtype, got.shape) != (expected.dtype, expected.shape):
             return (

@@ -123,10 +123,10 @@ class Reference:
 def collect(returned: Any, changed: Mapping[str, Tensor], working: torch.dtype) -> dict[str, Any]:
     """All of a call's results by label, with numbers as real tensors."""
     found = dict(leaves(returned, OUTPUT)) | {argument_label(label): tensor for label, tensor in changed.items()}
-    return {label: _as_tensor(value, working) for label, value in found.items()}
+    return {label: as_tensor(value, working) for label, value in found.items()}
 
 
-def _as_tensor(value: Any, working: torch.dtype) -> Any:
+def as_tensor(value: Any, working: torch.dtype) -> Any:
     if isinstance(value, float):
         # Assume that it came from the narrowest dtype that holds it exactly.
         dtypes = [working, torch.float32] if working in (torch.float16, torch.bfloat16) else [torch.float32]
