@@ -92,6 +92,25 @@ def test_a_card_takes_its_architectures_file_and_never_the_interpreters(softmax,
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize(
+    ("labels", "why"),
+    [({"gpu": "NVIDIA H100"}, "on NVIDIA H100"), ({"gpu": "NVIDIA H200", "source": "old"}, "for other source code")],
+)
+def test_a_bitwise_file_serves_only_the_card_and_source_that_it_was_checked_for(softmax, tmp_path, labels, why):
+    export(softmax, tmp_path / "configs", {250: (1024, 8)}, arch="sm_90", notes={"bitwise": True}, **labels)
+    with pytest.warns(UserWarning, match=f"--bitwise was checked only {why}, so softmax does not use") as caught:
+        chosen = softmax.choose({"M": 2, "N": 250}, torch.float32, Gpu("NVIDIA H200", 90, 132, 1))
+    assert (chosen, len(caught)) == ({"BLOCK": 256, "num_warps": 4}, 1)
+
+
+def test_a_stale_bitwise_file_does_not_uncover_the_shipped_one(softmax, tmp_path, monkeypatch):
+    export(softmax, tmp_path / "configs", {250: (1024, 2)})
+    export(softmax, tmp_path / "mine", {250: (1024, 8)}, source="old", notes={"bitwise": True})
+    monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "mine"))
+    with pytest.warns(UserWarning, match="checked only for other source code"):
+        assert picked(softmax, 250) == (256, 4)
+
+
 def test_a_config_that_breaks_a_rule_is_refused(softmax):
     with pytest.raises(tuner.NoValidConfig, match="BLOCK >= N"):
         softmax(torch.randn(2, 300), config={"BLOCK": 256, "num_warps": 4})

@@ -108,14 +108,25 @@ class ExportedConfigs:
         # Equal bits were checked only at the tuned shapes, so under a bitwise file every other shape gets the default.
         self._is_bitwise = any(file.goal.bitwise for file in list(self._files.values())[:1])
         if self._is_bitwise:
-            self._files = {path: file for path, file in self._files.items() if file.goal.bitwise}
-        if not self._files and gpu.capability:
+            self._files = {path: file for path, file in self._files.items() if self._has_equal_bits(path, file)}
+        elif not self._files and gpu.capability:
             self._warn(f"{name} has no configs for {gpu.name}, so it uses its default")
         for path, file in self._files.items():
             if gpu.name not in (file.gpu, path.stem.replace("_", " ")):
                 self._warn(f"{name} has no configs for {gpu.name}, so it uses those of {file.gpu}")
             if not same_source(file.source, template.source):
                 self._warn(f"{path} was tuned for other source code of {name}")
+
+    def _has_equal_bits(self, path: Path, file: ConfigFile) -> bool:
+        """Whether the file's configs were held to the default's bits on this card, and with this source."""
+        if not file.goal.bitwise:
+            return False
+        if file.gpu == self._gpu.name and same_source(file.source, self._template.source):
+            return True
+        where = "for other source code" if file.gpu == self._gpu.name else f"on {file.gpu}"
+        problem = f"{path}: --bitwise was checked only {where}, so {self._template.name} does not use it"
+        warnings.warn(f"{problem}. To tune it: tuner search {path}", stacklevel=2)
+        return False
 
     def shapes(self) -> list[tuple[Shape, str]]:
         """Each exported shape and range with its dtype, but for those that lack a dimension which `inputs` needs."""
