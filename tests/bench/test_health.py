@@ -2,6 +2,8 @@ import time
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
+
 from tuner.bench.cards import Card
 from tuner.bench.timing.health import Health
 from tuner.bench.timing.stopwatch import Stopwatch
@@ -30,6 +32,40 @@ def test_timings_at_the_power_cap_are_taken_again_after_a_rest(monkeypatch):
     for _ in range(2):
         assert stopwatch.time([lambda: 47.6], lambda: None, 8) == ([[47.6] * 8], None)
     assert card.rests == 1
+
+
+class Capped:
+    """After 50 ms of heavy calls it is 20% slower, until it has had none for 60 ms. Times are in microseconds."""
+
+    def __init__(self):
+        self.now = self.load = self.capped_until = 0.0
+
+    def time(self, calls, restore):
+        return [self._run(call()) for call in calls]
+
+    def _run(self, us):
+        us *= 1.2 if self.now < self.capped_until else 1
+        self.now += us + 100
+        if us > 300:
+            self.load += us
+            self.capped_until = self.now + 60e3 if self.load > 50e3 else 0.0
+        return us
+
+    def sleep(self, seconds):
+        self.now, self.load = self.now + seconds * 1e6, 0.0
+
+
+@pytest.mark.parametrize("rounds", [1, 4, 8])
+def test_a_race_that_meets_the_cap_runs_once_and_does_not_slow_what_follows(monkeypatch, rounds):
+    card, runs = Capped(), []
+    clock = SimpleNamespace(perf_counter=lambda: card.now / 1e6, sleep=card.sleep)
+    monkeypatch.setattr("tuner.bench.timing.stopwatch.time", clock)
+    stopwatch = Stopwatch(replace(H100, index=None), 10)
+    stopwatch._health, stopwatch._canary, stopwatch._timer = Health(H100, [28.0] * 5), lambda: 28.0, card
+    for _ in range(2):
+        stopwatch.time([lambda: runs.append(1) or 1400.0] * 6, lambda: None, 16)
+        assert stopwatch.time([lambda: 47.6], lambda: None, rounds) == ([[47.6] * rounds], None)
+    assert len(runs) == 2 * 6 * 16
 
 
 def test_a_card_that_stays_a_little_slower_rests_only_once():

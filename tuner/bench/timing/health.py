@@ -63,7 +63,7 @@ class Health:
         return now_us > self._rested_us * (_CAPPED if many else _CAPPED_ONCE)
 
     def rested(self, canary_us: Sequence[float]) -> None:
-        """Timings after a rest. If they are as slow, more rests would not help."""
+        """Timings of the canary alone, after a rest. If they are as slow, more rests would not help."""
         self._rested_us = statistics.median(canary_us)
 
     def reported(self) -> str | None:

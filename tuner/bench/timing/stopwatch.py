@@ -22,6 +22,7 @@ _PAUSES_S = (0.0, 0.01, 0.3, 1.0)  # before each further attempt
 _REST_S = 0.07
 _BATCH = 16  # timings queued before one wait for the card
 _FEW_ROUNDS, _CANARY_EVERY_S = 4, 0.025  # a canary beside every trial would double the cost of timing it
+_FIRST_ROUNDS = _FEW_ROUNDS + 1
 _LEAST_SHARE = 0.01  # of a timing, that is left when the restoring of the inputs is taken out
 
 
@@ -109,16 +110,18 @@ class Stopwatch:
         # Waiting before every timing of a card that stays unhealthy would stall the search.
         for pause in (*(() if self._stays_unhealthy else _PAUSES_S), None):
             *timings, canary = self._rounds(timer, [*calls, self._canary], restore, rounds)
-            if self._health.needs_rest(canary):
+            # A race that meets the cap only later has brought that on itself, and would do so again.
+            if self._health.needs_rest(canary[:_FIRST_ROUNDS]):
                 time.sleep(_REST_S)
+                self._health.rested(*self._rounds(timer, [self._canary], _nothing, _FIRST_ROUNDS))
                 *timings, canary = self._rounds(timer, [*calls, self._canary], restore, rounds)
-                self._health.rested(canary)
             complaint = self._health.complaint(canary)
             if complaint is None or pause is None:
                 break
             time.sleep(pause)
         self._stays_unhealthy = complaint is not None
-        self._healthy_until = 0.0 if complaint else time.perf_counter() + _CANARY_EVERY_S
+        # A race may leave the card at its cap, so the next timing has a canary of its own.
+        self._healthy_until = 0.0 if complaint or rounds > _FEW_ROUNDS else time.perf_counter() + _CANARY_EVERY_S
         return timings, complaint
 
     def _rounds(self, timer: _Timer, calls: Sequence[Call], restore: Call, rounds: int) -> list[list[float]]:
