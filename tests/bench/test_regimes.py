@@ -109,6 +109,12 @@ def test_sustained_is_at_the_power_cap_and_each_call_has_its_own_energy(card):
     assert timed.joules == [pytest.approx([0.35] * 3), pytest.approx([0.2] * 3)]
 
 
+def test_a_load_that_follows_a_short_pause_is_at_the_power_cap_too(card):
+    for _ in range(2):
+        assert card.time("sustained", [card.kernel(400)], None, 1).us == [pytest.approx([500])]
+        card.stream.host += 70_000
+
+
 def test_only_the_first_trial_after_a_load_waits_for_the_clocks(card):
     card.time("sustained", [card.kernel(400)], None, 1)
     end = card.stream.host

@@ -89,8 +89,7 @@ class SustainedTimer:
         """`rounds` windows of each graph. They take turns, in an order that is reversed each time."""
         spans: list[list[_Span]] = [[] for _ in graphs]
         with self._meter.watching():
-            if time.perf_counter() > self._warm_until:
-                self._load(graphs[0], _WARM_UP_S)
+            self._load(graphs[0], _WARM_UP_S)
             for turn in range(rounds):
                 for i in range(len(graphs))[:: -1 if turn % 2 else 1]:
                     spans[i].append(self._turn(graphs[i]))
