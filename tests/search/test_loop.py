@@ -282,6 +282,27 @@ def test_a_deadline_cuts_short_only_finals_with_little_to_gain(monkeypatch, late
     assert result.latency_us == (later_us if wins else 100)
 
 
+@pytest.mark.parametrize(("at", "winners"), [(5, 0), (150, 1)])
+def test_ctrl_c_before_the_deadline_keeps_a_winner_that_has_passed_the_full_gate(monkeypatch, at, winners):
+    clock, results, checked = SimpleNamespace(now=0), [], []
+    monkeypatch.setattr("tuner.search.loop.time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    class Interrupting(Listener):
+        result = results.append
+
+        def tick(self, states):
+            clock.now += 1
+            if clock.now == at:
+                raise KeyboardInterrupt
+
+    bench = Rigged(table(range(2000, 100, -1)))
+    check, bench.check = bench.check, lambda task, config: checked.append(config) or check(task, config)
+    with pytest.raises(KeyboardInterrupt):
+        Search(bench, bench.problems, Studies(bench.problems, "random"), Budget(deadline=200), Interrupting()).run()
+    assert len(results) == winners
+    assert [result.config for result in results] == checked
+
+
 def test_a_deadline_that_has_passed_still_gives_a_winner():
     (result,) = search(Rigged(table(range(10, 900))), Budget(deadline=time.monotonic() - 1))
     assert result.status == "ok"

@@ -92,13 +92,7 @@ class Recording:
             found[:], tried[:] = search_ranges(bench, workload.ranges, *given, listener)
             return tried
 
-        try:
-            results = search.run(cover_ranges if workload.ranges else None, budget.deadline)
-        except KeyboardInterrupt:  # with a deadline, a search reports its winners only at its end
-            for state in search.states() if listener.pins and budget.deadline else ():
-                if state.winner:
-                    listener.result(state.result(bench.timing))
-            raise
+        results = search.run(cover_ranges if workload.ranges else None, budget.deadline)
         if listener.pins:
             listener.pins.add_evidence(bench, results)
         self._observer.tried(list({(t.task, key_of(t.config)): t for t in [*tried, *search.trials()]}.values()))

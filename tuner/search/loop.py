@@ -113,6 +113,11 @@ class Search:
             if then:
                 self._cancel()
                 self._reconsider(then(), deadline or math.inf)
+        except KeyboardInterrupt:
+            for task, state in self._states.items():  # the winners of earlier phases have passed the full gate
+                if state.winner is not None and task not in self._reported:
+                    self._report(task)
+            raise
         finally:
             self._cancel()
             self._studies.close()
