@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,12 @@ import torch
 import tuner
 from tuner.api.verify import verify_configs
 from tuner.bench.workers.client import ForkServer
+from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
+from tuner.formats.config_file import ConfigFile, Entry, write_config_file
 
 from ..templates.summed import summed
-from ..tracking.samples import blank_database
+from ..tracking.samples import H100, blank_database
 
 SUMMED = f"{Path(__file__).parents[1]}/templates/summed.py:summed"
 
@@ -46,8 +49,19 @@ def test_bitwise_from_a_study_to_the_call(tmp_path, monkeypatch):
     path.write_text(json.dumps(data))
     [(_, verified)] = verify_configs(SUMMED, "cpu")
     assert (verified.verdict, verified.result.bitwise) == ("wrong", True)
+    monkeypatch.chdir(Path(SUMMED).parent)  # where the file's template is looked for
+    [checked] = tuner.check(path, gpu="cpu", shapes=[{"M": 6, "N": 100}])
+    assert (checked.status, checked.bitwise) == ("failed", True)
     chosen = [summed.choose({"M": 6, "N": N}, torch.float32, INTERPRETER) for N in (100, 101)]
     assert chosen == [other, {"CHUNK": 8, "ROWS": 1}]
+
+
+def test_a_file_that_was_tuned_for_energy_can_be_checked_with_no_card(tmp_path):
+    entries = [Entry("float32", {"M": 6, "N": 100}, {"CHUNK": 32, "ROWS": 2})]
+    file = ConfigFile("summed", H100, entries, template="summed:summed", notes=Goal("sustained", "energy").keys)
+    shutil.copy(SUMMED.rpartition(":")[0], tmp_path)
+    write_config_file(path := tmp_path / "configs/summed/card.json", file)
+    assert tuner.check(path, gpu="cpu").ok
 
 
 @pytest.mark.parametrize("command", ["search", "export"])

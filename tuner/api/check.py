@@ -1,6 +1,7 @@
 """`tuner check` and `tuner.check`: the full gate without a search."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import Workload, load_workload
 from tuner.core.errors import TunerError
+from tuner.core.goal import Goal
 from tuner.core.measurement import Trial
 from tuner.core.result import Rejection, Result
 from tuner.core.task import Config, key_of
@@ -41,7 +43,8 @@ def check(
     plan = read_plan(target, card.gpu.arch, options.listed_shapes(shapes), None, options.listed(dtypes))
     results = []
     with WorkerPool(card, timeout, seed, jobs) as pool:
-        for workload in [load_workload(pool, job) for job in plan.jobs]:
+        untimed = [replace(job, goal=Goal(bitwise=job.goal.bitwise)) for job in plan.jobs]
+        for workload in [load_workload(pool, job) for job in untimed]:
             observer.note(f"Checking {workload.description.name} on {card.gpu.name}")
             results += _check_workload(pool, workload, exhaustive, observer)
     return results
@@ -76,7 +79,7 @@ def _check_workload(pool: WorkerPool, workload: Workload, exhaustive: bool, obse
     raise_if_all_mistaken(errors, len(workload.tasks))
     if exhaustive:
         observer.tried(trials)
-    return [results[task] for task in workload.tasks]
+    return [results[task].for_goal(bench.goal) for task in workload.tasks]
 
 
 def _every_config(problem: Problem) -> Sequence[Config | None]:

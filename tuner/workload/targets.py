@@ -62,7 +62,7 @@ def _override(job: Job, requests: list[Request], dtypes: list[str]) -> Job:
     winners = {(old.dtype, key_of(old.shape)): old.first for old in job.requests if old.first}
     requests = requests or distinct(Request(old.shape, weight=old.weight) for old in job.requests)
     if not winners:
-        return Job(job.target, requests, dtypes or job.dtypes)
+        return replace(job, requests=requests, dtypes=dtypes or job.dtypes)
     # A winner belongs to one dtype, so each request must name its own.
     dtypes = dtypes or list(dict.fromkeys(old.dtype for old in job.requests if old.dtype))
     spelled_out = [
@@ -70,7 +70,7 @@ def _override(job: Job, requests: list[Request], dtypes: list[str]) -> Job:
         for request in requests
         for dtype in ([request.dtype] if request.dtype else dtypes)
     ]
-    return Job(job.target, distinct(spelled_out))
+    return Job(job.target, distinct(spelled_out), goal=job.goal)
 
 
 def retune_job(path: Path) -> Job:
