@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Unmeasurable
-from tuner.capture.pin.files import save_pin
+from tuner.capture.pin.files import save_pin, set_aside_other_goals
 from tuner.capture.pin.nearby import MIN_SHAPES, Evidence, Nearby
 from tuner.core.measurement import Measurement
 from tuner.core.result import Result
@@ -18,6 +18,23 @@ from tuner.search.task_state import TaskState
 _MAX_AUTHORS = 4  # kept with a pin, for shapes at which the pruner drops the fastest
 _NOISE = 0.97  # the default was timed more carefully than one trial is, so it wins ties
 _NOT_RUN = ("compile_error", "out_of_resources", "timeout")  # these say nothing of its results
+
+
+def make_way_for_pins(description: Description, gpu: str, warn: Callable[[str], None]) -> None:
+    """Sets aside the pins of another goal that could serve a captured kernel's calls, even if it gets no winner.
+
+    Those are its own, and those of the host functions that launch it or of the kernels that it launches.
+    """
+    origin, capture = description.origin, read_capture(Path(description.origin.file))
+    launched = {
+        (function.source, id.partition("-")[0])
+        for function in capture.functions
+        for each in function.recorded
+        for id in (each.call.launches if each.call else ())
+    }
+    sources = {origin.source}.union(*(pair for pair in launched if origin.source in pair))
+    for unit in (unit for unit in capture.units if unit.source in sources):
+        set_aside_other_goals(unit.name, unit.source, gpu, origin.goal, warn)
 
 
 class PinWriter:

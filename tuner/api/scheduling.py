@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from tuner.api.capture_queue import CaptureQueue
 from tuner.api.observer import Observer
+from tuner.api.pin_writer import make_way_for_pins
 from tuner.api.recording import Recording
 from tuner.bench.description import Description
 from tuner.bench.device_group import DeviceGroup, Usage
@@ -92,6 +93,9 @@ def run_jobs(
                 observer.warn(
                     f"--timing {goal.timing} has no effect on the interpreter, which has only the host's clock"
                 )
+        for group, queue in loaded.items():
+            for description in (w.description for w, _ in queue if w.description.captured):
+                make_way_for_pins(description, group.gpu.name, observer.warn)
         try:
             _Scheduler(recording, budget, observer, may_skip).run(loaded)
         except TunerError as raised:

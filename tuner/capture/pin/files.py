@@ -10,7 +10,7 @@ from tuner.capture.pin.nearby import NOTE, Nearby, Pin
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import keep_copy, locked
-from tuner.core.goal import Goal
+from tuner.core.goal import USUAL_GOAL, Goal
 from tuner.core.result import Origin, Result
 from tuner.core.task import Config
 from tuner.formats.capture import CAPTURED
@@ -58,11 +58,11 @@ class Pins:
 
     def __init__(self, folders: Sequence[Path], name: str, source: str, gpu: str) -> None:
         files = [file for file in pin_files(folders, gpu, name) if file.source == source]
-        files = [file for file in files if file.goal == files[0].goal]
+        self.goal = files[0].goal if files else USUAL_GOAL
+        files = [file for file in files if file.goal == self.goal]
         self.by_id = {str(entry.shape.get("id")): Pin(entry) for file in reversed(files) for entry in file.entries}
         self.configs = {id: pin.entry.config for id, pin in self.by_id.items()}
         self.were_searched = bool(files)
-        self.bitwise = any(file.goal.bitwise for file in files)
 
     @property
     def gain_nothing(self) -> bool:
@@ -98,6 +98,12 @@ def save_pin(origin: Origin, result: Result, warn: Callable[[str], None], nearby
         write_config_file(path, ConfigFile(task.kernel, task.gpu, entries, *labels, origin.goal.keys))
 
 
+def set_aside_other_goals(name: str, source: str, gpu: str, goal: Goal, warn: Callable[[str], None]) -> None:
+    if (path := stored_path(name, source, gpu)).is_file():
+        with locked(path.parent):
+            _pins_to_keep(path, goal, warn)
+
+
 def revert_pin(name: str, source: str, gpu: str, id: str) -> None:
     """Gives the store's pin the author's config. With no pin, its shape might take a neighbour's winner."""
 
@@ -120,8 +126,9 @@ def clear_pins(name: str, source: str, gpu: str) -> None:
 
 
 def with_nearby(file: ConfigFile) -> ConfigFile:
-    """An exported file of pins, with what the store's pins know that serves other shapes."""
-    stored = Pins([store_folder()], file.kernel.partition("-")[0], str(file.source), file.gpu).by_id
+    """An exported file of pins, with what the store's pins of its goal know that serves other shapes."""
+    pins = Pins([store_folder()], file.kernel.partition("-")[0], str(file.source), file.gpu)
+    stored = pins.by_id if pins.goal == file.goal else {}
 
     def completed(entry: Entry) -> Entry:
         notes = pin.entry.notes if (pin := stored.get(str(entry.shape.get("id")))) else {}
@@ -131,11 +138,13 @@ def with_nearby(file: ConfigFile) -> ConfigFile:
 
 
 def _pins_to_keep(path: Path, goal: Goal, warn: Callable[[str], None]) -> list[Entry]:
+    """A file of another goal is moved to a backup."""
     try:
         old = read_config_file(path)
     except TunerError:
         return []  # there is no file, or it is damaged and is replaced
     if old.goal == goal or not old.entries:
         return old.entries
-    warn(f"the pins of {old.kernel} for {goal} replace those for {old.goal}, which are kept as {keep_copy(path)}")
+    warn(f"the pins of {old.kernel} were tuned with {old.goal}, not {goal}, and are set aside as {keep_copy(path)}")
+    path.unlink()
     return []

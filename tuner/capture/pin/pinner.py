@@ -130,7 +130,7 @@ class Pinner:
         self, site: Site, pins: Pins, shape: Shape, args: Args, kwargs: Kwargs
     ) -> tuple[Route | None, str | None, Pin | None]:
         """The route of a launch with no pin, what it takes from the nearest pin, and that pin."""
-        if self._exact or pins.bitwise:
+        if self._exact or pins.goal.bitwise:
             return None, None, None
         (near, *_), has_evidence = self._nearest(site, pins, shape, args, kwargs)
         winner = near.entry.config
@@ -214,7 +214,7 @@ class Pinner:
         if (pin := pins.by_id.get(id := str(shape[ID]))) is not None:
             return self._pinned_call(site, pin, counter(hit=id), counter, settle, pins if self.releases else None, id)
         missed = counter(**self._miss(site, NOT_TUNED, shape))
-        if self._exact or pins.bitwise:
+        if self._exact or pins.goal.bitwise:
             return _Decision(missed, None)
         (near, *farther), has_evidence = self._nearest(site, pins, shape, args, kwargs)
         # The call may take a branch that the nearest one did not.
