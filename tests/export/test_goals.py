@@ -8,15 +8,19 @@ import pytest
 from tuner.analysis.compare import changes, read_side
 from tuner.api.export import export_kernel
 from tuner.capture.pin.files import pin_folders, pins_of, save_pin, stored_path
+from tuner.capture.pin.nearby import Nearby
+from tuner.cli.commands.export import export as export_command
+from tuner.cli.render.ranges import result_lines
 from tuner.core.errors import TunerError
 from tuner.core.goal import Goal
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.task import Task
 from tuner.formats.config_file import read_config_file
 from tuner.search.journal import Journal
+from tuner.tracking.ui import links
 from tuner.workload.targets import read_plan
 
-from ..tracking.samples import H100, ORIGIN, latest, nothing_loads, result, run  # noqa: F401
+from ..tracking.samples import H100, ORIGIN, latest, nothing_loads, result, run, template_file  # noqa: F401
 from . import test_moe
 
 GOALS = [Goal("warm"), Goal("sustained"), Goal("sustained", "energy"), Goal(bitwise=True), Goal("warm", bitwise=True)]
@@ -91,6 +95,45 @@ def test_pins_of_another_goal_are_set_aside_with_a_warning(goal):
     backup = stored_path("scale", origin.source, H100).with_suffix(".json.bak")
     assert [text.rpartition(" ")[2] for text in warnings] == [str(backup)]
     assert [entry.shape for entry in read_config_file(backup).entries] == [{"id": "a"}]
+
+
+def test_exported_pins_take_no_ranking_from_the_pins_of_another_goal(export):
+    goal, found = Goal("warm"), result(task=Task("scale", H100, "float16", {"id": "a"}))
+    origin = replace(ORIGIN, template="captured-from.mine:scale", timing=goal.timing)
+    save_pin(origin, found, pytest.fail, Nearby(authors=[{"BLOCK": 16}]))
+    runs = [run(found, template=origin.template, timing=timing) for timing in ("cold", "warm")]
+    files = [read_config_file(export(*runs, goal=own, replace=True).paths[0]) for own in (Goal(), goal)]
+    assert [Nearby.of(file.entries[0]).authors for file in files] == [[], [{"BLOCK": 16}]]
+
+
+def test_a_backward_pass_is_exported_for_the_goal_of_its_forward_pass(tmp_path, monkeypatch):
+    forward, backward = result(backward=["mine:grad"]), result(kernel="grad")
+    runs = [run(forward, bitwise=True), *(run(backward, template="mine:grad", bitwise=own) for own in (True, False))]
+    for module in "export", "records":
+        monkeypatch.setattr(f"tuner.api.{module}.read_runs", lambda *_: runs)
+    export_command("scale", output=tmp_path)
+    assert [read_config_file(path).goal for path in tmp_path.glob("*/*.json")] == [Goal(bitwise=True)] * 2
+
+
+def test_a_copys_shapes_of_another_goal_do_not_count_as_outdated(tmp_path):
+    old, new = (template_file(tmp_path / name) for name in ("old", "new"))
+    runs = [run(result(16), file=old, reference="before"), run(file=new, reference="after", timing="warm")]
+    [found] = latest(runs, runs[-1].origin)
+    assert found.left_out() == []
+
+
+def test_the_ui_sets_only_runs_of_one_goal_side_by_side():
+    runs = [run(), run_for(Goal("warm")), run_for(Goal("warm"), result(16))]
+    compared = links("", "1", runs)["compare"]
+    assert [each.mlflow_id in compared for each in runs] == [False, True, True]
+
+
+def test_the_line_of_a_range_names_its_goal():
+    failed = result("1..64", status="failed", reason="why")
+    assert result_lines([failed, failed.for_goal(Goal("warm"))]) == [
+        "scale M=4 N=1..64 float16: failed: why",
+        "scale (warm) M=4 N=1..64 float16: failed: why",
+    ]
 
 
 @each_goal

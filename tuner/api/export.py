@@ -31,6 +31,7 @@ class Export:
     format: str
     files: list[WrittenFile] = field(default_factory=list)  # empty if there was no winner
     warnings: list[str] = field(default_factory=list)
+    goal: Goal | None = None  # of the winners
     hint: str | None = None  # lines that say what to do, if the files are not read where they are
 
     @property
@@ -85,7 +86,7 @@ def export_kernel(
     if not (found := Selection(read_runs(store, warn), origin or kernel, warn).latest(gpu)):
         raise TunerError(f"{kernel} has no results in {store_name(store)}; first run: tuner search {kernel}")
     in_order = sorted(found, key=lambda latest: max((run.id for run in latest.runs), default=""))
-    goal = one_goal([latest.origin.goal for latest in in_order], goal, found[0].template.kernel, warn)
+    done.goal = goal = one_goal([latest.origin.goal for latest in in_order], goal, found[0].template.kernel, warn)
     found = [latest for latest in found if latest.origin.goal == goal]
     template, options = found[0].template, Options(replace, allow_unwell, warn)
     done.kernel, read = template.kernel, folders_read(template)

@@ -98,6 +98,7 @@ class Selection:
         current = {run.result.task: run for run in of_source if same_reference(run.origin, newest)}
         # The project may have been copied, with its config files, before its reference was corrected.
         copied = [run for run in self._of_other_references if run.origin in history.other_references]
+        copied = [run for run in copied if run.origin.goal == runs[-1].origin.goal]
         earlier = [run for run in copied if run.result.gpu == gpu and run.id < runs[-1].id]
         old_reference = {run.result.task: run for run in earlier + of_source if run.result.task not in current}
         searched = current | old_reference

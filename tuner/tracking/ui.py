@@ -84,9 +84,13 @@ def links(base: str, experiment: str, runs: Sequence[Run]) -> dict[str, str]:
 
 
 def _comparable(runs: Sequence[Run]) -> list[Run]:
-    """The newest shape that was tuned on several GPUs or versions; failing that, the newest kernel's shapes."""
+    """The newest shape that was tuned on several GPUs or versions; failing that, the newest kernel's shapes.
+
+    All are of the newest winner's goal.
+    """
     runs = [run for run in runs if run.mlflow_id]  # the others still wait in the outbox
     winners = [run for run in runs if run.result.status == "ok"] or runs
+    winners = [run for run in winners if run.origin.goal == winners[-1].origin.goal]
     by_shape: dict[object, list[Run]] = {}
     for run in reversed(winners):
         by_shape.setdefault((run.origin.template, run.result.task.key[2:]), []).append(run)

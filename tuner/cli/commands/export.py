@@ -75,7 +75,8 @@ def export(
     goal = None if set(flags.values()) == {None} else Goal.named_in(flags)
 
     def export_one(name: str) -> "Export":
-        return export_kernel(
+        nonlocal goal
+        done = export_kernel(
             name,
             gpu,
             output=output,
@@ -87,6 +88,9 @@ def export(
             observer=Progress(),
             on_file=lambda file: None if as_json else _print_file(file, name, form),
         )
+        if name == kernel:  # the templates of its backward pass follow it
+            goal = done.goal
+        return done
 
     names = last_searched(gpu) if kernel is None else [kernel]
     if kernel is None:

@@ -12,7 +12,8 @@ from tuner.core.text import common_values, ratio_text
 def result_lines(results: Sequence[Result]) -> list[str]:
     """One for each range's result."""
     own = [{"dtype": r.dtype, "shape": r.shape, "reason": r.reason, **_summary(r)} for r in results]
-    return [f"{result.kernel} {line}" for result, line in zip(results, range_lines(own), strict=True)]
+    names = [f"{r.kernel} ({', '.join(r.goal.words)})" if r.goal.words else r.kernel for r in results]
+    return [f"{name} {line}" for name, line in zip(names, range_lines(own), strict=True)]
 
 
 def _summary(result: Result) -> dict[str, Any]:
