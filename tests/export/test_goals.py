@@ -10,6 +10,7 @@ from tuner.api.export import export_kernel
 from tuner.capture.pin.files import pin_folders, pins_of, save_pin, stored_path
 from tuner.capture.pin.nearby import Nearby
 from tuner.cli.commands.export import export as export_command
+from tuner.cli.render.changes import print_changes
 from tuner.cli.render.ranges import result_lines
 from tuner.core.errors import TunerError
 from tuner.core.goal import Goal
@@ -155,6 +156,17 @@ def test_winners_by_energy_are_compared_by_energy(export):
     path, now = str(export(winner(2.0, 0.004)).paths[0]), winner(3.0, 0.002)
     [change] = changes(*(read_side(text, None, lambda _: [now], pytest.fail) for text in (path, "h100")))
     assert (change.verdict, change.speedup) == ("faster", 2.0)
+
+
+def test_a_comparison_has_a_mean_for_each_goal(capsys):
+    runs = [run(), run(result(gpu="A100", latency_us=4.0))]
+    runs += [run_for(Goal("warm"), result(gpu=gpu, latency_us=us)) for gpu, us in [(H100, 2.0), ("A100", 1.0)]]
+    sides = [read_side(text, None, lambda _: runs, pytest.fail) for text in ("h100", "a100")]
+    print_changes(*sides, changes(*sides), markdown=False)
+    assert (
+        "B has 0.50x the speed of A with --timing cold (geometric mean). "
+        "B has 2.00x the speed of A with --timing warm (geometric mean)."
+    ) in capsys.readouterr().out
 
 
 def test_a_flag_overrides_only_its_own_key_and_energy_means_sustained():

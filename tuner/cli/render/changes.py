@@ -71,11 +71,19 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*\[\]<|~&$#@!]|:(?=\S)|(?<![^\W_])_|_(?![^\W_])|^>", r"\\\g<0>", text)
 
 
+def _means(changes: Sequence[Change]) -> Iterator[str]:
+    """One for each goal, which it names if there are several."""
+    goals = sorted({change.either.goal for change in changes})
+    for goal in goals:
+        if ratios := [change.speedup for change in changes if change.speedup and change.either.goal == goal]:
+            named = f" with {goal}" if goals[1:] else ""
+            yield f"B has {geometric_mean(ratios):.2f}x the speed of A{named} (geometric mean)."
+
+
 def _summary(a: Side, b: Side, changes: Sequence[Change]) -> Iterator[str]:
     counts = Counter(change.verdict for change in changes)
     totals = ", ".join(f"{count} {_WORDS.get(verdict, verdict)}" for verdict, count in counts.most_common())
-    ratios = [change.speedup for change in changes if change.speedup]
-    yield f"{totals}." + (f" B has {geometric_mean(ratios):.2f}x the speed of A (geometric mean)." if ratios else "")
+    yield " ".join([f"{totals}.", *_means(changes)])
     if assumed := sum(change.noise_is_assumed for change in changes):
         yield f"For {assumed} of the shapes a time has no interval, and is taken as good to 3.5%."
     if unwell := sum(any(result and result.warning for result in (change.a, change.b)) for change in changes):
