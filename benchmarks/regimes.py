@@ -26,8 +26,9 @@ def speed(result: Result) -> float | None:
 
 
 def cells(result: Result) -> list[str]:
-    ratio = speed(result)
-    timed = f"{ratio:.2f}x, {time_text(result.latency_us)}" + " (unwell)" * bool(result.warning) if ratio else "failed"
+    against = f"{ratio:.2f}x" if (ratio := speed(result)) else "no cuBLAS time"
+    timed = f"{against}, {time_text(result.latency_us)}" if result.latency_us else "failed"
+    timed += " (unwell)" * bool(result.warning)
     energy = [energy_text(result.energy_j), energy_text(result.baseline_energy_j)]
     return [timed, *energy] if result.timing == "sustained" else [timed]
 
