@@ -1,6 +1,7 @@
 """`tuner optimize` on the interpreter."""
 
 import json
+import shutil
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from tuner.api.observer import Observer
 from tuner.api.optimize import _name_of, optimize
 from tuner.api.report import write_report
 from tuner.api.tune import SearchOptions
+from tuner.capture.pin.files import store_folder
 from tuner.capture.session import Session
 from tuner.core.errors import TunerError
 
@@ -44,6 +46,15 @@ def test_an_endless_program_is_tuned_proved_recorded_and_pinned(cli, tmp_path):
     page = Path(write_report(None, None, tmp_path)["path"]).read_text()
     assert summary["findings"][0] in page
     assert "1 pin hit, by 3 launches" in cli("run", "--", *program[:2], 3, TRITON_INTERPRET="1").stderr
+
+
+def test_the_verdict_names_exported_pins_that_hide_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "mine"))
+    program = [sys.executable, str(STEPS), "3"]
+    assert "TUNER_CONFIG_DIR" not in str(optimize(program, OPTIONS, None, None, Observer()).findings)
+    shutil.copytree(store_folder(), tmp_path / "mine")
+    verdict = optimize(program, replace(OPTIONS, trials=1, bitwise=True), None, None, Observer())
+    assert "$TUNER_CONFIG_DIR has other pins for 1 of the kernels, such as scale" in str(verdict.findings)
 
 
 def test_a_search_that_fails_gives_a_summary_and_takes_the_older_verdict_out_of_the_report(tmp_path, monkeypatch):

@@ -28,6 +28,7 @@ from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import write_atomically
 from tuner.core.goal import Goal
+from tuner.core.text import short_name
 from tuner.export.configs import output_path
 from tuner.formats.capture import Capture
 from tuner.tracking.recorder import Recorder
@@ -175,6 +176,11 @@ class _Optimization:
                 "faster" if any(p.launches and p.outcome == "proven" for p in proof.pins) else "unproven"
             )
         self.verdict.notes = list(dict.fromkeys(self.verdict.notes))
+        if overridden := pins.overridden:
+            self.verdict.notes.append(
+                f"$TUNER_CONFIG_DIR has other pins for {len(overridden)} of the kernels, such as "
+                f"{short_name(overridden[0])}, and tuner run takes those first. Unset it, or export the capture again."
+            )
         if not by_time:
             self.verdict.notes.append("Energy is not measured inside the program, so no pin was dropped.")
 

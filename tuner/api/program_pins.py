@@ -1,10 +1,11 @@
 """The store's pins for one captured program: those to compare with their authors' configs, and dropping the losers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from tuner.analysis.proof import PinVerdict
-from tuner.capture.pin.files import Pins, clear_pins, revert_pin, store_folder
+from tuner.capture.pin.files import Pins, clear_pins, pin_folders, revert_pin, store_folder
 from tuner.capture.pin.nearby import Pin
 from tuner.formats.capture import Capture, CapturedKernel
 
@@ -38,13 +39,23 @@ class ProgramPins:
         """The kernels whose autotuners the pins keep from running."""
         return sum(unit.autotunes and bool(self._stored(unit)) for unit in self._capture.units)
 
+    @property
+    def overridden(self) -> list[str]:
+        """The kernels for which `tuner run` would take other configs, from exported pins."""
+        used, stored = pin_folders(), [store_folder()]
+        units = self._capture.units if used != stored else ()
+        return [unit.name for unit in units if self._pins(unit, used).configs != self._pins(unit, stored).configs]
+
     def drop_all(self) -> list[PinVerdict]:
         dropped = [replace(pin, outcome="dropped") for pin in self.compared.values()]
         self.keep_only(dropped)
         return dropped
 
     def _stored(self, unit: CapturedKernel) -> dict[str, Pin]:
-        return Pins([store_folder()], unit.name.partition("-")[0], unit.source, self._gpu).by_id
+        return self._pins(unit, [store_folder()]).by_id
+
+    def _pins(self, unit: CapturedKernel, folders: Sequence[Path]) -> Pins:
+        return Pins(folders, unit.name.partition("-")[0], unit.source, self._gpu)
 
 
 def _differs(pin: Pin) -> bool:
