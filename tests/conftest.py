@@ -2,6 +2,7 @@ import gc
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -15,6 +16,8 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 # With torch, MLflow and Dask loaded, each full collection walks millions of objects.
 gc.set_threshold(50_000)
+_STARTUP = str(Path(__file__).with_name("startup"))  # its sitecustomize.py does the like in other processes
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _STARTUP]))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -48,7 +51,7 @@ def python(tmp_path):
 
     def run(*args, code=0, **variables):
         env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
-        if variables.get("PYTHONPATH") and os.environ.get("PYTHONPATH"):  # it may be how tuner itself is installed
+        if variables.get("PYTHONPATH"):  # the inherited one may be how tuner itself is installed
             env["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
         command = [sys.executable, *map(str, args)]
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=600)
