@@ -1,7 +1,7 @@
 """Stores the winners of a captured kernel as pins, each with what it takes to serve other shapes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Unmeasurable
 from tuner.capture.pin.files import save_pin, set_aside_other_goals
 from tuner.capture.pin.nearby import MIN_SHAPES, Evidence, Nearby
+from tuner.core.goal import Goal
 from tuner.core.measurement import Measurement
-from tuner.core.result import Result
+from tuner.core.result import Origin, Result
 from tuner.core.task import Config, Key, Task, key_of
 from tuner.formats.capture import INDUCTOR, Launch, read_capture
 from tuner.search.task_state import TaskState
@@ -20,21 +21,25 @@ _NOISE = 0.97  # the default was timed more carefully than one trial is, so it w
 _NOT_RUN = ("compile_error", "out_of_resources", "timeout")  # these say nothing of its results
 
 
-def make_way_for_pins(description: Description, gpu: str, warn: Callable[[str], None]) -> None:
-    """Sets aside the pins of another goal that could serve a captured kernel's calls, even if it gets no winner.
+def make_way_for_pins(origins: Iterable[Origin], gpu: str, warn: Callable[[str], None]) -> None:
+    """Sets aside the pins of another goal that could serve these captured kernels' calls, even if they get no winner.
 
-    Those are its own, and those of the host functions that launch it or of the kernels that it launches.
+    Those are their own, and those of the host functions that launch them or of the kernels that they launch.
     """
-    origin, capture = description.origin, read_capture(Path(description.origin.file))
-    launched = {
-        (function.source, id.partition("-")[0])
-        for function in capture.functions
-        for each in function.recorded
-        for id in (each.call.launches if each.call else ())
-    }
-    sources = {origin.source}.union(*(pair for pair in launched if origin.source in pair))
-    for unit in (unit for unit in capture.units if unit.source in sources):
-        set_aside_other_goals(unit.name, unit.source, gpu, origin.goal, warn)
+    searched: dict[tuple[str, Goal], set[str]] = defaultdict(set)
+    for origin in origins:
+        searched[origin.file, origin.goal].add(origin.source)
+    for (folder, goal), own in searched.items():
+        capture = read_capture(Path(folder))
+        launched = {
+            (function.source, id.partition("-")[0])
+            for function in capture.functions
+            for each in function.recorded
+            for id in (each.call.launches if each.call else ())
+        }
+        sources = own.union(*(pair for pair in launched if own.intersection(pair)))
+        for unit in (unit for unit in capture.units if unit.source in sources):
+            set_aside_other_goals(unit.name, unit.source, gpu, goal, warn)
 
 
 class PinWriter:

@@ -94,8 +94,8 @@ def run_jobs(
                     f"--timing {goal.timing} has no effect on the interpreter, which has only the host's clock"
                 )
         for group, queue in loaded.items():
-            for description in (w.description for w, _ in queue if w.description.captured):
-                make_way_for_pins(description, group.gpu.name, observer.warn)
+            captured = (workload.description.origin for workload, _ in queue if workload.description.captured)
+            make_way_for_pins(captured, group.gpu.name, observer.warn)
         try:
             _Scheduler(recording, budget, observer, may_skip).run(loaded)
         except TunerError as raised:
