@@ -122,9 +122,11 @@ class _Optimization:
 
         The authors' autotuners run only for a bitwise search, whose standard is the config that they choose.
         """
-        options = self._given.launches_only, self._seconds, self._variables, self._goal.bitwise
+        options = self._given.launches_only, self._seconds, self._variables
         with _rewinding_stdin():
-            result = capture_program(self._command, self._folder, _MAX_BYTES, _MAX_SHAPES, *options)
+            result = capture_program(
+                self._command, self._folder, _MAX_BYTES, _MAX_SHAPES, *options, autotune=self._goal.bitwise
+            )
         self.verdict.capture = str(self._folder) if result.written else None
         if result.stopped_by:
             raise _interrupted(result.stopped_by)

@@ -82,11 +82,11 @@ def load_workload(pool: WorkerPool, job: Job) -> Workload:
     if job.from_in_use and not description.captured:  # a capture's winners are pins, which no call looks up
         workload.problems = [replace(p, in_use=configs_in_use(pool, job.target, [p.task])) for p in workload.problems]
     if job.with_backward and description.has_backward:
-        _add_backward(pool, workload, job)
+        _add_backward(pool, workload, job.from_in_use)
     return workload
 
 
-def _add_backward(pool: WorkerPool, workload: Workload, job: Job) -> None:
+def _add_backward(pool: WorkerPool, workload: Workload, from_in_use: bool) -> None:
     requests: dict[str, list[Request]] = {}
     notes = []
     for number, problem in enumerate(workload.problems):
@@ -101,8 +101,8 @@ def _add_backward(pool: WorkerPool, workload: Workload, job: Job) -> None:
             else:
                 requests.setdefault(call.target, []).append(Request(call.shape, call.dtype))
     workload.notes += dict.fromkeys(notes)
-    inherited = replace(job, dtypes=[], with_backward=False, goal=workload.description.origin.goal)
-    workload.backward = [replace(inherited, target=target, requests=own) for target, own in requests.items()]
+    goal = workload.description.origin.goal
+    workload.backward = [Job(target, own, goal=goal, from_in_use=from_in_use) for target, own in requests.items()]
 
 
 def _backward_calls(pool: WorkerPool, target: str, task: Task) -> list[BackwardCall] | str:

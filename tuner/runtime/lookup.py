@@ -124,8 +124,7 @@ class ExportedConfigs:
         if file.gpu == self._gpu.name and same_source(file.source, self._template.source):
             return True
         where = "for other source code" if file.gpu == self._gpu.name else f"on {file.gpu}"
-        problem = f"{path}: --bitwise was checked only {where}, so {self._template.name} does not use it"
-        warnings.warn(f"{problem}. To tune it: tuner search {path}", stacklevel=2)
+        self._warn(f"{path}: --bitwise was checked only {where}, so {self._template.name} does not use it", path)
         return False
 
     def shapes(self) -> list[tuple[Shape, str]]:
@@ -208,10 +207,10 @@ class ExportedConfigs:
     def _skip_file(self, problem: str) -> None:
         warnings.warn(f"{problem}. {self._template.name} runs without that file.", stacklevel=2)
 
-    def _warn(self, problem: str) -> None:
+    def _warn(self, problem: str, file: Path | None = None) -> None:
         if problem not in self._warned:
             self._warned.add(problem)
-            warnings.warn(f"{problem}. To tune it: tuner search {self._template.identity}", stacklevel=3)
+            warnings.warn(f"{problem}. To tune it: tuner search {file or self._template.identity}", stacklevel=3)
 
 
 def _mistyped(entry: Entry, shape: Shape) -> str | None:
