@@ -1,6 +1,7 @@
 """Whole commands, on the interpreter, with real workers, Optuna and MLflow."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -116,7 +117,8 @@ def test_a_mistake_in_one_of_two_kernels_is_told_at_once(cli, tmp_path):
     (tmp_path / "s.toml").write_text(f'[[kernels]]\ntarget = "bad.py:plain"\n[[kernels]]\ntarget = "{PLAIN}:plain"')
     done = cli("search", "s.toml", "--gpu", "cpu", "--trials", 2, code=2)
     assert "warning: giving up plain" in done.stderr and done.stderr.count("no attribute 'nope'") == 2
-    assert done.stdout.count("plain on cpu-interpreter") == 1 and "A=0 B=0" in done.stdout  # the other's winner
+    assert done.stdout.count("plain on cpu-interpreter") == 1
+    assert re.search(r" 2  A=\d B=\d", done.stdout)  # the other's winner after two trials; its configs are equally fast
 
 
 def test_check(cli, tmp_path):
