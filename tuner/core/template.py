@@ -126,10 +126,15 @@ class Template:
     def shape_of(self, arguments: Arguments) -> Shape:
         return check_shape(self.shape(*arguments[0], **arguments[1]))
 
+    @cached_property
+    def _default_signature(self) -> inspect.Signature | None:
+        """Kept, since a call at a new shape with no exported config waits for the default."""
+        return inspect.signature(self.default) if callable(self.default) else None
+
     def default_for(self, shape: Shape, dtype: Any, gpu: Gpu) -> Config:
         config = self.default
         if callable(config):
-            config = call_with(config, {"gpu": gpu, **shape, "dtype": dtype}, "default")
+            config = call_with(config, {"gpu": gpu, **shape, "dtype": dtype}, "default", self._default_signature)
         if not isinstance(config, Mapping):
             raise TunerError(f"the default of {self.name} must be a dict, not {config!r}")
         for name in self.space.values.keys() - config.keys():
@@ -146,9 +151,11 @@ def host_call(function: Function, config: Config) -> HostCall:
     return lambda args, kwargs: function(*args, **kwargs, config=config.copy())  # host functions often pop from it
 
 
-def call_with(function: Function, offered: Mapping[str, Any], role: str) -> Any:
+def call_with(
+    function: Function, offered: Mapping[str, Any], role: str, signature: inspect.Signature | None = None
+) -> Any:
     """Call a user's function with those of the offered keywords that it takes."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = (signature or inspect.signature(function)).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     missing = [name for name, p in named.items() if p.default is p.empty and name not in offered]
     if missing:
