@@ -51,9 +51,21 @@ def test_bitwise_from_a_study_to_the_call(tmp_path, monkeypatch):
     assert (verified.verdict, verified.result.bitwise) == ("wrong", True)
     monkeypatch.chdir(Path(SUMMED).parent)  # where the file's template is looked for
     [checked] = tuner.check(path, gpu="cpu", shapes=[{"M": 6, "N": 100}])
-    assert (checked.status, checked.bitwise) == ("failed", True)
+    [of_calls] = tuner.check(SUMMED, gpu="cpu")
+    assert {(each.status, each.bitwise) for each in (checked, of_calls)} == {("failed", True)}
     chosen = [summed.choose({"M": 6, "N": N}, torch.float32, INTERPRETER) for N in (100, 101)]
     assert chosen == [other, {"CHUNK": 8, "ROWS": 1}]
+
+
+def test_the_check_of_a_bitwise_study_holds_an_ordinary_file_to_the_bits_of_the_default(tmp_path, monkeypatch):
+    entries = [Entry("float32", {"M": 6, "N": 100}, {"CHUNK": 32, "ROWS": 2})]
+    file = ConfigFile("summed", INTERPRETER.name, entries, source=summed.template.source)
+    write_config_file(tmp_path / "configs/summed/cpu-interpreter.json", file)
+    monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "configs"))
+    (study := tmp_path / "study.toml").write_text(f"bitwise = true\n[[kernels]]\ntarget = {json.dumps(SUMMED)}")
+    [ordinary], [held] = tuner.check(SUMMED, gpu="cpu"), tuner.check(study, gpu="cpu")
+    assert (ordinary.status, ordinary.bitwise, ordinary.config) == ("ok", False, entries[0].config)
+    assert (held.status, held.bitwise) == ("failed", True) and "--bitwise" in held.rejected[0].reason
 
 
 def test_a_file_that_was_tuned_for_energy_can_be_checked_with_no_card(tmp_path):

@@ -43,7 +43,7 @@ def check(
     plan = read_plan(target, card.gpu.arch, options.listed_shapes(shapes), None, options.listed(dtypes))
     results = []
     with WorkerPool(card, timeout, seed, jobs) as pool:
-        untimed = [replace(job, goal=Goal(bitwise=job.goal.bitwise)) for job in plan.jobs]
+        untimed = [replace(job, goal=Goal(bitwise=plan.goal.bitwise)) for job in plan.jobs]
         for workload in [load_workload(pool, job) for job in untimed]:
             observer.note(f"Checking {workload.description.name} on {card.gpu.name}")
             results += _check_workload(pool, workload, exhaustive, observer)
@@ -52,14 +52,18 @@ def check(
 
 def _check_workload(pool: WorkerPool, workload: Workload, exhaustive: bool, observer: Observer) -> list[Result]:
     """Gates the config that a call would use, or a config file's own, and with `exhaustive` all the others."""
-    bench = LocalBench(pool, workload.description, gradients=True)
+    description = workload.description
+    is_of_calls = not (exhaustive or description.captured or any(problem.first for problem in workload.problems))
+    if is_of_calls and pool.ask("reads_bitwise_file", description.target):
+        description = replace(description, origin=replace(description.origin, bitwise=True))
+    bench = LocalBench(pool, description, gradients=True)
     results = {task: Result(task, "failed", reason=reason) for task, reason in workload.refused.items()}
     started, trials = [], []
     for problem in workload.problems:
-        chosen, warnings = pool.ask("chosen", workload.description.target, problem.task)
+        chosen, warnings = pool.ask("chosen", description.target, problem.task)
         for text in warnings:
             observer.warn(text)
-        chosen = problem.first[0] if problem.first and not workload.description.captured else chosen
+        chosen = problem.first[0] if problem.first and not description.captured else chosen
         if isinstance(chosen, str) and not exhaustive:
             results[problem.task] = Result(problem.task, "failed", reason=chosen)
             continue

@@ -106,8 +106,8 @@ class ExportedConfigs:
         name, folders = template.name, config_folders(template.file)
         self._files = applicable_files(folders, name, template.identity, template.source, gpu, self._skip_file)
         # Equal bits were checked only at the tuned shapes, so under a bitwise file every other shape gets the default.
-        self._is_bitwise = any(file.goal.bitwise for file in list(self._files.values())[:1])
-        if self._is_bitwise:
+        self.is_bitwise = any(file.goal.bitwise for file in list(self._files.values())[:1])
+        if self.is_bitwise:
             self._files = {path: file for path, file in self._files.items() if self._has_equal_bits(path, file)}
         elif not self._files and gpu.capability:
             self._warn(f"{name} has no configs for {gpu.name}, so it uses its default")
@@ -141,7 +141,7 @@ class ExportedConfigs:
             usable = [entry for path, file in self._files.items() for entry in self._usable(path, file, shape, rules)]
             own = (entry for entry in usable if entry.dtype == dtype)
             ranges = [each for path in self._files for each in self._choosers(path, shape, dtype, rules(dtype))]
-            exact = shape if self._is_bitwise else self._template.exact
+            exact = shape if self.is_bitwise else self._template.exact
             index = self._indexes[key] = ConfigIndex(own, rules(dtype), shape, exact, ranges)
         return index
 

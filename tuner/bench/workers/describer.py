@@ -26,6 +26,7 @@ from tuner.core.space import facts_of
 from tuner.core.task import Config, Shape, Task, text_of
 from tuner.core.template import Template, call_with
 from tuner.runtime.calls import leading_tensor
+from tuner.runtime.lookup import ExportedConfigs
 from tuner.runtime.device import set_meta_gpu
 
 _MAX_PRUNED = 20_000  # configs of one shape that are offered to a pruner
@@ -128,6 +129,11 @@ class Describer:
             except NoValidConfig as error:
                 config = str(error)
         return config, [str(warning.message) for warning in caught]
+
+    def reads_bitwise_file(self, target: str) -> bool:
+        """Whether calls get their configs from a file that promises the default's bits."""
+        with warnings.catch_warnings(action="ignore"):  # `chosen` reports them
+            return ExportedConfigs(load(target).template, self._gpu).is_bitwise
 
 
 def compiler_options() -> str:
