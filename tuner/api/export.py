@@ -1,7 +1,7 @@
 """Exporting a template's recorded winners, or its trials, in any of the formats."""
 
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -113,6 +113,31 @@ def export_kernel(
         if place not in read:
             done.hint = f"For {template.kernel} to use them: export TUNER_CONFIG_DIR={shlex.quote(str(place))}"
     return done
+
+
+def export_each(
+    names: Sequence[str],
+    export_one: Callable[[str, Goal | None], Export],
+    goal: Goal | None,
+    on_error: Callable[[str], None],
+    forward: str | None,
+) -> list[Export]:
+    """A kernel that cannot be exported does not stop the others.
+
+    If `forward` is given, the names after it are the templates of its backward pass, and they take its goal.
+    """
+    exports: list[Export] = []
+    for name in names:
+        try:
+            exports.append(export_one(name, goal))
+        except TunerError as problem:
+            if not exports and name == names[-1]:
+                raise
+            on_error(str(problem))
+            continue
+        if name == forward:
+            goal = exports[-1].goal
+    return exports
 
 
 def _format_for(kernel: str, engine: str | None, asked: str | None) -> str:

@@ -26,8 +26,8 @@ from tuner.core.space import facts_of
 from tuner.core.task import Config, Shape, Task, text_of
 from tuner.core.template import Template, call_with
 from tuner.runtime.calls import leading_tensor
-from tuner.runtime.lookup import ExportedConfigs
 from tuner.runtime.device import set_meta_gpu
+from tuner.runtime.lookup import ExportedConfigs
 
 _MAX_PRUNED = 20_000  # configs of one shape that are offered to a pruner
 _MISTYPED_RANGE = re.compile(r"\d+ *([-:\u2013\u2026]|to|\.{3}) *\d+")

@@ -1,6 +1,5 @@
 """`tuner export`: winners to config files or a Python module, or trials to a landscape."""
 
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -68,15 +67,14 @@ def export(
 
     One export holds the winners of one goal: the one that the flags name, or else that of the kernel's last search.
     """
-    from tuner.api.export import export_kernel
+    from tuner.api.export import export_each, export_kernel
     from tuner.api.records import called_by_backward, last_searched
 
     flags = {"timing": timing, "objective": objective, "bitwise": bitwise}
     goal = None if set(flags.values()) == {None} else Goal.named_in(flags)
 
-    def export_one(name: str) -> "Export":
-        nonlocal goal
-        done = export_kernel(
+    def export_one(name: str, goal: Goal | None) -> "Export":
+        return export_kernel(
             name,
             gpu,
             output=output,
@@ -88,9 +86,6 @@ def export(
             observer=Progress(),
             on_file=lambda file: None if as_json else _print_file(file, name, form),
         )
-        if name == kernel:  # the templates of its backward pass follow it
-            goal = done.goal
-        return done
 
     names = last_searched(gpu) if kernel is None else [kernel]
     if kernel is None:
@@ -100,7 +95,7 @@ def export(
         names += called_by_backward(kernel, gpu)
     if names[1:] and is_one_file:
         raise TunerError(f"{output} can hold only one kernel; name the kernel, or give -o a folder")
-    exports = _export_each(names, export_one)
+    exports = export_each(names, export_one, goal, error, forward=kernel)
     if any(file.gpu == INTERPRETER.name for done in exports for file in done.files):
         note("Those were tuned on the interpreter, so no GPU will use them.")
     if as_json:
@@ -113,19 +108,6 @@ def export(
         note(line)
     if len(exports) < len(names) or not all(done.files for done in exports):
         raise typer.Exit(2 if len(exports) < len(names) else 1)
-
-
-def _export_each(names: list[str], export_one: Callable[[str], "Export"]) -> list["Export"]:
-    """A kernel that cannot be exported does not stop the others."""
-    exports = []
-    for name in names:
-        try:
-            exports.append(export_one(name))
-        except TunerError as problem:
-            if not exports and name == names[-1]:
-                raise
-            error(str(problem))
-    return exports
 
 
 def _joined(exports: list[dict[str, Any]]) -> dict[str, Any]:
