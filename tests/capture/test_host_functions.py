@@ -176,6 +176,26 @@ def test_a_function_that_cannot_be_run_again_falls_back_to_its_launches(bench, n
     assert searched(bench) == list(units)
 
 
+WRITES_AT_EXIT = """
+import os, sys
+
+class Log:
+    def __del__(self, open=os.open, flags=os.O_CREAT | os.O_WRONLY):
+        open("last.log", flags)
+
+os.log = Log()
+from tuner.capture.record.effects import noting_effects
+with noting_effects(None):
+    pass
+sys.kept = dict(sys.modules)  # Python clears the modules that are still in use at exit, the newest first
+"""
+
+
+def test_a_program_can_still_write_a_file_while_python_exits(python, tmp_path):
+    assert python("-c", WRITES_AT_EXIT).stderr == ""
+    assert (tmp_path / "last.log").exists()
+
+
 def test_a_launch_is_searched_too_unless_a_pin_of_its_function_serves_it(bench):
     bench.capture(lambda: hosts.local(data()), launches_only=False)
     assert (searched(bench), searched(bench, launches_only=True)) == (["local"], ["_scale"])

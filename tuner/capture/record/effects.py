@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -33,13 +33,14 @@ def noting_effects(trace: Trace) -> Iterator[None]:
 
 @cache
 def _listen() -> None:
-    sys.addaudithook(_audit)
+    """A hook cannot be removed, and still runs after Python has cleared this module at exit. So it holds `_traces`."""
+    sys.addaudithook(partial(_audit, _traces))
 
 
-def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EFFECTS or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
+def _audit(traces: dict[int, Trace], event: str, args: tuple[Any, ...]) -> None:
+    if not traces or event not in _EFFECTS or (event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR)):
         return
-    if (trace := _traces.get(threading.get_ident())) and _is_users(sys._getframe(1)):
+    if (trace := traces.get(threading.get_ident())) and _is_users(sys._getframe(1)):
         trace.failure = trace.failure or f"it {_EFFECTS[event]}"
 
 
