@@ -22,14 +22,16 @@ from tuner.core.errors import TunerError
 from ..tracking.samples import blank_database
 
 STEPS = Path(__file__).parents[1] / "capture/programs/steps.py"
-OPTIONS = SearchOptions(gpu="cpu", trials=6)
+TRIALS = 14  # enough to time several large blocks, since a busy machine can make any one trial look slow
+OPTIONS = SearchOptions(gpu="cpu", trials=TRIALS)
 
 
 def test_an_endless_program_is_tuned_proved_recorded_and_pinned(cli, tmp_path):
     (store := tmp_path / "store").mkdir()
     (store / "mlflow.db").write_bytes(blank_database())
     program = [sys.executable, STEPS, "endless", "--token=secret"]
-    done = cli("optimize", "--gpu", "cpu", "--trials", 6, "--for", "2s", "--summary", "out/s.json", "--", *program)
+    flags = ["--gpu", "cpu", "--trials", TRIALS, "--for", "2s", "--summary", "out/s.json"]
+    done = cli("optimize", *flags, "--", *program)
     assert "runs the program more than once" in done.stderr.splitlines()[0]
     summary = json.loads((tmp_path / "out/s.json").read_text())
     (pin,) = summary["proof"]["pins"]
