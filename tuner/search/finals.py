@@ -53,7 +53,8 @@ def finals(bench: Bench, state: TaskState, reject: Reject) -> Generator[Future[A
     while ranked := state.ranked():
         reach = _REACH[bench.goal.objective] * (ranked[0].measurement.latency_us or 0.0)
         close = [t for t in ranked[: _STAGES[0]] if (t.measurement.latency_us or 0.0) <= reach]
-        default = [t for t in ranked if t.config == state.default]
+        to_beat = state.default
+        default = [t for t in ranked if t.config == to_beat]
         if ranked[0].measurement.binary:  # only a race shows a compiled rival's occupancy, however far behind it is
             close += islice((t for t in ranked[len(close) :] if t not in default), max(0, _RIVALS + 1 - len(close)))
         chosen = default if refusals >= _MAX_REFUSALS else [*close, *(t for t in default if t not in close)]
