@@ -70,7 +70,7 @@ def _override(job: Job, requests: list[Request], dtypes: list[str]) -> Job:
         for request in requests
         for dtype in ([request.dtype] if request.dtype else dtypes)
     ]
-    return Job(job.target, distinct(spelled_out), goal=job.goal)
+    return replace(job, requests=distinct(spelled_out))
 
 
 def retune_job(path: Path) -> Job:
