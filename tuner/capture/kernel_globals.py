@@ -214,12 +214,7 @@ def _compiled(expression: ast.expr) -> CodeType:
 
 def _default_paths(function: FunctionType) -> list[Path]:
     """What the expressions of a function's default arguments read."""
-    definitions = [
-        node.args
-        for node in ast.walk(_module_of(function))
-        if isinstance(node, ast.FunctionDef | ast.Lambda)
-        and [*getattr(node, "decorator_list", ()), node][0].lineno == function.__code__.co_firstlineno
-    ]
+    definitions = [node.args for node in syntax.functions_at(_module_of(function), function.__code__.co_firstlineno)]
     defaults = [default for args in definitions for default in (*args.defaults, *args.kw_defaults) if default]
     return [path for default in defaults for path in _paths(_compiled(default))]
 

@@ -63,7 +63,7 @@ def source_hash(*roots: object) -> str:
 
 def code_hash(*roots: object) -> str:
     """The first 16 digits alone, for callers that account for data themselves."""
-    return _digest(_Walk(roots).parts)[:CODE_DIGITS]
+    return _digest(_Walk(roots, needs_data=False).parts)[:CODE_DIGITS]
 
 
 def same_source(stored: str | None, current: str) -> bool:
@@ -98,7 +98,8 @@ def _digest(parts: list[str]) -> str:
 class _Walk:
     """Collects the texts to hash. What does not belong in the first 16 digits is put off until `remaining_data`."""
 
-    def __init__(self, roots: tuple[object, ...]) -> None:
+    def __init__(self, roots: tuple[object, ...], needs_data: bool = True) -> None:
+        self._needs_data = needs_data  # whether `remaining_data` will be called
         self.parts: list[str] = []
         self.cuda_files: list[CudaFiles] = []
         self._seen: set[object] = set()
@@ -170,7 +171,7 @@ class _Walk:
     def _function(self, function: FunctionType, root: bool) -> None:
         code, scope = function.__code__, function.__globals__
         module = syntax.tree_of(code.co_filename, scope)
-        nodes = [node for node in ast.walk(module) if syntax.defines(node, code)]
+        nodes = syntax.definitions(module, code)
         defaults = (function.__defaults__ or (), tuple((function.__kwdefaults__ or {}).values()))
         if not nodes:  # typed at a prompt
             self.parts.append(f"{code.co_name} {code.co_code.hex()}")
@@ -180,12 +181,14 @@ class _Walk:
             # A template's own decorator holds its space, which may change without making trials stale.
             fields = [field for name, field in ast.iter_fields(node) if not (root and name == "decorator_list")]
             self._code(fields, scope, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
-            for name in sorted(syntax.names(node.args) & scope.keys()):  # type: ignore[attr-defined]
+            for name in sorted(syntax.names(node.args) & scope.keys()):
                 self._defer(self._global, name, scope, module)  # `def kernel(EPS=EPS)` hides the global
-            self._held += [("", os.environ.get(name)) for name in syntax.environment_names(fields) if _is_option(name)]
-        self._rebound |= syntax.declared_global(nodes)
-        if code.co_name not in ("__init__", "__post_init__"):
-            self._caches |= syntax.changed_names(nodes)
+            if self._needs_data:
+                self._held += [("", os.environ.get(n)) for n in syntax.environment_names(fields) if _is_option(n)]
+        if self._needs_data:
+            self._rebound |= syntax.declared_global(nodes)
+            if code.co_name not in ("__init__", "__post_init__"):
+                self._caches |= syntax.changed_names(nodes)
         if "<locals>" in code.co_qualname:  # a factory's own variables may be its defaults
             self.value(defaults)
             for name, parameter in inspect.signature(function).parameters.items():

@@ -27,12 +27,13 @@ def _parse(text: str) -> ast.Module:
 
 def nodes(tree: Any) -> Iterator[ast.AST]:
     """Every node of a tree or of a list of trees, depth first."""
-    if isinstance(tree, ast.AST):
-        yield tree
-        tree = list(ast.iter_child_nodes(tree))
-    if isinstance(tree, list):
-        for item in tree:
-            yield from nodes(item)
+    waiting = [tree]
+    while waiting:
+        if isinstance(item := waiting.pop(), ast.AST):
+            yield item
+            waiting += [getattr(item, name, None) for name in item._fields[::-1]]
+        elif isinstance(item, list):
+            waiting += item[::-1]
 
 
 def dump(tree: Any) -> str:
@@ -50,11 +51,27 @@ def dump(tree: Any) -> str:
     return f"{type(tree).__name__}({''.join(f'{name}={text}' for name, text in dumped if text)})"
 
 
-def defines(node: ast.AST, code: CodeType) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        first = node.decorator_list[0] if node.decorator_list else node
-        return node.name == code.co_name and first.lineno == code.co_firstlineno
-    return isinstance(node, ast.Lambda) and code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
+def first_line(node: ast.stmt | ast.Lambda) -> int:
+    """That of its first decorator, if it has one, as a function's code has it."""
+    return [*getattr(node, "decorator_list", ()), node][0].lineno
+
+
+def functions_at(module: ast.Module, line: int) -> list[ast.FunctionDef | ast.Lambda]:
+    """Those that start on this line, breadth first. Only the statements around the line are looked through."""
+    around: list[ast.AST] = [module]
+    for node in around:  # it grows on the way
+        around += [
+            child
+            for child in ast.iter_child_nodes(node)
+            if not isinstance(child, ast.stmt) or first_line(child) <= line <= (child.end_lineno or line)
+        ]
+    return [node for node in around if isinstance(node, ast.FunctionDef | ast.Lambda) and first_line(node) == line]
+
+
+def definitions(module: ast.Module, code: CodeType) -> list[ast.FunctionDef | ast.Lambda]:
+    """Several, if lambdas share its line."""
+    found = functions_at(module, code.co_firstlineno)
+    return [node for node in found if getattr(node, "name", "<lambda>") == code.co_name]
 
 
 def assigned_values(module: ast.Module, name: str) -> list[ast.expr | None]:

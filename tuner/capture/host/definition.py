@@ -39,9 +39,8 @@ class Definition:
     @classmethod
     def of(cls, code: CodeType) -> "Definition | None":
         """None for a generator or a lambda, and if the source is lost or was edited after the import."""
-        nodes = ast.walk(syntax.tree_of(code.co_filename, {}))
-        node = next((n for n in nodes if isinstance(n, ast.FunctionDef) and syntax.defines(n, code)), None)
-        if node is None or code.co_flags & _SUSPENDS:
+        node = next(iter(syntax.definitions(syntax.tree_of(code.co_filename, {}), code)), None)
+        if not isinstance(node, ast.FunctionDef) or code.co_flags & _SUSPENDS:
             return None
         found = cls(code, "".join(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : node.end_lineno]))
         again = found.compiled(lambda number, node: node)
@@ -244,11 +243,6 @@ def is_measure(node: ast.AST) -> bool:
     """Whether it asks for a tensor's size or stride."""
     named = node.func if isinstance(node, ast.Call) else node
     return getattr(named, "attr", None) in _MEASURES or (named is not node and getattr(named, "id", None) == "len")
-
-
-def first_line(function: ast.FunctionDef) -> int:
-    """As its code has it."""
-    return (function.decorator_list[0] if function.decorator_list else function).lineno
 
 
 def targets_of(statement: ast.Assign | ast.AnnAssign | ast.AugAssign) -> list[ast.expr]:

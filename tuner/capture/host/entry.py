@@ -28,7 +28,6 @@ from tuner.capture.host.definition import (
     Place,
     codes_in,
     division_of,
-    first_line,
     label_of,
     launches_in,
     own_nodes,
@@ -37,6 +36,7 @@ from tuner.capture.host.definition import (
 )
 from tuner.capture.kernel_text import is_shared
 from tuner.core import syntax
+from tuner.core.syntax import first_line
 
 _GLOBAL = "__tuner_entry__"  # this module's name among the globals of an intercepted function
 _MAX_CLOSURES = 16  # of one definition; one that is made anew for each call would be hashed each time
