@@ -10,7 +10,7 @@ import pytest
 from tuner.api.capture_queue import CaptureQueue, headroom
 from tuner.api.program_pins import ProgramPins
 from tuner.bench.device_group import Limits
-from tuner.capture.pin.files import Pins, pins_of, save_pin, store_folder
+from tuner.capture.pin.files import Pins, pin_files, pins_of, save_pin, store_folder
 from tuner.capture.pin.nearby import Nearby
 from tuner.core.result import Origin, Result
 from tuner.core.task import Task
@@ -114,4 +114,4 @@ def test_a_dropped_pin_leaves_the_authors_config_only_where_that_is_of_use():
     pins.keep_only(replace(pin, outcome="dropped") for pin in pins.compared.values() if pin.shape["id"] == "0")
     left = [pins_of([store_folder()], each.name, each.source, "gpu") for each in kernels]
     assert left == [{}, {"0": AUTHORS, "1": OTHER}, {"0": AUTHORS}]
-    assert Pins([store_folder()], "lost", kernels[0].source, "gpu").were_searched
+    assert Pins(pin_files([store_folder()], "gpu", "lost"), kernels[0].source).were_searched

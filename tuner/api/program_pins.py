@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.analysis.proof import PinVerdict
-from tuner.capture.pin.files import Pins, clear_pins, pin_folders, revert_pin, store_folder
+from tuner.capture.pin.files import Pins, clear_pins, pin_files, pin_folders, revert_pin, store_folder
 from tuner.capture.pin.nearby import Pin
 from tuner.formats.capture import Capture, CapturedKernel
 
@@ -55,7 +55,7 @@ class ProgramPins:
         return self._pins(unit, [store_folder()]).by_id
 
     def _pins(self, unit: CapturedKernel, folders: Sequence[Path]) -> Pins:
-        return Pins(folders, unit.name.partition("-")[0], unit.source, self._gpu)
+        return Pins(pin_files(folders, self._gpu, unit.name.partition("-")[0]), unit.source)
 
 
 def _differs(pin: Pin) -> bool:

@@ -1,6 +1,7 @@
 """A kernel that Inductor generated: every use of its `CachingAutotuner`'s private parts."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -50,6 +51,11 @@ class GeneratedKernel:
     def saves_binary(self) -> bool:
         """Whether this launch is there to save a binary for Inductor's C++ wrapper."""
         return bool(self._meta.get("store_cubin"))
+
+    @property
+    def file_hash(self) -> str | None:
+        """Inductor names a kernel's file by the hash of all its text, which includes the types of the arguments."""
+        return Path(name).stem if (name := self._autotuner.filename) else None
 
     def is_benchmarked(self) -> bool:
         """Whether Inductor is still compiling, and launches this on random data to time a choice."""

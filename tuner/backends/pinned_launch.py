@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from inspect import Parameter
 from pathlib import Path
@@ -16,6 +16,7 @@ from triton import knobs
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
+from tuner.backends.binary_index import indexed_binary
 from tuner.backends.direct_launch import device_and_stream_getters, has_launch_hooks, is_supported
 from tuner.backends.launch_hooks import Args, Kwargs, Route
 from tuner.backends.triton_autotuner import load_binary
@@ -92,16 +93,20 @@ def _is_repeatable(function: Any, settings: Kwargs, args: Args, kwargs: Kwargs) 
     )
 
 
-def direct_launch(function: Any, grid: tuple[int, ...], args: Args, settings: Kwargs) -> Route:
+def direct_launch(
+    make_kernel: Callable[[], Any], source_key: str | None, grid: tuple[int, ...], args: Args, settings: Kwargs
+) -> Route:
     """Compiles and loads a kernel, and returns a route for Inductor's launches that skips Triton's dispatch.
 
-    `settings` has the launch options, and the `constexpr` parameters that follow `args`.
+    `settings` has the launch options, and the `constexpr` parameters that follow `args`. `source_key` stands for the
+    kernel's text and types. The kernel is not made if an earlier process has compiled it with these settings.
     """
+    key = source_key and repr((source_key, sorted(settings.items())))
     with search_cache():
-        binary = function.run(*args, grid=grid, warmup=True, **settings)
+        binary = indexed_binary(key, lambda: make_kernel().run(*args, grid=grid, warmup=True, **settings))
         load_binary(binary)
     count, launch, device = len(args), binary[grid], torch.cuda.current_device()
-    constants = [settings[name] for name in function.arg_names[count:]]
+    constants = [settings[name] for name in binary.src.fn.arg_names[count:]]
     makes_descriptors, is_known, (x, y, z) = bool(binary.metadata.global_scratch_size), is_supported(), grid
 
     def route(args: Args, kwargs: Kwargs) -> None:

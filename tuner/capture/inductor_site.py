@@ -109,8 +109,7 @@ class InductorSite(Site):
         if (launcher := kernel.chosen_launcher(config)) is None:
             # Inductor's own compile has another key in Triton's cache than the search's had, so it comes second.
             with suppress(Exception):
-                settings = kernel.compile_options() | config
-                return direct_launch(self._function, grid(self.named(args, config)), args, settings)
+                return self._direct(grid(self.named(args, config)), args, kernel.compile_options() | config)
             launcher = kernel.launcher(blocks, config["num_warps"], config["num_stages"])
         return lambda args, kwargs: launcher(*args, **kwargs)
 
@@ -121,6 +120,9 @@ class InductorSite(Site):
                 return self.pinned(fastest[0], args, kwargs)
         own = most_like(fastest[0] if fastest else winner, self._generated.own_configs)[0]
         return self.pinned(as_config(own), args, kwargs)
+
+    def _direct(self, grid: tuple[int, ...], args: Args, settings: Kwargs) -> Route:
+        return direct_launch(lambda: self._function, self._generated.file_hash, grid, args, settings)
 
     def _integers(self, args: Args) -> dict[str, int]:
         sizes = {self.arg_names[index]: args[index] for index in self._sizes if index < len(args)}
@@ -189,11 +191,12 @@ class TemplateSite(InductorSite):
         self.prepare(args)
         if self._generated.saves_binary:
             raise Untunable("Inductor's C++ wrapper launches it")
-        tiles, function, count = self._tiles(args), self._function, len(self.arg_names)
+        tiles, count = self._tiles(args), len(self.arg_names)
         grid, settings = tiles.grid(config), self._generated.compile_options() | config
         if self.interpreted:
+            function = self._function
             return lambda args, kwargs: function.run(*args[:count], grid=grid, warmup=False, **settings)
-        return direct_launch(function, grid, args[:count], settings)
+        return self._direct(grid, args[:count], settings)
 
     def _replayed_text(self) -> KernelText:
         return self._template.with_parameters

@@ -2,6 +2,8 @@
 
 import pickle
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
@@ -10,6 +12,7 @@ from stand_in_driver import activate, now
 from triton.runtime import jit
 
 import tuner
+from tuner.backends.pinned_launch import direct_launch
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.entry import definition_of
 from tuner.capture.launcher import Launcher, Recipe
@@ -114,3 +117,22 @@ assert not tuner.pin_report().launches_missed
 
 replayed = pickle.loads(pickle_recipe(Recipe(Launcher(fill), (), {"grid": None}))[0])[0].launcher.kernel
 assert replayed.run(x, 256, 0.5, grid=grid, warmup=True, **winner).hash == launches[-1][0]
+
+
+def makes_kernel(key, **changes):
+    """Launches as a pin of a kernel that Inductor generated does, and compares that with Triton's launch."""
+    made, args, settings = [], (x, 256, 0.5), winner | {"step": 3} | changes
+    route = direct_launch(lambda: made.append(None) or replayed, key, (4, 1, 1), args, settings)
+    route(args, {"stream": now.stream})
+    plain_run(replayed, *args, grid=(4,), warmup=False, **settings)
+    assert launches[-2] == launches[-1], launches[-2:]
+    return bool(made)
+
+
+torch.cuda.current_device = lambda: 0
+with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+    assert [makes_kernel(key) for key in ("a", "a", "b", None, None)] == [True, False, True, True, True]
+    assert [makes_kernel("a", BLOCK=32), makes_kernel("a", BLOCK=32), makes_kernel("a")] == [True, False, False]
+    (cubin,) = Path(triton.knobs.cache.dir).glob("*/*.cubin")
+    cubin.unlink()
+    assert makes_kernel("a", BLOCK=32)

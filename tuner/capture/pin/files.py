@@ -1,5 +1,6 @@
 """Winners of captured kernels, as config files. A kernel finds its own by the hash of its source."""
 
+import glob
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -41,23 +42,24 @@ def pin_folders() -> list[Path]:
 
 def pin_files(folders: Sequence[Path], gpu: str, name: str | None = None) -> list[ConfigFile]:
     """The files for exactly this card: all, or those of the functions with this name, whatever their source."""
-    places = [place for folder in folders for place in sorted(folder.glob("*/"))]
+    pattern = f"{glob.escape(name or '')}*/"
+    places = [place for folder in folders for place in sorted(folder.glob(pattern))]
     paths = [config_path(each.parent, each.name, gpu) for each in places if name in (None, each.name.partition("-")[0])]
     files = read_config_files(filter(Path.is_file, paths), lambda error: warnings.warn(f"tuner: {error}", stacklevel=1))
     return [file for file in files.values() if file.gpu == gpu and (file.template or "").startswith(CAPTURED)]
 
 
-def sources_by_family(folders: Sequence[Path], gpu: str, name: str) -> dict[str | None, str]:
-    """The source of the kernel with this name that has a pin of each family."""
-    files = reversed(pin_files(folders, gpu, name))
-    return {Nearby.of(entry).family: file.source for file in files if file.source for entry in file.entries}
+def sources_by_family(files: Sequence[ConfigFile]) -> dict[str | None, str]:
+    """The source of the kernel that has a pin of each family, among the `pin_files` of one name."""
+    return {Nearby.of(entry).family: file.source for file in reversed(files) if file.source for entry in file.entries}
 
 
 class Pins:
     """One kernel's pins, by the `id` of their shapes. Only files of the best one's goal count."""
 
-    def __init__(self, folders: Sequence[Path], name: str, source: str, gpu: str) -> None:
-        files = [file for file in pin_files(folders, gpu, name) if file.source == source]
+    def __init__(self, files: Sequence[ConfigFile], source: str) -> None:
+        """`files` are the `pin_files` of its name."""
+        files = [file for file in files if file.source == source]
         self.goal = files[0].goal if files else USUAL_GOAL
         files = [file for file in files if file.goal == self.goal]
         self.by_id = {str(entry.shape.get("id")): Pin(entry) for file in reversed(files) for entry in file.entries}
@@ -72,7 +74,7 @@ class Pins:
 
 
 def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Config]:
-    return Pins(folders, name, source, gpu).configs
+    return Pins(pin_files(folders, gpu, name), source).configs
 
 
 def save_pin(origin: Origin, result: Result, warn: Callable[[str], None], nearby: Nearby | None = None) -> None:
@@ -127,7 +129,7 @@ def clear_pins(name: str, source: str, gpu: str) -> None:
 
 def with_nearby(file: ConfigFile) -> ConfigFile:
     """An exported file of pins, with what the store's pins of its goal know that serves other shapes."""
-    pins = Pins([store_folder()], file.kernel.partition("-")[0], str(file.source), file.gpu)
+    pins = Pins(pin_files([store_folder()], file.gpu, file.kernel.partition("-")[0]), str(file.source))
     stored = pins.by_id if pins.goal == file.goal else {}
 
     def completed(entry: Entry) -> Entry:

@@ -55,8 +55,8 @@ class Pinner:
         if misses:
             recorder = import_module("tuner.capture.record.recorder").Recorder
             self._recorder = recorder(**misses | {"session": Path(misses["session"])})
-        self._folders = [Path(folder) for folder in folders]
-        self._pins = cache(partial(Pins, self._folders))
+        self._files = cache(partial(pin_files, [*map(Path, folders)]))  # many of Inductor's kernels share a name
+        self._pins = cache(lambda name, source, gpu: Pins(self._files(gpu, name), source))
         self._counter = cache(self._log.add)  # equal outcomes share one
         # These go by a kernel's source.
         self._released: dict[str, int] = {}  # the counter of its host function, which runs as written
@@ -99,7 +99,7 @@ class Pinner:
         notice_launch()
         gpu = (INTERPRETER if site.interpreted else gpu_of(site.leading_tensor(args, kwargs))).name
         if site.module == INDUCTOR and not self._pins(site.name, site.source, gpu).were_searched:
-            site.adopt(sources_by_family(self._folders, gpu, site.name), args, kwargs)
+            site.adopt(sources_by_family(self._files(gpu, site.name)), args, kwargs)
         counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
         if (pins := self._pins(site.name, site.source, gpu)).configs:
             return self._decide_shape(site, pins, counter, args, kwargs), False
@@ -178,7 +178,7 @@ class Pinner:
             return NO_GAIN
         if site.source in self._callers:  # it was tuned with its host function
             return NOT_TUNED
-        files = pin_files(self._folders, gpu, site.name) if site.module != INDUCTOR else ()
+        files = self._files(gpu, site.name) if site.module != INDUCTOR else ()
         edited = any(f".{site.module}:" in str(file.template) and file.source != site.source for file in files)
         return "edited since it was tuned" if edited else "not tuned on this card"
 
@@ -208,7 +208,7 @@ class Pinner:
         counter = partial(self._counter, kernel=site.name, source=site.source, gpu=gpu)
         if not (pins := self._pins(site.name, site.source, gpu)).configs:
             # To record misses, every host function is intercepted. One that never had a pin does not count.
-            is_counted = not self._recorder or pin_files(self._folders, gpu, site.name)
+            is_counted = not self._recorder or self._files(gpu, site.name)
             return _Decision(counter(miss=self._why_none(site, gpu)) if is_counted else 0, None)
         shape = site.shape(args, kwargs)
         if (pin := pins.by_id.get(id := str(shape[ID]))) is not None:
