@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tuner.analysis import proof as proof_module
 from tuner.analysis.proof import PinVerdict, Proof, needs_second_run, prove
 from tuner.analysis.verdict import Verdict
 from tuner.api.pin_writer import PinWriter
@@ -86,7 +87,8 @@ def test_only_pins_that_win_in_the_program_stay():
     assert proof.untunable == pytest.approx({"cuBLAS": 3 / 8, "cuDNN": 1 / 8})
 
 
-def test_the_interval_holds_the_true_saving_nineteen_times_in_twenty():
+def test_the_interval_holds_the_true_saving_nineteen_times_in_twenty(monkeypatch):
+    monkeypatch.setattr(proof_module, "_SIDE_EFFECTS", 0)  # these pins have none
     times, held = {"a": (100, 90), "b": (50, 40)}, 0
     for seed in range(200):
         _, low, high = prove({name: pin(name) for name in times}, [traced(times, 20, seed)]).gpu_time.saved
@@ -108,7 +110,7 @@ def test_the_totals_leave_out_the_warm_up_and_the_quiet_windows_show_a_host_boun
         proof = prove({"a": pin("a")}, [warm_up, steady, Window(False, steps_per_second, 1.0)])
         verdict = Verdict("train.py", "NVIDIA H100", "faster", proof=proof)
         assert proof.busy == pytest.approx(steps_per_second * 500e-6) and verdict.host_bound is bound
-        assert verdict.findings[0].startswith("GPU time falls by 10.0% (95% interval 10.0% to 10.0%)")
+        assert verdict.findings[0].startswith("GPU time falls by 10.0% (95% interval 9.8% to 10.2%)")
         assert "80% of the GPU time cannot be tuned: cuBLAS 60%, cuDNN 20%." in verdict.findings
 
 
@@ -190,7 +192,7 @@ def test_a_graph_is_timed_with_one_config_in_each_of_two_runs(tmp_path, monkeypa
         assert needs_second_run(found)
         proof = prove({"a": pin("a")}, found)
         assert proof.pins[0].outcome == ("proven" if reverse else "dropped")
-    assert proof.gpu_time.saved == pytest.approx((20 / 400, 19 / 400, 21 / 400))
+    assert proof.gpu_time.saved == pytest.approx((20 / 400, 18 / 400, 22 / 400))
 
 
 def test_the_program_goes_on_if_the_profiler_fails(tmp_path):
@@ -226,6 +228,22 @@ def test_a_graph_is_reversed_however_many_launches_came_before_it(tmp_path, monk
         held.append([route((), {}) for _ in range(6)])
         graph.capture_end()
     assert held[0] == [not pinned for pinned in held[1]]
+
+
+def test_launches_between_the_traces_are_counted_once_and_open_no_span(tmp_path, monkeypatch):
+    monkeypatch.setattr(prover_module, "InterpreterTracer", Card)
+    monkeypatch.setattr(windows_module, "_WINDOW_S", 1e9)
+    prover = Prover(tmp_path, ["a-0"], False, folders=[])
+    route = prover._marked(prover.serve(SimpleNamespace(source="a"), "0", lambda *_: "pin", lambda *_: "author's"))
+    route((), {})
+    windows = prover._windows
+    windows._window = Window(False)
+    with monkeypatch.context() as patch:
+        patch.setattr(windows, "span", pytest.fail)
+        assert [route((), {}) for _ in range(3)] == ["author's"] * 3 and windows._window.launches == 3
+    monkeypatch.setattr(windows_module, "_WINDOW_S", 0)
+    route((), {})
+    assert windows._window.traced
 
 
 def test_a_host_function_whose_author_won_counts_as_tritons_time(bench, tmp_path):

@@ -17,6 +17,9 @@ _FEWEST_SAMPLES = 2  # of each config
 _CLIPPED = 95  # percentile; a longer launch was held up by something else
 _CLEAR_GAIN = 1.1  # in the search, which keeps a pin that the program launches too seldom to judge
 _BETWEEN_RUNS = 0.01  # of a time, added to the interval of a graph's launch, whose two configs may run in two processes
+# Of the pinned launches' time, added to the totals' interval. The trace does not show what a pin does to the kernels
+# after it. On an H200, separate profiles of three programs were 0.1 to 0.2% of the GPU time away from the totals.
+_SIDE_EFFECTS = 0.01
 _LIBRARIES = {
     "NCCL": "nccl",
     "attention kernels": "flash|fmha|sdpa",
@@ -95,6 +98,7 @@ def prove(pins: Mapping[str, PinVerdict], windows: Sequence[Window], may_drop: b
     before += sum(len(own) * changes[name].before_us if name in changes else sum(own) for name, own in seen.items())
     kept = [(pin.launches, pin.time) for pin in judged.values() if pin.time and pin.outcome != "dropped"]
     saved, margin = sum(n * time.saved_us for n, time in kept), math.hypot(*(n * time.margin_us for n, time in kept))
+    margin += _SIDE_EFFECTS * sum(n * time.before_us for n, time in kept)
     others = _by_library(counted)
     total = before + sum(others.values())
     return Proof(

@@ -42,6 +42,8 @@ class Prover(Pinner):
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             nonlocal is_new
+            if not is_new and self._windows.count_untraced():
+                return inner(args, kwargs)
             with self._windows.span():
                 if is_new:
                     is_new = False
@@ -56,9 +58,12 @@ class Prover(Pinner):
         if (pin := f"{site.source}-{id}") not in self._turns:
             return self._marked(pinned) if isinstance(site, CallSite) else pinned  # a call's launches take no `route`
         is_loaded = False  # the author's first launch may compile or tune, which no graph can hold and is no sample
+        is_counted = not isinstance(site, CallSite)  # by `_marked`, which lies around it
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             nonlocal is_loaded
+            if is_loaded and is_counted and self._windows.is_untraced():
+                return authors(args, kwargs)
             with self._windows.span() as span:
                 if span.mark is None and not is_loaded:
                     self._windows.note_warm_up()

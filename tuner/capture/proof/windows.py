@@ -44,6 +44,17 @@ class Windows:
     def note_warm_up(self) -> None:
         self._window.warm_up = True
 
+    def count_untraced(self) -> bool:
+        """Counts a launch that needs no `span`, or else returns False. A span's host time would lower the rate."""
+        if not self.is_untraced() or (self._left and time.perf_counter() - self._began > _WINDOW_S):
+            return False
+        self._window.launches += 1
+        return True
+
+    def is_untraced(self) -> bool:
+        """Whether no trace, graph or span is open."""
+        return not self._window.traced and self._captured is None and self._open is None
+
     @contextmanager
     def span(self) -> Iterator[Span]:
         """Inside another span of this thread it is that one. Beside one of another thread it is not timed."""
