@@ -29,7 +29,7 @@ from training_steps import PROGRAMS
 _TUNER = [sys.executable, "-m", "tuner"]
 _SEARCH_TIMES = {"resnet": "90s", "llama": "30s", "fla": "30s", "fla-lengths": "45s", "tiny": "10s"}
 _STAGES = "written", "descent", "optimize", "compare"
-_DESCENT_PARTS = {"resnet": 8, "llama": 1}  # of the programs that Inductor compiles
+_DESCENT_PARTS = {"resnet": 6, "llama": 1}  # of the programs that Inductor compiles
 _CLAIMS = {"gpu_ms": "gpu_saved", "inductor_ms": "triton_saved"}  # the verdict's names for the profile's figures
 
 Runs = dict[str, subprocess.Popen]
@@ -102,11 +102,13 @@ class Benchmark:
         """
         answers = {variant: defaultdict(list) for variant in caches}
         with self._started(caches) as runs:
-            samples = []
+            samples = {}
             for variant, run in runs.items():
-                samples.append((first := _ask(run, "first"))["sample"])
+                samples[variant] = (first := _ask(run, "first"))["sample"]
                 print(f"  {variant}: first step {first['first_s']:.2f} s, {first['autotuned_configs']} configs timed")
-            print(f"  their results differ by {math.dist(*samples) / math.hypot(*samples[0]):.1e}")
+            plain = samples.pop("plain")
+            for variant, sample in samples.items():
+                print(f"  {variant}: the gradient differs by {math.dist(plain, sample) / math.hypot(*plain):.1e}")
             questions = sorted((["clock"] if self._gpu == "cpu" else ["clock", "profile"]) * self._rounds)
             for number, question in enumerate(questions):
                 for variant in reversed(runs) if number % 2 else runs:
