@@ -73,7 +73,7 @@ def task_at(shape):
     return Task("kernel", "card", "float16", shape)
 
 
-def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None):
+def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None, deadline=None):
     ranges, problems = [], []
     for shape, weight in zip(shapes, weights, strict=False):
         drawn, draws = map(list, zip(*draw_shapes(shape, 1024), strict=True))
@@ -82,7 +82,7 @@ def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None):
             problems.append(Problem(task_at(each), RuleDomain(SPACE, FACTS | each)))
     first = Search(bench, problems, Studies(problems, "exhaustive"), Budget(exhaustive=True), Listener())
     first.run()
-    return search_ranges(bench, ranges, first.states(), stored, [], None, max_configs, 0, Listener())
+    return search_ranges(bench, ranges, first.states(), stored, [], deadline, max_configs, 0, Listener())
 
 
 def choices(result, shapes):
@@ -143,6 +143,13 @@ def test_stored_trials_are_not_made_again(found):
 def test_two_dimensions_are_served_at_shapes_that_were_never_drawn():
     (result,), _ = search(Formula(), {"M": "1..2000", "N": "1..16"})
     assert loss(choices(result, [shape for shape, _ in draw_shapes(result.shape, 300, seed=7)])) < 0.02
+
+
+def test_a_range_whose_time_is_already_up_is_still_sampled():
+    shape, bench = {"M": "1..2000", "N": "1..16"}, Formula()
+    (result,), _ = search(bench, shape, deadline=time.monotonic())
+    assert sum(not sample.held_out for sample in result.samples) > 40
+    assert loss(choices(result, [shape for shape, _ in draw_shapes(result.shape, 300, seed=7)])) < 0.008
 
 
 def test_a_config_that_is_wrong_at_one_alignment_or_flaky_serves_no_size():

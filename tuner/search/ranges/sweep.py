@@ -51,7 +51,7 @@ class _Effort:
 
     rounds: int  # with no time budget
     explored: int  # in each round, of four times as many that are sampled
-    samples: int  # after the exploration, with no time budget
+    samples: int  # after the exploration with no time budget, and at least in all with one
     batch: int  # between two fits
     held_out: int
     configs: int  # timed at each sampled shape
@@ -120,6 +120,7 @@ class _RangeSearch:
         self._measured = Measurements(bench, table, stored, listener, searched)
         self._measured.certified = {key for state in self._searched.values() for key in state.certified}
         self._added = 0  # candidates from the space
+        self._sampled = 0  # rows
 
     def trials(self) -> list[Trial]:
         return list(self._measured.trials.values())
@@ -146,6 +147,7 @@ class _RangeSearch:
                 break
         count = _MAX_SAMPLES * len(self._owners) if deadline else effort.samples * sum(self._scales)
         self._sample(count, stop(_LAST_SAMPLES))
+        self._sample(effort.samples * sum(self._scales) - self._sampled, None)  # even when the time is up
         columns = self._keep(held_out, deadline, max_configs or MAX_CONFIGS)
         regrets = self._regrets()  # the gate has added timings
         results = [self._result(owner, regrets, columns, max_configs) for owner in self._owners]
@@ -265,7 +267,9 @@ class _RangeSearch:
             odds = _expected_loss(mean, deviation) / (_OVERHEAD_US + table.rough_us(rows))
             picks = self._draw(np.arange(len(rows)), odds, min(left, effort.batch * scale))
             hopeful = np.argsort(mean - 1.5 * deviation, axis=1, kind="stable")[:, : effort.configs]
-            self._measured.time({int(rows[pick]): hopeful[pick].tolist() for pick in picks}, stop, baseline)
+            plan = {int(rows[pick]): hopeful[pick].tolist() for pick in picks}
+            self._measured.time(plan, stop, baseline)
+            self._sampled += len(plan.keys() & table.timings.keys())
             left -= len(picks)
 
     def _title(self) -> str:
