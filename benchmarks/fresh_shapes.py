@@ -21,7 +21,7 @@ from tuner.bench.cards import Card, choose_card
 from tuner.core.task import Shape
 
 ROUNDS = 6
-COUNTS = {"matmul": 200, "attention": 12, "rmsnorm": 12}
+COUNTS = {"matmul": 200, "attention": 12, "rmsnorm": 12, "layernorm": 12}
 HEADS = {"HQ": 32, "HKV": 8, "D": 128, "causal": True}  # Llama-3-8B's
 
 
@@ -35,6 +35,8 @@ def draw(name: str, rng: random.Random, scale: int) -> Shape:
         return {"M": size(1, 8192), "N": size(512, 32768, 128), "K": size(512, 16384, 128)}
     if name == "rmsnorm":
         return {"M": size(1, 32768), "N": 4096}
+    if name == "layernorm":
+        return {"M": size(1, 32768), "N": size(512, 8192, 128)}
     if rng.random() < 0.5:
         return {"B": size(1, 64), "SQ": 1, "SKV": size(128, 16384), **HEADS}
     return {"B": 1, "SQ": (length := size(64, 8192)), "SKV": length, **HEADS}
