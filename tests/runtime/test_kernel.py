@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import tuner
+from tuner.core.choice import Choice
 from tuner.core.gpu import Gpu
-from tuner.formats.config_file import ConfigFile, Entry, config_path, write_config_file
+from tuner.formats.config_file import ConfigFile, Entry, RangeEntry, config_path, write_config_file
 from tuner.kernels import matmul
 from tuner.runtime.kernel import forget_configs
 
@@ -90,6 +91,32 @@ def test_a_card_takes_its_architectures_file_and_never_the_interpreters(softmax,
         for _ in range(2):
             assert softmax.choose(shape, torch.float32, Gpu("NVIDIA A100", 80, 108, 1))["BLOCK"] == 256
     assert len(caught) == 1
+
+
+def range_with(block):
+    return [RangeEntry("float32", {"M": 2, "N": "1..500"}, Choice([{"BLOCK": block, "num_warps": 2}], [], [0], {}))]
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "block"),
+    [
+        ({}, {}, 4096),
+        ({"ranges": range_with(512)}, {}, 512),
+        ({}, {"arch": "sm_80"}, 1024),
+        ({}, {"source": "old"}, 1024),
+        ({"notes": {"timing": "warm"}}, {}, 1024),
+    ],
+)
+def test_a_card_with_no_ranges_takes_those_of_its_architecture(softmax, tmp_path, own, other, block):
+    export(softmax, tmp_path / "configs", {250: (1024, 8)}, gpu="NVIDIA H200", arch="sm_90", **own)
+    labels = {"gpu": "NVIDIA H100", "arch": "sm_90", "ranges": range_with(4096)} | other
+    export(softmax, tmp_path / "configs", {260: (8192, 8), 600: (8192, 8)}, **labels)
+    card = Gpu("NVIDIA H200", 90, 132, 1)
+    assert [softmax.choose({"M": 2, "N": n}, torch.float32, card)["BLOCK"] for n in (250, 260, 600)] == [
+        1024,
+        block,
+        1024,
+    ]
 
 
 @pytest.mark.parametrize(

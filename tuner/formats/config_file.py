@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -107,11 +107,12 @@ def config_folders(template_file: Path | None = None) -> list[Path]:
 
 
 def applicable_files(
-    folders: Iterable[Path], kernel: str, template: str, source: str, gpu: Gpu, report: Callable[[str], object]
+    folders: Sequence[Path], kernel: str, template: str, source: str, gpu: Gpu, report: Callable[[str], object]
 ) -> dict[Path, ConfigFile]:
     """The files that serve a template on a card, best first.
 
-    Those are the card's own file in each folder, or else one file for another card of its architecture.
+    Those are the card's own file in each folder, or else one file for another card of its architecture. If its own
+    have no ranges, another card's ranges follow them, since those serve untuned shapes better than the nearest entry.
     `report` is told of each file that is meant for the template and cannot be used.
     """
 
@@ -138,9 +139,17 @@ def applicable_files(
         for stray, file in read([*beside, folder / path.name], lambda problem: None).items():
             if file.gpu.lower() == gpu.name.lower():
                 report(f"{stray} is not where configs for {gpu.name} are looked for; move it to {path}")
-    if own or not gpu.capability:
+    if not gpu.capability or any(file.ranges for file in own.values()):
         return own
-    return dict([(path, file) for path, file in read(others, report).items() if file.arch == gpu.arch][:1])
+    if not own:
+        return dict([(path, file) for path, file in read(others, report).items() if file.arch == gpu.arch][:1])
+    if (goal := next(iter(own.values())).goal).bitwise:
+        return own
+    paths = [path for folder in folders for path in sorted(config_path(folder, kernel, gpu.name).parent.glob("*.json"))]
+    for path, file in read([path for path in paths if path not in own], lambda problem: None).items():
+        if file.ranges and (file.arch, file.goal) == (gpu.arch, goal) and same_source(file.source, source):
+            return own | {path: replace(file, entries=[])}
+    return own
 
 
 def read_config_files(paths: Iterable[Path], report: Callable[[str], object]) -> dict[Path, ConfigFile]:

@@ -112,7 +112,7 @@ class ExportedConfigs:
         elif not self._files and gpu.capability:
             self._warn(f"{name} has no configs for {gpu.name}, so it uses its default")
         for path, file in self._files.items():
-            if gpu.name not in (file.gpu, path.stem.replace("_", " ")):
+            if len(self._files) == 1 and gpu.name not in (file.gpu, path.stem.replace("_", " ")):
                 self._warn(f"{name} has no configs for {gpu.name}, so it uses those of {file.gpu}")
             if not same_source(file.source, template.source):
                 self._warn(f"{path} was tuned for other source code of {name}")
