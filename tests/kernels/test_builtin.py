@@ -8,8 +8,12 @@ import torch
 
 from tuner import kernels
 from tuner.bench.workers.loading import load
-from tuner.core.space import serves
-from tuner.formats.config_file import read_config_file
+from tuner.core.choice import Chooser
+from tuner.core.gpu import Gpu
+from tuner.core.ranges import draw_shapes
+from tuner.core.shape_rules import ShapeRules
+from tuner.core.space import facts_of, serves
+from tuner.formats.config_file import config_path, read_config_file
 from tuner.kernels import matmul
 from tuner.kernels._matmul import launches
 from tuner.workload.targets import builtin_kernels
@@ -150,6 +154,18 @@ def test_the_shipped_configs_are_for_this_source(path):
     file = read_config_file(path)
     assert file.source == getattr(kernels, file.kernel).template.source, "search and export it again"
     assert file.entries
+
+
+@pytest.mark.parametrize("name", ["matmul", "attention", "rmsnorm", "softmax", "cross_entropy", "swiglu"])
+def test_a_shipped_range_has_a_config_of_its_own_for_every_size(name):
+    template, card = getattr(kernels, name).template, Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448)
+    file = read_config_file(config_path(template.file.parent / "configs", name, card.name))
+    space = template.space.for_arch(card.arch)
+    assert file.ranges
+    for entry in file.ranges:
+        shapes = [shape for shape, _ in draw_shapes(entry.shape, 300, seed=11)]
+        chooser = Chooser(entry.shape, entry.choice, ShapeRules(space, facts_of({}, entry.dtype, card), shapes[0]))
+        assert all(serves(space, chooser.choose(shape), entry.dtype, card, shape) for shape in shapes)
 
 
 def test_every_registered_kernel_is_exported_whichever_way_it_is_first_imported():
