@@ -10,6 +10,7 @@ import os
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,8 +22,10 @@ from triton.runtime import cache, driver
 
 from tuner import __version__
 from tuner.backends.direct_launch import is_supported
+from tuner.core.errors import TunerError
+from tuner.core.files import write_atomically
 
-_FILE_NAME = "tuner-binary.pickle"
+_FOLDER = "tuner-index"
 
 
 def indexed_binary(key: str | None, compile_binary: Callable[[], Any]) -> Any:
@@ -31,17 +34,19 @@ def indexed_binary(key: str | None, compile_binary: Callable[[], Any]) -> Any:
     The key must stand for the kernel's source, types and settings. With None, nothing is looked up.
     """
     is_customised = knobs.compilation.always_compile or knobs.runtime.add_stages_inspection_hook
-    if key is None or is_customised or knobs.cache.manager_class or not is_supported():
+    if key is None or is_customised or not is_supported():
         return compile_binary()
-    folder = cache.get_cache_manager(_with_compiler(key))
-    with suppress(Exception), open(folder.get_file(_FILE_NAME), "rb") as file:  # noqa: PTH123 (it may be None)
-        return CompiledKernel(*pickle.load(file))  # it fails if the binary was deleted
+    path = Path(knobs.cache.dir, _FOLDER, _with_compiler(key))
+    with suppress(Exception):  # the file is missing or damaged
+        source, files, name = pickle.loads(path.read_bytes())
+        if all(map(os.path.isfile, files.values())):
+            return CompiledKernel(source, files, name)
     binary = compile_binary()
     source = copy.copy(binary.src)
     source.fn = SimpleNamespace(arg_names=source.fn.arg_names, launch_metadata=None)  # all that a launch reads
     files = {name: path for name, path in binary.metadata_group.items() if name.endswith((".json", ".cubin"))}
-    with suppress(OSError):
-        folder.put(pickle.dumps((source, files, binary.hash)), _FILE_NAME)
+    with suppress(TunerError):  # the cache may be read-only
+        write_atomically(path, pickle.dumps((source, files, binary.hash)))
     return binary
 
 

@@ -1,5 +1,6 @@
 """A kernel that Inductor generated: every use of its `CachingAutotuner`'s private parts."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,11 @@ class GeneratedKernel:
 
     @property
     def file_hash(self) -> str | None:
-        """Inductor names a kernel's file by the hash of all its text, which includes the types of the arguments."""
-        return Path(name).stem if (name := self._autotuner.filename) else None
+        """Of the file that holds the kernel and its helpers. A template has none."""
+        try:
+            return hashlib.sha256(Path(self._autotuner.filename or "").read_bytes()).hexdigest()
+        except OSError:
+            return None
 
     def is_benchmarked(self) -> bool:
         """Whether Inductor is still compiling, and launches this on random data to time a choice."""

@@ -122,7 +122,8 @@ class InductorSite(Site):
         return self.pinned(as_config(own), args, kwargs)
 
     def _direct(self, grid: tuple[int, ...], args: Args, settings: Kwargs) -> Route:
-        return direct_launch(lambda: self._function, self._generated.file_hash, grid, args, settings)
+        key = (file := self._generated.file_hash) and f"{file} {self._full_name} {self._code}"
+        return direct_launch(lambda: self._function, key, grid, args, settings)
 
     def _integers(self, args: Args) -> dict[str, int]:
         sizes = {self.arg_names[index]: args[index] for index in self._sizes if index < len(args)}

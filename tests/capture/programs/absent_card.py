@@ -9,12 +9,14 @@ import torch
 import triton
 import triton.language as tl
 from stand_in_driver import activate, now
+from torch._inductor.runtime import hints, triton_heuristics
 from triton.runtime import jit
 
 import tuner
 from tuner.backends.pinned_launch import direct_launch
 from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.entry import definition_of
+from tuner.capture.inductor_site import InductorSite
 from tuner.capture.launcher import Launcher, Recipe
 from tuner.capture.pickling import pickle_recipe
 from tuner.capture.pin.files import save_pin
@@ -136,3 +138,29 @@ with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
     (cubin,) = Path(triton.knobs.cache.dir).glob("*/*.cubin")
     cubin.unlink()
     assert makes_kernel("a", BLOCK=32)
+
+
+@triton.jit
+def ones(out, xnumel, XBLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, XBLOCK), 1.0)
+
+
+@triton.jit
+def twos(out, xnumel, XBLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, XBLOCK), 2.0)
+
+
+def binary_as_inductors(kernel):
+    """The hash of what a pin launches, and whether it made the kernel. Both kernels name this file as theirs."""
+    card = hints.DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32)
+    signature = {"out": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"}
+    given = {"signature": signature, "device": card, "constants": {}, "configs": [{}]}
+    about = {"grid_type": "Grid1D", "autotune_local_cache": False}
+    site = InductorSite(triton_heuristics.pointwise({"x": 512}, given, None, __file__, 0, about)(kernel), None)
+    site.pinned({"XBLOCK": 512, "num_warps": 4, "num_stages": 1}, (x, 512), {})((x, 512), {"stream": 7})
+    return launches[-1][0], "_function" in vars(site)
+
+
+with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+    first, other, again = map(binary_as_inductors, (ones, twos, ones))
+    assert other[0] != first[0] and again == (first[0], False)
