@@ -93,8 +93,8 @@ def test_a_card_takes_its_architectures_file_and_never_the_interpreters(softmax,
     assert len(caught) == 1
 
 
-def range_with(block):
-    return [RangeEntry("float32", {"M": 2, "N": "1..500"}, Choice([{"BLOCK": block, "num_warps": 2}], [], [0], {}))]
+def range_with(block, sizes="1..500"):
+    return [RangeEntry("float32", {"M": 2, "N": sizes}, Choice([{"BLOCK": block, "num_warps": 2}], [], [0], {}))]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def range_with(block):
         ({"notes": {"timing": "warm"}}, {}, 1024),
     ],
 )
-def test_a_card_with_no_ranges_takes_those_of_its_architecture(softmax, tmp_path, own, other, block):
+def test_a_card_also_takes_the_ranges_of_its_architecture(softmax, tmp_path, own, other, block):
     export(softmax, tmp_path / "configs", {250: (1024, 8)}, gpu="NVIDIA H200", arch="sm_90", **own)
     labels = {"gpu": "NVIDIA H100", "arch": "sm_90", "ranges": range_with(4096)} | other
     export(softmax, tmp_path / "configs", {260: (8192, 8), 600: (8192, 8)}, **labels)
@@ -117,6 +117,22 @@ def test_a_card_with_no_ranges_takes_those_of_its_architecture(softmax, tmp_path
         block,
         1024,
     ]
+
+
+@pytest.mark.parametrize(
+    ("mine", "block"),
+    [
+        ({"gpu": "NVIDIA H100"}, 4096),
+        ({"gpu": "NVIDIA H100", "notes": {"objective": "energy", "timing": "sustained"}}, 1024),
+        ({"gpu": "NVIDIA H100", "ranges": range_with(512, "1..9")}, 4096),
+        ({"gpu": "NVIDIA H200", "ranges": range_with(512, "1..9")}, 4096),
+    ],
+)
+def test_shipped_ranges_serve_beside_a_users_file_of_their_goal(softmax, tmp_path, monkeypatch, mine, block):
+    export(softmax, tmp_path / "configs", {}, gpu="NVIDIA H100", arch="sm_90", ranges=range_with(4096))
+    export(softmax, tmp_path / "mine", {250: (1024, 8)}, arch="sm_90", **mine)
+    monkeypatch.setenv("TUNER_CONFIG_DIR", str(tmp_path / "mine"))
+    assert softmax.choose({"M": 2, "N": 260}, torch.float32, Gpu(mine["gpu"], 90, 132, 1))["BLOCK"] == block
 
 
 @pytest.mark.parametrize(

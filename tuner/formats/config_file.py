@@ -111,8 +111,8 @@ def applicable_files(
 ) -> dict[Path, ConfigFile]:
     """The files that serve a template on a card, best first.
 
-    Those are the card's own file in each folder, or else one file for another card of its architecture. If its own
-    have no ranges, another card's ranges follow them, since those serve untuned shapes better than the nearest entry.
+    Those are the card's own file in each folder, or else one file for another card of its architecture. The ranges
+    of such cards follow them, since a range serves an untuned shape better than the nearest entry does.
     `report` is told of each file that is meant for the template and cannot be used.
     """
 
@@ -139,17 +139,16 @@ def applicable_files(
         for stray, file in read([*beside, folder / path.name], lambda problem: None).items():
             if file.gpu.lower() == gpu.name.lower():
                 report(f"{stray} is not where configs for {gpu.name} are looked for; move it to {path}")
-    if not gpu.capability or any(file.ranges for file in own.values()):
+    if not gpu.capability:
         return own
-    if not own:
-        return dict([(path, file) for path, file in read(others, report).items() if file.arch == gpu.arch][:1])
-    if (goal := next(iter(own.values())).goal).bitwise:
-        return own
+    files = own or dict([(path, file) for path, file in read(others, report).items() if file.arch == gpu.arch][:1])
+    if not files or (goal := next(iter(files.values())).goal).bitwise:
+        return files
     paths = [path for folder in folders for path in sorted(config_path(folder, kernel, gpu.name).parent.glob("*.json"))]
-    for path, file in read([path for path in paths if path not in own], lambda problem: None).items():
+    for path, file in read([path for path in paths if path not in files], lambda problem: None).items():
         if file.ranges and (file.arch, file.goal) == (gpu.arch, goal) and same_source(file.source, source):
-            return own | {path: replace(file, entries=[])}
-    return own
+            files[path] = replace(file, entries=[])
+    return files
 
 
 def read_config_files(paths: Iterable[Path], report: Callable[[str], object]) -> dict[Path, ConfigFile]:

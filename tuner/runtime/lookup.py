@@ -111,8 +111,11 @@ class ExportedConfigs:
             self._files = {path: file for path, file in self._files.items() if self._has_equal_bits(path, file)}
         elif not self._files and gpu.capability:
             self._warn(f"{name} has no configs for {gpu.name}, so it uses its default")
-        for path, file in self._files.items():
-            if len(self._files) == 1 and gpu.name not in (file.gpu, path.stem.replace("_", " ")):
+        # A range comes before the nearest entry, so one of another goal would displace the best file's entries.
+        goal = next((file.goal for file in self._files.values()), None)
+        self._files = {p: file if file.goal == goal else replace(file, ranges=[]) for p, file in self._files.items()}
+        for rank, (path, file) in enumerate(self._files.items()):
+            if not rank and gpu.name not in (file.gpu, path.stem.replace("_", " ")):
                 self._warn(f"{name} has no configs for {gpu.name}, so it uses those of {file.gpu}")
             if not same_source(file.source, template.source):
                 self._warn(f"{path} was tuned for other source code of {name}")
