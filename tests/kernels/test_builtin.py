@@ -156,7 +156,7 @@ def test_the_shipped_configs_are_for_this_source(path):
     assert file.entries
 
 
-@pytest.mark.parametrize("name", ["matmul", "attention", "rmsnorm", "softmax", "cross_entropy", "swiglu"])
+@pytest.mark.parametrize("name", ["matmul", "attention", "rmsnorm", "layernorm", "softmax", "cross_entropy", "swiglu"])
 def test_a_shipped_range_has_a_config_of_its_own_for_every_size(name):
     template, card = getattr(kernels, name).template, Gpu("NVIDIA H100 80GB HBM3", 90, 132, 232448)
     file = read_config_file(config_path(template.file.parent / "configs", name, card.name))
