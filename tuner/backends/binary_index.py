@@ -20,12 +20,12 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler import CompiledKernel
 from triton.runtime import cache, driver
 
-from tuner import __version__
 from tuner.backends.direct_launch import is_supported
 from tuner.core.errors import TunerError
 from tuner.core.files import write_atomically
 
 _FOLDER = "tuner-index"
+_FORMAT = 1  # raise it when a file's contents change, or the way that a kernel is made from its text
 
 
 def indexed_binary(key: str | None, compile_binary: Callable[[], Any]) -> Any:
@@ -54,7 +54,7 @@ def _with_compiler(key: str) -> str:
     """A hash of the key and of all else that bears on a binary. Inductor's kernels call helpers of torch's."""
     variables = {name: value for name, value in os.environ.items() if name.startswith("TRITON_")}
     variables |= get_cache_invalidating_env_vars()
-    versions = __version__, torch.__version__, torch.version.git_version, cache.triton_key()
+    versions = _FORMAT, torch.__version__, torch.version.git_version, cache.triton_key()
     modes = knobs.runtime.debug, knobs.compilation.instrumentation_mode
     parts = key, versions, modes, driver.active.get_current_target(), sorted(variables.items())
     return hashlib.sha256(repr(parts).encode()).hexdigest()
