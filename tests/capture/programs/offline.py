@@ -83,7 +83,7 @@ def compare(site, args):
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(CACHE)
         searched = replayed(info, args, config)
-    cached = set(CACHE.iterdir())
+    cached = {*CACHE.iterdir(), CACHE / "tuner-index"}  # a pin adds its index, and no binary
     site.pinned(config, args, STREAM)(args, STREAM)
     pinned, grid, passed = launched.pop()
     is_ready = pinned.metadata_group == searched.metadata_group and cached == set(CACHE.iterdir())
