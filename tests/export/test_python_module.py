@@ -19,6 +19,7 @@ RULES = [
     "SPLIT is None or cdiv(N, BLOCK) < sms",
     "BLOCK * (itemsize - (M and N)) <= shared_bytes",
     "layout in ('row', 'it\\'s') if BLOCK == 32 else True",
+    "N >> log2(BLOCK) < 9 and ((N / 4) & 3 | G / 1) << log2(BLOCK) != 24",
 ]
 SPACE = Space.parse({"BLOCK": [1], "SPLIT": [None]}, RULES)
 SHAPES = st.fixed_dictionaries(

@@ -27,6 +27,7 @@ from tuner.export.configs import (
     winners,
     written_file,
 )
+from tuner.export.wrong_configs import without_wrong_configs
 from tuner.formats.config_file import MAX_BYTES, ConfigFile, Entry, RangeEntry, read_range
 from tuner.tracking.run import DAMAGE
 from tuner.tracking.selection import LatestRuns
@@ -39,6 +40,13 @@ _FUNCTIONS = {
     "cdiv": "(-(-{0} // {1}))",
     "log2": "log2({0})",
     "next_power_of_2": "2 ** ceil(log2(max({0}, 1)))",
+}
+# A rule's operands may be floats, which Python's own operators refuse.
+_BIT_OPERATORS: dict[type, str] = {
+    ast.LShift: "{0} * 2 ** {1}",
+    ast.RShift: "{0} // 2 ** {1}",
+    ast.BitAnd: "int({0}) & int({1})",
+    ast.BitOr: "int({0}) | int({1})",
 }
 _EQUALITY: dict[type, ast.cmpop] = {ast.Is: ast.Eq(), ast.IsNot: ast.NotEq()}
 
@@ -76,6 +84,7 @@ def export_python(found: Sequence[LatestRuns], path: Path, target: str, options:
             new, before = winners(latest, options), parts.get(latest.gpu)
             if new or before:
                 file, details = options.limit(latest, merged(before.file if before else None, latest, new))
+                file = without_wrong_configs(file, latest, options.warn)
                 parts[file.gpu] = GpuConfigs(file, _card(file, before))
                 _warn_of_unknown_facts(parts[file.gpu], description.space, options)
                 written.append(written_file(path, file, new, None, details))
@@ -146,7 +155,7 @@ def module_text(kernel: str, gpus: Sequence[GpuConfigs], space: Space, exact: Se
     for part in gpus:
         # The lookup's stable sort leaves its last ties in this order, as the runtime's does.
         entries = sorted(part.file.entries, key=lambda entry: entry.order)
-        sizes = {entry.dtype: ITEMSIZE.get(entry.dtype) for entry in part.file.tuned}
+        sizes = {dtype: ITEMSIZE.get(dtype) for dtype in sorted({entry.dtype for entry in part.file.tuned})}
         about = {label: getattr(part.file, label) for label in _LABELS} | {"card": part.card, "itemsize": sizes}
         ranges = sorted(part.file.ranges, key=lambda entry: entry.precedence)
         lines += [f"    {part.file.gpu!a}: {{", *(f"        {key!a}: {value!a}," for key, value in about.items())]
@@ -205,6 +214,11 @@ class _Translator(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         name, arguments = ast.unparse(node.func), [f"({ast.unparse(self.visit(each))})" for each in node.args]
         return _parse(_FUNCTIONS[name].format(*arguments) if name in _FUNCTIONS else f"{name}({', '.join(arguments)})")
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        if (form := _BIT_OPERATORS.get(type(node.op))) is None:
+            return self.generic_visit(node)
+        return _parse(form.format(*(f"({ast.unparse(self.visit(each))})" for each in (node.left, node.right))))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         node.ops = [_EQUALITY.get(type(op), op) for op in node.ops]
