@@ -87,8 +87,11 @@ def block_at(kernel, n, dtype=torch.float32, step=1, **constants):
     return kernel.best_config.kwargs["BLOCK"]
 
 
-def tune(bench, kernel, winners, fastest=None):
-    """Stores pins as a search does whose winners have these changes. Every verdict is the real gate's."""
+def tune(bench, kernel, winners, fastest=None, stored=()):
+    """Stores pins as a search does whose winners have these changes. Every verdict is the real gate's.
+
+    Returns the trials that the search would add to those `stored`.
+    """
     template, states, results = Captured(bench.folder, kernel.name).template, [], []
 
     def trial(task, config):
@@ -113,7 +116,8 @@ def tune(bench, kernel, winners, fastest=None):
     writer = PinWriter(SimpleNamespace(origin=origin, name=kernel.name), states, pytest.fail)
     for result in results:
         writer.save(result)
-    writer.add_evidence(SimpleNamespace(trial=trial), results)
+    measuring = SimpleNamespace(trial=trial, trusts=lambda trial: True)
+    return writer.add_evidence(measuring, results, lambda is_wanted: [t for t in stored if is_wanted(t.task)])
 
 
 def tuned(bench, make, lengths, winners, fastest=None):
@@ -159,6 +163,36 @@ def test_a_winner_that_may_be_wrong_at_another_length_does_not_run_there(
     make = partial(autotuned, kernel, blocks)
     tuned(bench, make, lengths, [{"BLOCK": b} for b in winners] if type(winners) is list else {"BLOCK": winners})
     assert (blocks_at(bench, make(), [new]), timed) == ([served], [])
+
+
+@triton.jit
+def skips_one_if_wide(x, y, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = (at < n) & ((at > 0) | (n // 20 != 7) | (BLOCK < 64))
+    tl.store(y + at, 2 * tl.load(x + at, inside), inside)
+
+
+def test_a_later_search_withdraws_the_evidence_of_a_winner_that_is_wrong_at_its_shape(bench):
+    make = partial(autotuned, skips_one_if_wide)
+
+    def search(lengths, winner, stored=()):
+        (kernel,) = bench.capture(lambda: [block_at(make(), n) for n in lengths]).values()
+        return tune(bench, kernel, {"BLOCK": winner}, {"BLOCK": 32}, stored)
+
+    assert search(RAGGED, 64) == []
+    wrong = search([159], 32)
+    assert [(trial.task.shape["n"], trial.config["BLOCK"]) for trial in wrong] == [(159, 64)]
+    assert blocks_at(bench, make(), [101, 102, 333]) == [64, 32, 32]
+    search(RAGGED, 64, wrong)
+    assert blocks_at(bench, make(), [101, 102, 333]) == [64, 32, 32]
+
+
+def test_a_later_search_adds_to_the_evidence_of_a_winner_that_passes_at_its_shape(bench):
+    make = partial(autotuned, masked)
+    tuned(bench, make, RAGGED, {"BLOCK": 64}, {"BLOCK": 32})
+    assert blocks_at(bench, make(), [401]) == [32]
+    tuned(bench, make, [901], {"BLOCK": 32}, {"BLOCK": 32})
+    assert blocks_at(bench, make(), [401]) == [64]
 
 
 def test_the_pruner_has_the_last_word(bench):

@@ -145,6 +145,31 @@ def test_a_range_of_an_unknown_dimension_is_refused(pool):
     [job] = read_plan(f"{TEMPLATE}:chunked", "cpu", ["m=2,n=3,K=1..4"], None, []).jobs
     with pytest.raises(TunerError, match=r"in the range .*unknown dimension K"):
         load_workload(pool, job)
+    [job] = read_plan(f"{TEMPLATE}:chunked", "cpu", ["m=2,K=1..4"], None, []).jobs
+    with pytest.raises(TunerError, match="unknown dimension K") as raised:
+        load_workload(pool, job)
+    assert "step" not in str(raised.value)
+
+
+def edited(pool, tmp_path, shape, *changes):
+    text = TEMPLATE.read_text()
+    for old, new in changes:
+        text = text.replace(old, new)
+    (path := tmp_path / f"{tmp_path.name}.py").write_text(text)
+    return load_workload(pool, read_plan(f"{path}:chunked", "cpu", [shape], None, []).jobs[0])
+
+
+def test_a_flag_that_few_sizes_have_follows_from_the_range(pool, tmp_path):
+    (found,) = edited(
+        pool, tmp_path, "M=2,N=1..2001", ("% 2 == 0", "% 256 == 0"), (', "elements": x.numel()', "")
+    ).ranges
+    assert (found.task.shape, found.derived) == ({"M": 2, "N": "1..2001"}, {"even": [False, True]})
+
+
+@pytest.mark.parametrize("rule", ["N % BLOCK == 0", "N >= 7000"])
+def test_a_range_is_searched_only_at_sizes_where_the_rules_allow_a_config(pool, tmp_path, rule):
+    workload = edited(pool, tmp_path, "M=2,N=1..8191", ("BLOCK == 1024 or N <= 256", rule))
+    assert len(workload.problems) > 1 and not workload.refused
 
 
 @pytest.mark.parametrize("typed", ["1-200", "1:200"])

@@ -1,12 +1,15 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from tuner.core.choice import Choice
 from tuner.core.errors import TunerError
+from tuner.core.result import Rejection
 from tuner.export.configs import Options, export_configs, folders_read
-from tuner.formats.config_file import config_path
+from tuner.formats.config_file import config_path, read_config_file
 
 from ..tracking.samples import H100, failure, latest, nothing_loads, result, run, template_file  # noqa: F401
 
@@ -126,6 +129,28 @@ def test_an_edited_copy_replaces_the_file_that_was_copied_with_it(tmp_path):
     for known in (runs[:1], runs):
         [written] = export_configs(latest(known, known[-1].origin)[0], tmp_path / "b/configs", Options())
     assert json.loads(written.path.read_text())["source"] == "b"
+
+
+@pytest.mark.parametrize(
+    ("size", "status", "is_later", "left"),
+    [
+        (324, "wrong", True, [32]),
+        ("300..900", "out_of_bounds", True, [32]),
+        (324, "wrong", False, [64, 32]),
+        (324, "timeout", True, [64, 32]),
+        (401, "wrong", True, [64, 32]),
+    ],
+)
+def test_a_range_leaves_out_a_config_that_was_later_found_wrong_in_it(export, path, size, status, is_later, left):
+    choice = Choice([{"BLOCK": 64}, {"BLOCK": 32}], ["N"], {"input": 0, "limit": 9, "low": [1, 0], "high": [0]})
+    other = result(size, config={"BLOCK": 32}, rejected=[Rejection({"BLOCK": 64}, status, "why")])
+    found = [result("1..400", config=None, choice=choice), other][:: 1 if is_later else -1]
+    done = export(run(), *(replace(run(each), search_id=str(number)) for number, each in enumerate(found)))
+    (kept,) = read_config_file(path).ranges
+    assert [config["BLOCK"] for config in kept.choice.configs] == left
+    if left == [32]:
+        assert kept.choice.tree == {"input": 0, "limit": 9, "low": [0], "high": []}
+    assert any("found BLOCK=64 wrong" in text for text in done.warnings) == (left == [32])
 
 
 def test_failures_alone_write_nothing(export, path):

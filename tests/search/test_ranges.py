@@ -73,7 +73,7 @@ def task_at(shape):
     return Task("kernel", "card", "float16", shape)
 
 
-def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None, deadline=None):
+def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None, deadline=None, listener=None):
     ranges, problems = [], []
     for shape, weight in zip(shapes, weights, strict=False):
         drawn, draws = map(list, zip(*draw_shapes(shape, 1024), strict=True))
@@ -82,7 +82,7 @@ def search(bench, *shapes, weights=(None, None), stored=(), max_configs=None, de
             problems.append(Problem(task_at(each), RuleDomain(SPACE, FACTS | each)))
     first = Search(bench, problems, Studies(problems, "exhaustive"), Budget(exhaustive=True), Listener())
     first.run()
-    return search_ranges(bench, ranges, first.states(), stored, [], deadline, max_configs, 0, Listener())
+    return search_ranges(bench, ranges, first.states(), stored, [], deadline, max_configs, 0, listener or Listener())
 
 
 def choices(result, shapes):
@@ -158,6 +158,29 @@ def test_a_config_that_is_wrong_at_one_alignment_or_flaky_serves_no_size():
     chosen = {(config["BLOCK"], config["WIDE"]) for _, config in every_size(result)}
     assert (128, True) in chosen and chosen.isdisjoint({(128, False), (48, False), (48, True)})
     assert any(each.status == "wrong" and "at M=" in each.reason for each in result.rejected)
+
+
+def test_a_config_that_an_earlier_search_found_wrong_at_any_size_serves_none():
+    shape = {"M": "1..2000", "N": 3}
+    odd = max({*range(1, 2000, 2)} - {each["M"] for each, _ in draw_shapes(shape, 1024)})
+    narrow, wide = ({"BLOCK": 128, "WIDE": wide} for wide in (False, True))
+    # The rules forbid the wide one at that size, and the other failures say nothing of this range's results.
+    failures = [(odd, 3, narrow, "wrong"), (odd, 3, wide, "wrong"), (1024, 4, wide, "wrong"), (2016, 3, wide, "wrong")]
+    stored = [Trial(task_at({"M": m, "N": n}), config, Measurement(status, "why")) for m, n, config, status in failures]
+    (result,), _ = search(Formula(), shape, stored=stored)
+    assert narrow not in result.choice.configs and wide in result.choice.configs
+    assert [(each.config, each.reason) for each in result.rejected] == [(narrow, f"at M={odd},N=3: why")]
+
+
+def test_a_range_that_fails_for_too_few_configs_is_not_recorded_over_an_earlier_choice(monkeypatch):
+    class Recorded(Listener):
+        def result(self, result):
+            pytest.fail(result.reason)
+
+    rules = ["BLOCK <= max(16, M)", "BLOCK > 16 or M < 100"]
+    monkeypatch.setitem(globals(), "SPACE", Space.parse({"BLOCK": [16, 64], "WIDE": [False]}, rules))
+    (result,), _ = search(Formula(), {"M": "1..2000", "N": 3}, max_configs=1, listener=Recorded())
+    assert "--max-configs 1 is too few" in result.reason
 
 
 def test_a_range_fails_if_every_config_is_wrong_somewhere():

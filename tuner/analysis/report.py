@@ -51,7 +51,8 @@ def store_sections(found: Sequence[LatestRuns], store: Path, warn: Callable[[str
     journal: dict[Task, list[tuple[Origin, Trial]]] = {}
     missing = "This store has no journal of these trials"
     try:
-        for origin, trial in Journal(store).read(tasks={run.result.task for _, runs in detailed for run in runs}):
+        tasks = {run.result.task for _, runs in detailed for run in runs}
+        for origin, trial in Journal(store).read(is_wanted=tasks.__contains__):
             journal.setdefault(trial.task, []).append((origin, trial))
     except TunerError as error:
         warn(str(error))

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tuner.bench.description import Description
 from tuner.bench.interface import Bench, Unmeasurable
-from tuner.capture.pin.files import save_pin, set_aside_other_goals
+from tuner.capture.pin.files import save_pin, set_aside_other_goals, set_evidence, stored_pins
 from tuner.capture.pin.nearby import MIN_SHAPES, Evidence, Nearby
 from tuner.core.goal import Goal
-from tuner.core.measurement import Measurement
+from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Origin, Result
 from tuner.core.task import Config, Key, Task, key_of
 from tuner.formats.capture import INDUCTOR, Launch, read_capture
@@ -18,7 +18,8 @@ from tuner.search.task_state import TaskState
 
 _MAX_AUTHORS = 4  # kept with a pin, for shapes at which the pruner drops the fastest
 _NOISE = 0.97  # the default was timed more carefully than one trial is, so it wins ties
-_NOT_RUN = ("compile_error", "out_of_resources", "timeout")  # these say nothing of its results
+
+_Stored = Callable[[Callable[[Task], bool]], list[Trial]]  # reads the journal's trials of the wanted tasks
 
 
 def make_way_for_pins(origins: Iterable[Origin], gpu: str, warn: Callable[[str], None]) -> None:
@@ -58,22 +59,43 @@ class PinWriter:
             result = replace(result, default_us=timed.latency_us)
         save_pin(self._origin, result, self._warn, nearby)
 
-    def add_evidence(self, bench: Bench, results: Sequence[Result]) -> None:
-        """Puts each winner that is not the author's through the quick gate at the other shapes of its family."""
-        families: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+    def add_evidence(self, bench: Bench, results: Sequence[Result], stored: _Stored) -> list[Trial]:
+        """Puts each winner that is not the author's through the quick gate at the other shapes of its family.
+
+        The winners of earlier searches meet the new shapes too. Returns the new trials that were wrong.
+        """
+        families: dict[tuple[str | None, ...], list[Result]] = defaultdict(list)
         for result in results:
             if result.config and (nearby := self._nearby(result.task)).family:
-                families[nearby.family, *nearby.launches].append(result)
-        for family in (each for each in families.values() if len(each) >= MIN_SHAPES):
-            novel = {
-                result.task: c for result in family if (c := result.config) and c not in self._authors(result.task)
-            }
-            verdicts = self._verdicts(bench, [result.task for result in family], list(novel.values()))
-            for result in (each for each in family if each.task in novel):
-                own = verdicts[key_of(config := novel[result.task])]
-                if all(verdict.ok or verdict.status in _NOT_RUN for verdict in own.values()):
-                    passed = {tuple(self._launch(task).sizes) for task, verdict in own.items() if verdict.ok}
-                    self.save(result, Evidence(config, [*map(list, sorted(passed))]))
+                families[_kind(nearby)].append(result)
+        return [trial for kind, family in families.items() for trial in self._weigh(bench, kind, family, stored)]
+
+    def _weigh(
+        self, bench: Bench, kind: tuple[str | None, ...], family: Sequence[Result], stored: _Stored
+    ) -> list[Trial]:
+        tasks = [result.task for result in family]
+        unit = tasks[0].kernel, self._origin.source, tasks[0].gpu
+        searched = {task.shape["id"] for task in self._states}
+        pins = {id: pin.nearby for id, pin in stored_pins(*unit).by_id.items() if id not in searched}
+        others = {id: nearby for id, nearby in pins.items() if _kind(nearby) == kind}
+        earlier = {id: nearby.evidence for id, nearby in others.items() if nearby.evidence}
+        novel = [(r, r.config) for r in family if r.config and r.config not in self._authors(r.task)]
+        novel = novel if len(family) >= MIN_SHAPES else []
+        verdicts = self._verdicts(bench, tasks, [*(c for _, c in novel), *(each.config for each in earlier.values())])
+        found = [Trial(task, dict(key), verdict) for key, own in verdicts.items() for task, verdict in own.items()]
+        known = stored(lambda task: task.gpu == unit[2] and task.shape.get("id") in others) if novel and others else []
+        wrong = [trial.config for trial in (*found, *filter(bench.trusts, known)) if trial.measurement.is_wrong]
+
+        def evidence(config: Config, before: Iterable[list[int]] = ()) -> Evidence | None:
+            passed = (self._launch(task).sizes for task, verdict in verdicts[key_of(config)].items() if verdict.ok)
+            sizes = sorted({*map(tuple, passed), *map(tuple, before)})
+            return None if config in wrong else Evidence(config, [*map(list, sizes)])
+
+        for result, config in novel:
+            self.save(result, evidence(config))
+        for id, each in earlier.items():
+            set_evidence(*unit, id, evidence(each.config, each.passed))
+        return [t for t in found if t.measurement.is_wrong and key_of(t.config) not in self._states[t.task].trials]
 
     def _verdicts(
         self, bench: Bench, tasks: Sequence[Task], configs: Sequence[Config]
@@ -114,3 +136,8 @@ class PinWriter:
         problem = (state := self._states[task]).problem
         offered = [problem.default, *(() if self._is_inductors or self._launch(task).call else problem.first)]
         return [trial.config for trial in state.ranked() if trial.config in offered]
+
+
+def _kind(nearby: Nearby) -> tuple[str | None, ...]:
+    """Equal for launches of one family, and for calls of one family that make the same launches."""
+    return nearby.family, *nearby.launches

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.analysis.proof import PinVerdict
-from tuner.capture.pin.files import Pins, clear_pins, pin_files, pin_folders, revert_pin, store_folder
+from tuner.capture.pin.files import Pins, clear_pins, pin_files, pin_folders, revert_pin, store_folder, stored_pins
 from tuner.capture.pin.nearby import Pin
 from tuner.formats.capture import Capture, CapturedKernel
 
@@ -52,7 +52,7 @@ class ProgramPins:
         return dropped
 
     def _stored(self, unit: CapturedKernel) -> dict[str, Pin]:
-        return self._pins(unit, [store_folder()]).by_id
+        return stored_pins(unit.name, unit.source, self._gpu).by_id
 
     def _pins(self, unit: CapturedKernel, folders: Sequence[Path]) -> Pins:
         return Pins(pin_files(folders, self._gpu, unit.name.partition("-")[0]), unit.source)

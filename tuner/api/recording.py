@@ -5,8 +5,9 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Self
 
@@ -88,22 +89,21 @@ class Recording:
             from tuner.search.ranges.sweep import search_ranges
 
             stop = budget.deadline and budget.deadline - _LAST_FINALS_SHARE * (budget.deadline - time.monotonic())
-            given = search.states(), self._stored(workload), stored, stop, self._max_configs, self._seed
+            within = self._stored(description.origin, lambda task: any(each.holds(task) for each in workload.ranges))
+            given = search.states(), within, stored, stop, self._max_configs, self._seed
             found[:], tried[:] = search_ranges(bench, workload.ranges, *given, listener)
             return tried
 
         results = search.run(cover_ranges if workload.ranges else None, budget.deadline)
         if listener.pins:
-            listener.pins.add_evidence(bench, results)
+            for trial in listener.pins.add_evidence(bench, results, partial(self._stored, description.origin)):
+                listener.trial(trial)
         self._observer.tried(list({(t.task, key_of(t.config)): t for t in [*tried, *search.trials()]}.values()))
         return results + found, refused | studies.by_task
 
-    def _stored(self, workload: Workload) -> list[Trial]:
-        """The trials that earlier searches made across the workload's ranges."""
-        origin = workload.description.origin
-        tasks = {replace(problem.task, shape=shape) for problem in workload.ranges for shape in problem.shapes}
+    def _stored(self, origin: Origin, is_wanted: Callable[[Task], bool]) -> list[Trial]:
         with self._lock:
-            return [trial for other, trial in self._journal.read(origin.template, tasks) if stands_in(other, origin)]
+            return [each for other, each in self._journal.read(origin.template, is_wanted) if stands_in(other, origin)]
 
     def note(self, text: str) -> None:
         self._observer.note(text)

@@ -10,6 +10,7 @@ from tuner.core.errors import TunerError
 from tuner.core.explanation import Launch
 from tuner.core.goal import USUAL_GOAL, Goal
 from tuner.core.measurement import Measurement, Trial
+from tuner.core.ranges import overlaps
 from tuner.core.space import Facts, Space
 from tuner.core.task import Config, Key, Shape, Task, Value
 
@@ -40,6 +41,10 @@ class RangeProblem:
     derived: dict[str, list[Value]]  # as in `Choice`
     weight: float | None = None
     in_use: Sequence[Config] = ()  # what calls in the range get today: exported or shipped configs, or the default
+
+    def holds(self, task: Task) -> bool:
+        """Whether the task's shape is in the range, drawn or not."""
+        return task.key[:3] == self.task.key[:3] and overlaps(self.task.shape, task.shape)
 
 
 @dataclass(frozen=True)

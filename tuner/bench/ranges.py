@@ -1,5 +1,6 @@
 """From a shape with ranges to the shapes that stand for it: many to choose among, and a few to search in full."""
 
+import re
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 from tuner.bench.description import Description, Resolved
 from tuner.bench.interface import RangeProblem
 from tuner.bench.pool import WorkerPool
+from tuner.core.domain import RuleDomain
 from tuner.core.errors import TunerError
 from tuner.core.ranges import draw_shapes, ranges_in
 from tuner.core.space import facts_of
@@ -17,6 +19,8 @@ from tuner.core.task import Config, Shape, Task, text_of
 
 _DRAWS = 2048  # for each ranged dimension
 _DERIVED_DRAWS = 1024  # where each costs a call of `inputs`
+_PROBED = 256  # draws that show whether any dimension follows from the ranged ones
+_STAND_INS = 64  # draws that are tried beside one whose space is empty; as many again are spread over the others
 _SEARCHED = 3  # shapes for each ranged dimension, on a card, besides the two ends
 _SEARCHED_ON_INTERPRETER = 3
 _IN_USE = 128  # shapes at which the config that a call gets today is looked up
@@ -33,7 +37,7 @@ def load_range(
     scale = min(len(ranges), _MAX_RANGED)
     drawn = draw_shapes(asked, _DRAWS * scale)
     count = 2 + _SEARCHED * scale if pool.on_card else _SEARCHED_ON_INTERPRETER
-    searched = [_resolve(pool, target, shape, dtype, asked) for shape in _spread(drawn, count, text_of(asked))]
+    searched = [_searchable(pool, description, asked, dtype, drawn, at) for at in _spread(drawn, count, text_of(asked))]
     task = searched[0].task
     spellings = {name.lower(): name for name in task.shape}
     names = {name if name in task.shape else spellings[name.lower()]: name for name in ranges}
@@ -42,7 +46,8 @@ def load_range(
     for name in (name for name in names if type(task.shape[name]) is not int):
         raise TunerError(f"{name} of {task.kernel} is not a size, so it cannot be a range")
     shapes = [(task.shape | {name: shape[given] for name, given in names.items()}, times) for shape, times in drawn]
-    if _derived([each.task.shape for each in searched], names):
+    probed = pool.ask("complete", target, [shape for shape, _ in draw_shapes(asked, _PROBED)], dtype)
+    if _derived([*(each.task.shape for each in searched), *filter(None, probed)], names):
         drawn = draw_shapes(asked, _DERIVED_DRAWS)
         completed = pool.ask("complete", target, [shape for shape, _ in drawn], dtype)
         shapes = [(shape, times) for shape, (_, times) in zip(completed, drawn, strict=True) if shape]
@@ -63,20 +68,36 @@ def configs_in_use(pool: WorkerPool, target: str, tasks: Iterable[Task]) -> list
     return [config for config in chosen if isinstance(config, dict)]
 
 
+def _searchable(
+    pool: WorkerPool, description: Description, asked: Shape, dtype: str, drawn: list[tuple[Shape, int]], at: int
+) -> Resolved:
+    """The draw at this position, or a near one at which the rules allow some config."""
+    nearest = sorted(range(len(drawn)), key=lambda other: abs(other - at))
+    for position in [*nearest[:_STAND_INS], *nearest[_STAND_INS :: len(drawn) // _STAND_INS + 1], at]:
+        found = _resolve(pool, description.target, drawn[position][0], dtype, asked)
+        space, facts = description.space, facts_of(found.task.shape, found.task.dtype, pool.card.gpu)
+        if not space.broken_rule(found.default, facts):
+            break
+        if len(RuleDomain(space, facts).candidates(1, np.random.default_rng(0))[0]):
+            break
+    return found
+
+
 def _resolve(pool: WorkerPool, target: str, shape: Shape, dtype: str, asked: Shape) -> Resolved:
     try:
         return pool.ask("resolve", target, shape, dtype)  # type: ignore[no-any-return]
     except TunerError as error:
+        is_of_size = "`inputs`" in str(error) and not re.search("unknown dimension|the shape lacks", str(error))
         hint = ". If only some sizes are valid, give the range a step, as in 64..4096:64"
-        raise TunerError(f"in the range {text_of(asked)}: {error}{hint * ('`inputs`' in str(error))}") from None
+        raise TunerError(f"in the range {text_of(asked)}: {error}{hint * is_of_size}") from None
 
 
-def _spread(drawn: list[tuple[Shape, int]], count: int, seed: str) -> list[Shape]:
-    """Both ends, and one shape from each equal share of the draws. Each range gets other sizes, by its `seed`."""
+def _spread(drawn: list[tuple[Shape, int]], count: int, seed: str) -> list[int]:
+    """The positions of both ends, and of one draw from each equal share. Each range gets others, by its `seed`."""
     inner = count - 2
     shares = (np.arange(inner) + np.random.default_rng(zlib.crc32(seed.encode())).uniform(0.1, 0.9, inner)) / inner
     total = np.cumsum([times for _, times in drawn])
-    return [drawn[at][0] for at in sorted({0, *np.searchsorted(total, shares * total[-1]).tolist(), len(drawn) - 1})]
+    return sorted({0, *np.searchsorted(total, shares * total[-1]).tolist(), len(drawn) - 1})
 
 
 def _derived(shapes: list[Shape], ranged: dict[str, str]) -> dict[str, list[Any]]:

@@ -1,7 +1,7 @@
 """A learned choice of config for every shape in a range, and the timings that it rests on."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 from typing import Any
 
@@ -23,6 +23,16 @@ class Choice:
     tree: Node
     # The dimensions that follow from the ranged ones. A flag, a word or an `exact` one lists its gated values.
     derived: dict[str, list[Value]] = field(default_factory=dict)
+
+    def without(self, dropped: Container[Config]) -> "Choice":
+        kept = [position for position, config in enumerate(self.configs) if config not in dropped]
+
+        def pruned(node: Node) -> Node:
+            if isinstance(node, dict):
+                return node | {side: pruned(node[side]) for side in ("low", "high")}
+            return [kept.index(position) for position in node if position in kept]
+
+        return replace(self, configs=[self.configs[position] for position in kept], tree=pruned(self.tree))
 
 
 class Chooser:

@@ -6,6 +6,7 @@ from typing import Literal
 from tuner.core.task import Config, Shape, Task
 
 Status = Literal["ok", "wrong", "out_of_bounds", "flaky", "compile_error", "out_of_resources", "crashed", "timeout"]
+NOT_RUN = ("compile_error", "out_of_resources", "timeout")  # these say nothing of a config's results
 
 # Raise this whenever the gate, or the way that workers run a config, comes to accept something that it used to reject.
 # Searches then try stored rejections again. A stricter gate needs no new version, since winners are always gated anew.
@@ -33,6 +34,11 @@ class Measurement:
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether it ran, and failed the gate."""
+        return not self.ok and self.status not in NOT_RUN
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,21 @@ def ranges_in(shape: Mapping[str, object]) -> dict[str, range]:
     return found
 
 
+def overlaps(shape: Shape, other: Shape) -> bool:
+    """Whether some of `other` lies within `shape`. It may have more dimensions. Of two ranges only the ends count."""
+    ours, theirs = ranges_in(shape), ranges_in(other)
+
+    def agree(name: str) -> bool:
+        if name in ours and name in theirs:
+            return ours[name][0] <= theirs[name][-1] and theirs[name][0] <= ours[name][-1]
+        if name in ours or name in theirs:
+            sizes, size = (ours[name], other[name]) if name in ours else (theirs[name], shape[name])
+            return type(size) is int and size in sizes
+        return shape[name] == other[name]
+
+    return shape.keys() <= other.keys() and all(map(agree, shape))
+
+
 def draw_shapes(shape: Shape, count: int, seed: int = 0) -> list[tuple[Shape, int]]:
     """About `count` shapes within the ranges, in order, each with the number of times that it was drawn.
 

@@ -15,6 +15,7 @@ from tuner.core.goal import Goal
 from tuner.core.gpu import INTERPRETER
 from tuner.core.result import USUAL_COMPILER_OPTIONS
 from tuner.core.task import Key, key_of, text_of
+from tuner.export.wrong_configs import without_wrong_configs
 from tuner.formats.capture import CAPTURED
 from tuner.formats.config_file import (
     ConfigFile,
@@ -71,6 +72,7 @@ def export_configs(latest: LatestRuns, directory: Path, options: Options) -> lis
         if not new and (is_stale or not dropped):
             return []
         file, details = options.limit(latest, merged(None if options.replace else old, latest, new))
+        file = without_wrong_configs(file, latest, options.warn)
         if dropped and is_stale:
             problem = f"dropped the entries of {path}, which were tuned for other source code"
         elif dropped:

@@ -123,7 +123,8 @@ def _measure_shares(
             return whole and serves(description.space, config, task.dtype, card.gpu, task.shape)
 
         origin = description.origin
-        trials = [trial for other, trial in Journal(store).read(origin.template, winners) if stands_in(other, origin)]
+        stored = Journal(store).read(origin.template, winners.__contains__)
+        trials = [trial for other, trial in stored if stands_in(other, origin)]
         size = max(_CANDIDATES_EACH * limit, _PAIRS[pool.on_card] // len(winners))
         candidates = shortlist(workload.problems, winners, trials, allowed, size)
         spans = Job(

@@ -11,7 +11,7 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
@@ -81,11 +81,13 @@ class Journal:
         self._by_name: dict[str, _Study] = {}  # those not deleted
         self._lines = self._end = 0
 
-    def read(self, template: str | None = None, tasks: Collection[Task] | None = None) -> list[tuple[Origin, Trial]]:
-        """The last verdict on each config of each study, oldest first; only of this template and tasks, if given."""
+    def read(
+        self, template: str | None = None, is_wanted: Callable[[Task], bool] = lambda task: True
+    ) -> list[tuple[Origin, Trial]]:
+        """The last verdict on each config of each wanted study, oldest first; only of this template, if given."""
         with suppress(FileNotFoundError), self._opened() as file:
             own = [(s, task) for s, origin, task in self._ours() if template in (None, origin.template)]
-            return self._trials(file, [study for study, task in own if tasks is None or task in tasks])
+            return self._trials(file, [study for study, task in own if is_wanted(task)])
         return []
 
     def recall(self, origin: Origin, tasks: Collection[Task]) -> list[Trial]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from tuner.capture.pin.nearby import NOTE, Nearby, Pin
+from tuner.capture.pin.nearby import NOTE, Evidence, Nearby, Pin
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import keep_copy, locked
@@ -73,6 +73,11 @@ class Pins:
         return all(each.get("latency_us") and each["latency_us"] == each.get("default_us") for each in notes)
 
 
+def stored_pins(name: str, source: str, gpu: str) -> Pins:
+    """The store's alone. `name` may end in a hyphen and a hash."""
+    return Pins(pin_files([store_folder()], gpu, name.partition("-")[0]), source)
+
+
 def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[str, Config]:
     return Pins(pin_files(folders, gpu, name), source).configs
 
@@ -113,10 +118,20 @@ def revert_pin(name: str, source: str, gpu: str, id: str) -> None:
         notes = entry.notes | {"latency_us": entry.notes.get("default_us")}
         return [replace(entry, config=config, notes=notes) for config in Nearby.of(entry).authors[:1]]
 
-    path = stored_path(name, source, gpu)
+    _edit_pin(stored_path(name, source, gpu), id, reverted)
+
+
+def set_evidence(name: str, source: str, gpu: str, id: str, evidence: Evidence | None) -> None:
+    def edited(entry: Entry) -> list[Entry]:
+        return [replace(entry, notes=entry.notes | {NOTE: asdict(replace(Nearby.of(entry), evidence=evidence))})]
+
+    _edit_pin(stored_path(name, source, gpu), id, edited)
+
+
+def _edit_pin(path: Path, id: str, edit: Callable[[Entry], list[Entry]]) -> None:
     with locked(path.parent):
         file = read_config_file(path)
-        entries = [new for old in file.entries for new in (reverted(old) if old.shape.get("id") == id else [old])]
+        entries = [new for old in file.entries for new in (edit(old) if old.shape.get("id") == id else [old])]
         write_config_file(path, replace(file, entries=entries))
 
 
@@ -129,7 +144,7 @@ def clear_pins(name: str, source: str, gpu: str) -> None:
 
 def with_nearby(file: ConfigFile) -> ConfigFile:
     """An exported file of pins, with what the store's pins of its goal know that serves other shapes."""
-    pins = Pins(pin_files([store_folder()], file.gpu, file.kernel.partition("-")[0]), str(file.source))
+    pins = stored_pins(file.kernel, str(file.source), file.gpu)
     stored = pins.by_id if pins.goal == file.goal else {}
 
     def completed(entry: Entry) -> Entry:

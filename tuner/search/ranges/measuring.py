@@ -1,7 +1,7 @@
 """Filling a timing table from a bench: trials, races, and the gate across a range."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from statistics import median
@@ -47,6 +47,16 @@ class Measurements:
         self.unmeasurable: dict[int, str] = {}  # by row
         self.baselines: dict[int, float] = {}  # by row
         self.baseline_name: str | None = None
+        self._known_wrong: dict[Key, list[Trial]] = defaultdict(list)  # by config
+        for trial in (trial for trial in stored.values() if trial.measurement.is_wrong):
+            self._known_wrong[key_of(trial.config)].append(trial)
+
+    def recall(self, column: int) -> None:
+        """Rejects a config in each range where an earlier search found it wrong, at a drawn shape or any other."""
+        table = self._table
+        for trial in self._known_wrong.pop(key_of(table.configs[column]), ()):
+            if not table.space.broken_rule(trial.config, {**table.facts, **trial.task.shape}):  # one may be new
+                self._reject(trial.task, column, trial.measurement)
 
     def time(self, plan: _Plan, stop: float | None = None, baseline: bool = False) -> None:
         """Gates and times the pairs, and races the fastest of each row. Starts no row after `stop`."""
@@ -125,13 +135,15 @@ class Measurements:
             self.unmeasurable[row], self._table.usable[row] = str(verdict.reason), False
         elif not verdict.ok:
             timings.pop(column, None)
-            self._reject(self._table.owners[row], row, column, verdict)
+            self._reject(self._table.task(row), column, verdict)
 
-    def _reject(self, owner: int, row: int, column: int, verdict: Measurement) -> None:
-        """A config that fails at one shape serves none in that range, since other sizes may fail in the same way."""
-        config, reason = self._table.configs[column], f"at {text_of(self._table.shapes[row])}: {verdict.reason}"
-        self.rejected[owner].setdefault(key_of(config), Rejection(config, verdict.status, reason))
-        self._table.ban(owner, column)
+    def _reject(self, task: Task, column: int, verdict: Measurement, everywhere: bool = False) -> None:
+        """A config that fails at a shape serves no range that holds it, since other sizes may fail in the same way."""
+        config, reason = self._table.configs[column], f"at {text_of(task.shape)}: {verdict.reason}"
+        for owner, problem in enumerate(self._table.problems):
+            if everywhere or problem.holds(task):
+                self.rejected[owner].setdefault(key_of(config), Rejection(config, verdict.status, reason))
+                self._table.ban(owner, column)
 
     def gate(self, columns: Sequence[int], regrets: Floats) -> None:
         """The quick gate at each config's ends and kinds of size in each range, and the full gate once."""
@@ -166,8 +178,7 @@ class Measurements:
                 self.certified.add(key_of(table.configs[column]))
             elif verdict:
                 self._record(row, column, verdict)
-                for owner in range(len(table.problems)):
-                    self._reject(owner, row, column, verdict)
+                self._reject(table.task(row), column, verdict, everywhere=True)
 
 
 def _kinds(table: TimingTable, allowed: NDArray[np.bool_]) -> Iterator[NDArray[np.bool_]]:

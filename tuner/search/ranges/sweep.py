@@ -151,8 +151,9 @@ class _RangeSearch:
         columns = self._keep(held_out, deadline, max_configs or MAX_CONFIGS)
         regrets = self._regrets()  # the gate has added timings
         results = [self._result(owner, regrets, columns, max_configs) for owner in self._owners]
-        for result in results:
-            self._listener.result(result)
+        for owner, result in enumerate(results):
+            if not self._needs_more_configs(owner, columns):  # recording that failure would withdraw an earlier choice
+                self._listener.result(result)
         return results
 
     def _keep(self, held_out: Sequence[int], deadline: float | None, limit: int) -> list[int]:
@@ -199,6 +200,7 @@ class _RangeSearch:
 
     def _add(self, config: Config) -> None:
         table, column = self._table, self._table.add(config)
+        self._measured.recall(column)
         for row, state in (self._searched | self._explored).items():
             if (trial := state.trials.get(key_of(config))) and column not in table.timings.get(row, ()):
                 self._measured.take(row, column, trial.measurement)
@@ -301,19 +303,27 @@ class _RangeSearch:
 
     def _failure(self, owner: int, columns: Sequence[int], max_configs: int | None) -> str | None:
         """Why the kept configs do not serve the range. Sizes at which the rules allow no config do not count."""
-        table, rows = self._table, self._table.rows_of(owner)
-        unmeasurable = [row for row in self._measured.unmeasurable if table.owners[row] == owner]
-        served = table.usable[rows][:, columns].any(1)
-        for row in np.setdiff1d(rows[~served & table.allowed[rows].any(1)], unmeasurable)[:1]:
+        table, unserved = self._table, self._unserved(owner, columns)
+        if self._needs_more_configs(owner, columns):
+            where = text_of(table.ranged_sizes(unserved[0]))
+            return f"--max-configs {max_configs or MAX_CONFIGS} is too few: they leave {where} without a config"
+        for row in unserved[~table.usable[unserved].any(1)][:1]:
             where = text_of(table.ranged_sizes(row))
-            if table.usable[row].any():
-                return f"--max-configs {max_configs or MAX_CONFIGS} is too few: they leave {where} without a config"
             return f"each config that was tried for {where} failed somewhere in the range; add a rule, or split it"
-        if not served.any():
-            return (
-                self._measured.unmeasurable[unmeasurable[0]] if unmeasurable else "no config obeys the rules and passes"
-            )
+        if not table.usable[table.rows_of(owner)][:, columns].any():
+            reasons = (why for row, why in self._measured.unmeasurable.items() if table.owners[row] == owner)
+            return next(reasons, "no config obeys the rules and passes")
         return None
+
+    def _unserved(self, owner: int, columns: Sequence[int]) -> Indices:
+        table, rows = self._table, self._table.rows_of(owner)
+        lacking = rows[~table.usable[rows][:, columns].any(1) & table.allowed[rows].any(1)]
+        return np.setdiff1d(lacking, np.array(list(self._measured.unmeasurable), np.intp))
+
+    def _needs_more_configs(self, owner: int, columns: Sequence[int]) -> bool:
+        """Whether some rows are unserved, and a config that was not kept could serve each."""
+        unserved = self._unserved(owner, columns)
+        return bool(len(unserved) and self._table.usable[unserved].any(1).all())
 
 
 def _expected_loss(mean: Floats, deviation: Floats) -> Floats:
