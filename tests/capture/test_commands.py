@@ -114,6 +114,7 @@ def test_a_signal_reaches_the_program():
         (["capture", "-o", "a.capture", "--max-size", "lots", "true"], "such as 500MB"),
         (["capture", "-o", "a.capture", "no-such-program"], "cannot run 'no-such-program'"),
         (["run", "train.py"], "try: python train.py"),
+        (["run", "python train.py"], "as separate words"),
         (["check", "lost.capture", "--gpu", "cpu"], "there is no capture "),
     ],
 )

@@ -86,6 +86,42 @@ def test_only_a_bitwise_search_captures_the_config_that_the_authors_autotuner_ch
     assert capfd.readouterr().out.split() == [block]
 
 
+def test_an_autotuner_whose_configs_write_other_partial_sums_is_left_to_choose():
+    verdict = optimize([sys.executable, str(STEPS.with_name("partial_sums.py"))], OPTIONS, None, None, Observer())
+    assert (verdict.status, verdict.autotuners_pinned, list(store_folder().glob("*"))) == ("nothing_to_win", 0, [])
+    assert "give other results than the one that was captured, so it keeps its autotuner" in str(verdict.findings)
+
+
+def test_the_verdict_says_that_a_pins_shape_did_not_come_again(tmp_path):
+    (program := tmp_path / "steps.py").write_text(STEPS.read_text().replace("500 if", "int(sys.argv[2]) if"))
+    script = 'test -e "$1.ran" && n=600; touch "$1.ran"; "$0" "$1" 2 "${n:-500}"'
+    verdict = optimize(["sh", "-c", script, sys.executable, str(program)], OPTIONS, None, None, Observer())
+    assert "1 of the pins were not launched when the program ran again, such as scale" in str(verdict.findings)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_during_the_search_gives_a_summary(tmp_path, monkeypatch, number):
+    monkeypatch.setattr("tuner.api.optimize._Optimization._capture", lambda run: None)
+    monkeypatch.setattr("tuner.api.optimize.has_work", lambda capture, arch: True)
+    monkeypatch.setattr("tuner.api.optimize.tune", lambda *args, **kwargs: signal.raise_signal(number))
+    before = signal.signal(number, signal.SIG_DFL)
+    optimize(["true"], OPTIONS, None, tmp_path / "s.json", Observer())
+    assert signal.signal(number, before) is signal.SIG_DFL
+    summary = json.loads((tmp_path / "s.json").read_text())
+    assert (summary["status"], summary["exit_code"]) == ("interrupted", 128 + number)
+
+
+@pytest.mark.parametrize(("ending", "code"), [("raise ValueError", 1), ("pass", 0)])
+def test_a_program_that_has_crashed_fails_although_a_thread_keeps_it_alive_until_it_is_interrupted(ending, code):
+    with Session(0.5, pins={"folders": []}) as session:
+        lines = [
+            "import pathlib, threading, time, tuner.capture.interrupt as interrupt",
+            "threading.Thread(target=time.sleep, args=[60]).start()",
+            f"interrupt.note_launch(pathlib.Path({str(session.folder)!r}))",
+        ]
+        assert session.run([sys.executable, "-c", "\n".join([*lines, ending])]) == code
+
+
 def test_a_hangup_under_nohup_does_not_end_the_command():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
@@ -123,6 +159,7 @@ def test_a_program_that_gives_nothing_to_search_runs_once(tmp_path, code, status
         (OPTIONS, "soon", None, "cannot read the time"),
         (SearchOptions(gpu="cpu", time="0s"), None, None, "more than 0"),
         (SearchOptions(gpu="no such card"), None, None, "--gpu"),
+        (SearchOptions(gpu="cpu", objective="energy"), None, None, "needs a card"),
         (OPTIONS, None, ".", "must be a file"),
         (OPTIONS, None, "train.py", "left alone"),
         (OPTIONS, None, "train.py/s.json", "must be a file"),

@@ -351,6 +351,19 @@ def test_the_fastest_config_of_an_autotuner_that_did_not_run_is_the_default_and_
     assert [each.config for each in result.contenders if each.role == "default"] == [{"B": 2}] * (winner != 2)
 
 
+@pytest.mark.parametrize(("wrong", "statuses"), [([2, 3], ["failed"] * 2), ([3], ["ok"] * 2)])
+def test_a_kernel_has_no_winner_if_one_of_its_authors_values_always_disagrees_with_any_default(wrong, statuses):
+    configs = [{"B": block, "W": warps} for block in (0, 1) for warps in (0, 1)]
+    verdicts = [Measurement("wrong", "why") if at in wrong else Measurement("ok", latency_us=9) for at in range(4)]
+    trials = [Trial(TASK, config, Measurement("ok", latency_us=9)) for config in configs]
+    bench, reported = ReplayBench([*trials, *map(partial(Trial, OTHER), configs, verdicts)]), []
+    problems = [replace(problem, default=configs[0], first=configs, in_use=()) for problem in bench.problems]
+    budget, listener = Budget(1, tries_all_first=True, needs_agreement=True), Listener()
+    listener.result = reported.append
+    results = Search(bench, problems, Studies(problems, "random"), budget, listener).run()
+    assert ([result.status for result in results], len(reported)) == (statuses, statuses.count("ok"))
+
+
 @pytest.mark.parametrize("latencies", [[10, 20], [20, 10]])
 def test_a_default_that_is_not_gated_spares_no_other_config_the_gate(latencies):
     (result,) = search(Rigged(table(latencies), refused=[0, 1]), Budget(exhaustive=True, gates_default=False))

@@ -11,8 +11,8 @@ from tuner.analysis.proof import Change, PinVerdict, Proof
 from tuner.core.errors import TunerError
 from tuner.core.files import check_format, read_text
 from tuner.core.gpu import INTERPRETER
-from tuner.core.task import text_of
 from tuner.core.text import short_name, time_text
+from tuner.formats.capture import shape_text
 
 FORMAT = 1
 PROGRAMS = "programs"  # the store's folder of captures
@@ -121,7 +121,7 @@ def _fall(time: Change) -> str:
 
 def _row(pin: PinVerdict, total_us: float) -> tuple[str, ...]:
     times = (time_text(pin.time.before_us), time_text(pin.time.after_us)) if pin.time else ("", "")
-    shape = text_of({name: value for name, value in pin.shape.items() if name != "id"}, " ")
+    shape = shape_text(pin.shape, " ")
     saves = f"{pin.saved_us / total_us:.1%}" if pin.saved_us else ""
     return saves, *times, f"{pin.launches:,}", pin.outcome, short_name(pin.kernel, 40), short_name(shape, 32)
 

@@ -61,6 +61,7 @@ class _Item:
     bytes: int  # on the card while it is searched
     autotunes: bool
     untuned: bool  # its autotuner did not run in the capture
+    default_is_arbitrary: bool  # and the capture took a config that was quick to compile
     kinds: list[Hashable]  # kernels that have one in common are likely to share winners; the narrowest is first
 
     @classmethod
@@ -77,7 +78,8 @@ class _Item:
         defaults = tuple(key_of(launch.recording.default) for launch in launches[:1] if launch.recording)
         kinds: list[Hashable] = [(kind, defaults), kind] if unit.module == INDUCTOR else []
         untuned = not capture.autotuned and unit.autotunes and unit not in capture.functions
-        return cls(index, workload, winnable, settled, _COPIES * size, unit.autotunes, untuned, kinds)
+        autotuner = unit.autotunes, untuned, untuned and not capture.of_misses
+        return cls(index, workload, winnable, settled, _COPIES * size, *autotuner, kinds)
 
     @property
     def weight(self) -> float:
@@ -152,7 +154,8 @@ class CaptureQueue:
         budget, now = self._budget, time.monotonic()
         if item.at_copy_speed and (self._may_skip or not (budget.trials or budget.exhaustive)):
             budget = replace(budget, trials=min(budget.trials or _FEW_TRIALS, _FEW_TRIALS))
-        budget = replace(budget, gates_default=item.autotunes or not self._may_skip, tries_all_first=item.untuned)
+        budget = replace(budget, gates_default=item.autotunes or not self._may_skip)
+        budget = replace(budget, tries_all_first=item.untuned, needs_agreement=item.default_is_arbitrary)
         if budget.deadline is None:
             return budget
         left = budget.deadline - now

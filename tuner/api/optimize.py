@@ -5,14 +5,15 @@ import json
 import os
 import re
 import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from tuner.analysis.proof import needs_second_run, prove
+from tuner.analysis.proof import PinVerdict, needs_second_run, prove
 from tuner.analysis.verdict import FILE_NAME, PROGRAMS, Verdict
 from tuner.api.capture import capture_program, reasons_of
 from tuner.api.observer import Observer
@@ -23,14 +24,14 @@ from tuner.bench.workers.client import ForkServer
 from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import store_folder
 from tuner.capture.proof.trace import Window
-from tuner.capture.session import Session
+from tuner.capture.session import HOOK_ADVICE, Session
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import write_atomically
 from tuner.core.goal import Goal
 from tuner.core.text import short_name
 from tuner.export.configs import output_path
-from tuner.formats.capture import Capture
+from tuner.formats.capture import Capture, shape_text
 from tuner.tracking.recorder import Recorder
 from tuner.workload.capture_target import has_work
 from tuner.workload.plan import parse_duration
@@ -64,10 +65,12 @@ def optimize(
         parse_duration(str(given.time))
     summary = summary and _summary_path(summary)
     run = _Optimization(command, given, seconds, observer)
+    received: list[int] = []
     try:
-        run.run()
+        with _ending_as_by_ctrl_c(received):
+            run.run()
     except (_Stop, KeyboardInterrupt) as raised:
-        stop = raised if isinstance(raised, _Stop) else _interrupted(signal.SIGINT)
+        stop = raised if isinstance(raised, _Stop) else _interrupted(next(iter(received), signal.SIGINT))
         run.verdict.status, run.verdict.exit_code = "interrupted" if stop.by_user else "failed", stop.exit_code
         run.verdict.notes.insert(0, stop.note)
     if summary:
@@ -79,16 +82,21 @@ class _Optimization:
     def __init__(self, command: Sequence[str], given: SearchOptions, seconds: float | None, observer: Observer) -> None:
         self._command, self._given, self._seconds, self._observer = command, given, seconds, observer
         self._gpu, self._goal = choose_card(given.gpu).gpu, Goal.named_in(vars(given))
+        if not self._gpu.capability:
+            self._goal.check_on_interpreter()
         self._variables = {} if self._gpu.capability else {"TRITON_INTERPRET": "1"}
         self._folder = _capture_folder(command)
         self.verdict = Verdict(_name_of(command), self._gpu.name, goal=str(self._goal))
 
     def run(self) -> None:
-        until = "to its end" if self._seconds is None else f"until {self._seconds:g} s after its first launch"
+        until = (
+            "to its end. If it has none, give --for 60s"
+            if self._seconds is None
+            else f"until {self._seconds:g} s after its first launch, and then ends as by Ctrl-C, maybe with a traceback"
+        )
         self._observer.note(
             "tuner: this runs the program more than once: to capture its kernels, and after the search to time the "
             f"pins in it (twice, if it uses CUDA graphs). Each run goes on {until}."
-            + (" If it has none, give --for 60s." if self._seconds is None else "")
         )
         ForkServer.prestart(self._given.gpu)  # it imports torch for the search while the program runs
         with self._stage("capture", "capturing the program's kernels"):
@@ -202,6 +210,9 @@ class _Optimization:
         if unseen := {event["source"] for event in events if "miss" in event} - pins.sources:
             advice = "" if self._seconds is None else " A longer --for may reach them."
             self.verdict.notes.append(f"{len(unseen)} kernels ran that the capture had not seen.{advice}")
+        hit = {f"{event['source']}-{event['hit']}" for event in events if "hit" in event}
+        if hit or any("miss" in event for event in events):
+            self.verdict.notes += _on_absent([pin for name, pin in pins.compared.items() if name not in hit])
         windows = [Window(**event["window"]) for event in events if "window" in event]
         if errors := [event["trace_error"] for event in events if "trace_error" in event]:
             self.verdict.notes.append(f"{len(errors)} of the traces were lost: {errors[0]}")
@@ -222,9 +233,38 @@ def _interrupted(number: int) -> _Stop:
     return _Stop(128 + number, note, by_user=True)
 
 
+def _on_absent(pins: Sequence[PinVerdict]) -> Iterator[str]:
+    """A sentence on the pins whose shapes the program did not launch in the proof."""
+    for pin in pins[:1]:
+        shape = short_name(shape_text(pin.shape))
+        yield (
+            f"{len(pins)} of the pins were not launched when the program ran again, such as {short_name(pin.kernel)} "
+            f"at {shape}. If a size or a seed changes from run to run, its launches take a config from "
+            "the nearest tuned shape."
+        )
+
+
+@contextmanager
+def _ending_as_by_ctrl_c(received: list[int]) -> Iterator[None]:
+    """For SIGTERM, as a job's time limit sends it, and for the SIGHUP of a closed terminal."""
+
+    def end(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    with ExitStack() as stack:
+        for number in (number for number in numbers if signal.getsignal(number) is signal.SIG_DFL):
+            stack.callback(signal.signal, number, signal.signal(number, end))
+        yield
+
+
 def _why_no_work(capture: Capture) -> list[str]:
     if not capture.kernels:
-        return ["The program launched no Triton kernel. torch.compile makes some of a model that has none."]
+        return [
+            "The program launched no Triton kernel. torch.compile makes some of a model that has none.",
+            HOOK_ADVICE,
+        ]
     return [*reasons_of(capture.kernels)][:8] or ["Triton's interpreter computes bfloat16 and fp8 wrongly."]
 
 

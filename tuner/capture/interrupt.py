@@ -12,13 +12,14 @@ from types import TracebackType
 from tuner.capture import watchdog
 
 _LAUNCHED, _INTERRUPTED = "launched", "interrupted"  # files in the session's folder
+_RAISED = "raised-{}"  # one for each process whose main thread has ended in an exception
 _POLL_S = 0.05
 _GRACE_S = {signal.SIGINT: 15.0, signal.SIGTERM: 10.0, signal.SIGKILL: 5.0}
 _noted: set[Path] = set()
 
 
 def note_launch(session: Path) -> None:
-    """Called in the program. It starts the clock, and keeps the interrupt from printing a traceback."""
+    """Called in the program. It starts the clock, notes a crash, and keeps the interrupt from printing a traceback."""
     if session in _noted:
         return
     _noted.add(session)
@@ -27,6 +28,8 @@ def note_launch(session: Path) -> None:
     previous = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        with suppress(OSError):
+            (session / _RAISED.format(os.getpid())).touch()
         if kind is not KeyboardInterrupt or not (session / _INTERRUPTED).exists():
             previous(kind, error, traceback)
 
@@ -41,6 +44,7 @@ class Interrupter(threading.Thread):
         self._session, self._program, self._seconds = session, program, seconds
         self._ended = threading.Event()
         self.fired = False
+        self.found_crash = False  # when it fired, a process that had raised was still waiting for its other threads
 
     def finish(self) -> None:
         """The program's first process has ended."""
@@ -54,6 +58,7 @@ class Interrupter(threading.Thread):
         if self._ended.wait(self._seconds):
             return
         self.fired = True
+        self.found_crash = any((self._session / _RAISED.format(pid)).exists() for pid in self._members())
         with suppress(OSError):
             (self._session / _INTERRUPTED).touch()
         for number, grace_s in _GRACE_S.items():

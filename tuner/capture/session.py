@@ -18,6 +18,7 @@ from tuner.capture import boot, watchdog
 from tuner.capture.interrupt import Interrupter
 from tuner.core.errors import TunerError
 
+HOOK_ADVICE = "The hook misses a Python that is started with -E, -I or -S, or with PYTHONPATH replaced."
 _PROVIDED = ("tuner", "cloudpickle")  # to a program whose own environment lacks them
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -28,7 +29,8 @@ class Session:
     ) -> None:
         """`capture=` holds the recorder's arguments, or `pins=` the pinner's.
 
-        A program that still runs `seconds` after its first launch is interrupted, and its exit code is then 0.
+        A program that still runs `seconds` after its first launch is interrupted, and its exit code is then 0,
+        or 1 if it had crashed and only its other threads were left.
         The `variables` are added to its environment.
         """
         self._seconds, self._variables = seconds, variables or {}
@@ -64,8 +66,7 @@ class Session:
         try:
             program = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
-            advice = f"; try: python {command[0]}" if command[0].endswith(".py") else ""
-            raise TunerError(f"cannot run {command[0]!r}: {error.strerror}{advice}") from None
+            raise TunerError(f"cannot run {command[0]!r}: {error.strerror}{_advice(command[0])}") from None
         with _forwarding_signals(program, self.signals):
             self._tell_watchdog(program.pid)
             code = program.wait() if self._seconds is None else self._wait_or_interrupt(program, self._seconds)
@@ -77,7 +78,7 @@ class Session:
         interrupter.start()
         code = program.wait()
         interrupter.finish()
-        return 0 if interrupter.fired else code
+        return int(interrupter.found_crash) if interrupter.fired else code
 
     @property
     def stopped_by(self) -> int | None:
@@ -96,6 +97,12 @@ class Session:
         if self._watchdog:
             self._watchdog.communicate()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _advice(program: str) -> str:
+    if " " in program and not os.path.exists(program):  # noqa: PTH110 (never raises)
+        return "; give the program and its arguments as separate words, with no quotes around them"
+    return f"; try: python {program}" if program.endswith(".py") else ""
 
 
 @contextmanager

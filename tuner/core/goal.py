@@ -44,6 +44,10 @@ class Goal:
             given.setdefault("objective", "time")
         return Goal(**vars(self) | given)
 
+    def check_on_interpreter(self) -> None:
+        if self.objective == "energy":
+            raise TunerError("--objective energy needs a card; Triton's interpreter has no energy to count")
+
     @property
     def keys(self) -> dict[str, Any]:
         """The fields that do not have their usual values, as a file names them."""

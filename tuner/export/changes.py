@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tuner.core.result import Result
-from tuner.core.task import text_of
-from tuner.formats.capture import Capture, Recording
+from tuner.formats.capture import Capture, Recording, shape_text
 
 _HEADINGS = ("Function", "Shape", "File", "Line", "Name", "Old", "New", "Gain")
 
@@ -28,7 +27,7 @@ def changes_table(capture: Capture, results: Sequence[Result]) -> str:
 
 def _rows(result: Result, recording: Recording, roots: Sequence[str]) -> Iterator[tuple[str, ...]]:
     assert result.config and recording.call
-    dimensions = text_of({name: value for name, value in result.shape.items() if name != "id"}, " ")
+    dimensions = shape_text(result.shape, " ")
     about = f"`{result.kernel}`", f"{dimensions} {result.dtype}"
     changed = {k: v for k, v in result.config.items() if v is not None and v != recording.constants.get(k)}
     if not changed:

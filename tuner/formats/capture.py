@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from tuner.core.dtypes import ITEMSIZE
 from tuner.core.errors import TunerError, choices
 from tuner.core.files import check_format, read_text, write_atomically
-from tuner.core.task import Config, Shape, Value
+from tuner.core.task import Config, Shape, Value, text_of
 
 FORMAT = 2  # a capture with no sampled storage is written as format 1
 SUFFIX = ".capture"
@@ -159,6 +159,7 @@ class Capture:
     kernels: list[CapturedKernel]  # hottest first
     functions: list[CapturedKernel] = field(default_factory=list)  # the host functions that launch them
     autotuned: bool = True  # whether the authors' autotuners timed their configs, so that each default is their choice
+    of_misses: bool = False  # if so, a default that no autotuner chose is the one chosen at the nearest tuned shape
 
     def __post_init__(self) -> None:
         _require(len({each.name for each in self.units}) == len(self.units), "two kernels have one name")
@@ -175,6 +176,11 @@ class Capture:
                 return kernel
         known = choices(name[:80], (kernel.name for kernel in self.units))
         raise TunerError(f"the capture has no kernel {name!r:.80}; {known}")
+
+
+def shape_text(shape: Shape, separator: str = ",") -> str:
+    """A captured shape for a person, who needs its `id` only if it has nothing else."""
+    return text_of({name: value for name, value in shape.items() if name != "id"} or shape, separator)
 
 
 def split_target(target: str) -> tuple[str, str | None] | None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tuner.bench.interface import Bench, Problem, Unmeasurable, raise_if_all_mistaken
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Result
-from tuner.core.task import Config, Key, Task, key_of
+from tuner.core.task import Config, Key, Task, key_of, text_of
 from tuner.search.finals import finals
 from tuner.search.task_state import TaskState
 
@@ -43,6 +43,7 @@ class Budget:
     # has its finals only once.
     least_trials: int = 0
     tries_all_first: bool = False  # whatever the limits, since they are the configs of an autotuner that did not run
+    needs_agreement: bool = False  # of those configs, since the default is any one of them and not the author's choice
     gates_default: bool = True  # False where a default that wins is not pinned, so that nothing changes for the program
 
 
@@ -238,12 +239,30 @@ class Search:
             self._step(late=time.monotonic() >= stop)
 
     def _step(self, late: bool) -> None:
-        for task in [task for task in self._open if self._should_close(task, late)]:
-            self._close(task)
+        if not self._budget.needs_agreement or self._authors_agree():
+            for task in [task for task in self._open if self._should_close(task, late)]:
+                self._close(task)
         self._anticipate()
         self._propose(late)
         self._collect()
         self._listener.tick(self.states())
+
+    def _authors_agree(self) -> bool:
+        """False until each task has tried them. If they disagree at one, all are given up: a pin serves other shapes.
+
+        The gate rejects a right config that lays out partial sums in another way, so the fastest may never be timed.
+        """
+        for task, state in self._open.items():
+            if not self._awaited[task].intersection(map(key_of, state.untuned)) <= state.trials.keys():
+                return False
+        if disputed := next(filter(None, (state.disputed for state in self._open.values())), None):
+            reason = (
+                f"its author's configs with {text_of(disputed)} give other results than the one that was captured, "
+                "so it keeps its autotuner. tuner capture runs that, and tuner search can then tune its choice"
+            )
+            for task in list(self._open):
+                self._give_up(task, Unmeasurable(reason))
+        return not disputed
 
     def _quota(self, task: Task) -> int | None:
         limit = self._budget.trials

@@ -52,6 +52,14 @@ class TaskState:
         return min(passed, key=_latency).config if passed else self.problem.default
 
     @property
+    def disputed(self) -> Config:
+        """The values of an autotuner that did not run which gave other results than the default, whenever tried."""
+        tried = [trial for config in self.untuned if (trial := self.trials.get(key_of(config)))]
+        passed = {item for trial in tried if trial.measurement.ok for item in key_of(trial.config)}
+        wrong = (trial.config for trial in tried if passed and trial.measurement.status == "wrong")
+        return dict(item for config in wrong for item in key_of(config) if item not in passed)
+
+    @property
     def winner(self) -> Config | None:
         return self.outcome.config if self.outcome else None
 

@@ -43,8 +43,8 @@ class Describer:
     def describe(self, target: str, to_run: bool = True, goal: Goal = USUAL_GOAL) -> Description:
         """Only a template that is `to_run` needs its compiler, whose version then counts in its `harness`."""
         template, on_card = load(target).template, bool(self._gpu.capability)
-        if goal.objective == "energy" and not on_card:
-            raise TunerError("--objective energy needs a card; Triton's interpreter has no energy to count")
+        if not on_card:
+            goal.check_on_interpreter()
         toolchain = toolchain_of(template.reach.cuda_files, self._gpu) if to_run else ()
         short = template.harness[:CODE_DIGITS]
         with_tools = source_hash(short, toolchain) if toolchain else short

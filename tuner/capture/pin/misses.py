@@ -34,7 +34,7 @@ class MissCapture:
     def write(self) -> str:
         """Returns a sentence on the outcome. A failure must not change the program's exit code, so it is one too."""
         try:
-            capture = replace(assembled(read_events(self.scratch)), autotuned=False)
+            capture = replace(assembled(read_events(self.scratch)), autotuned=False, of_misses=True)
             if write_failed(self.scratch):
                 return f"The disk has no room for the misses, so {self._folder} was not written."
             if not (count := sum(len(unit.recorded) for unit in capture.units) * bool(capture.kernels)):

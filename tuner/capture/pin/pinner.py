@@ -26,7 +26,7 @@ from tuner.capture.triton_sites import site_of
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
 from tuner.core.task import Config, Shape, text_of
-from tuner.formats.capture import INDUCTOR
+from tuner.formats.capture import INDUCTOR, shape_text
 from tuner.runtime.device import gpu_of
 
 # A service that sees a new length with each request must not grow for ever.
@@ -160,10 +160,10 @@ class Pinner:
     ) -> dict[str, str]:
         """The outcome to log."""
         outcome, named = {"miss": reason} | ({"served": served} if served else {}), self._named[site.source]
-        if (text := _shape_text(shape)) not in named and len(named) >= _MAX_NAMED:
+        if (text := shape_text(shape)) not in named and len(named) >= _MAX_NAMED:
             return outcome
         named.add(text)
-        return outcome | {"shape": text} | ({"nearest": _shape_text(near.entry.shape)} if served and near else {})
+        return outcome | {"shape": text} | ({"nearest": shape_text(near.entry.shape)} if served and near else {})
 
     def _recorded(self, site: Site, route: Route | None) -> Route | None:
         if self._recorder is None:
@@ -328,10 +328,6 @@ def _lazy(make: Callable[[Args, Kwargs], Route]) -> Route:
         return made[0](args, kwargs)
 
     return route
-
-
-def _shape_text(shape: Shape) -> str:
-    return text_of({name: value for name, value in shape.items() if name != ID} or shape)
 
 
 def _failure(config: Config, error: Exception) -> str:

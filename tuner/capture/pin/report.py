@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import pin_files
-from tuner.capture.session import ignoring_broken_stderr
+from tuner.capture.session import HOOK_ADVICE, ignoring_broken_stderr
 from tuner.core.goal import Goal
 
 _MAX_LISTED, _MAX_SHAPES = 8, 3
@@ -69,6 +69,7 @@ class PinReport:
     def _lines(self) -> Iterator[str]:
         if not self.pins_hit and not self.misses:
             yield "tuner: 0 pins hit: the program launched no Triton kernel."
+            yield HOOK_ADVICE
             return
         pinned, missed = _counted(self.launches_pinned, "launch"), _counted(self.launches_missed, "launch")
         yield f"tuner: {_counted(self.pins_hit, 'pin')} hit, by {pinned}; {missed} missed."

@@ -39,7 +39,7 @@ class KernelShapes:
         self._known: dict[str, ShapeState] = {}  # by id
         self._chosen: list[ShapeState] = []
         self._others: int | None = None  # the counter of all shapes that were never chosen
-        self._reason = f"only the {most} hottest shapes of a kernel are recorded (--max-shapes)"
+        self._reason = f"only the {most} hottest shapes of a kernel are recorded (tuner capture --max-shapes)"
 
     @property
     def is_full(self) -> bool:

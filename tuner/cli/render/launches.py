@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from tuner.api.capture import CaptureResult, notes_on, reasons_of
-from tuner.capture.session import ignoring_broken_stderr
+from tuner.capture.session import HOOK_ADVICE, ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note
 from tuner.core.task import text_of
@@ -22,7 +22,7 @@ def note_capture(result: CaptureResult, folder: Path, as_typed: Path) -> None:
     with ignoring_broken_stderr():
         if not kernels:
             note("tuner: the program launched no Triton kernel, so nothing was written.", "yellow")
-            note("  Python's -E, -I and -S keep the hook out. With no GPU, set TRITON_INTERPRET=1.")
+            note(f"  {HOOK_ADVICE} With no GPU, set TRITON_INTERPRET=1.")
         elif not result.written:
             note(f"tuner: no launch could be recorded, so the older capture {folder} was kept.", "yellow")
         else:
