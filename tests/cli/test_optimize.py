@@ -89,7 +89,7 @@ def test_only_a_bitwise_search_captures_the_config_that_the_authors_autotuner_ch
 def test_an_autotuner_whose_configs_write_other_partial_sums_is_left_to_choose():
     verdict = optimize([sys.executable, str(STEPS.with_name("partial_sums.py"))], OPTIONS, None, None, Observer())
     assert (verdict.status, verdict.autotuners_pinned, list(store_folder().glob("*"))) == ("nothing_to_win", 0, [])
-    assert "give other results than the one that was captured, so it keeps its autotuner" in str(verdict.findings)
+    assert "give other results than the one that was captured, so it is left as it was" in str(verdict.findings)
 
 
 def test_the_verdict_says_that_a_pins_shape_did_not_come_again(tmp_path):

@@ -258,7 +258,7 @@ class Search:
         if disputed := next(filter(None, (state.disputed for state in self._open.values())), None):
             reason = (
                 f"its author's configs with {text_of(disputed)} give other results than the one that was captured, "
-                "so it keeps its autotuner. tuner capture runs that, and tuner search can then tune its choice"
+                "so it is left as it was. tuner capture runs its autotuner, and tuner search can then tune its choice"
             )
             for task in list(self._open):
                 self._give_up(task, Unmeasurable(reason))
