@@ -20,7 +20,7 @@ from tuner.capture.pin.nearby import Evidence
 from tuner.capture.replay.template import Captured
 from tuner.core.domain import RuleDomain
 from tuner.core.gpu import INTERPRETER
-from tuner.core.measurement import Measurement
+from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Origin, Result
 from tuner.core.task import Task
 from tuner.formats.capture import read_capture
@@ -185,6 +185,15 @@ def test_a_later_search_withdraws_the_evidence_of_a_winner_that_is_wrong_at_its_
     assert blocks_at(bench, make(), [101, 102, 333]) == [64, 32, 32]
     search(RAGGED, 64, wrong)
     assert blocks_at(bench, make(), [101, 102, 333]) == [64, 32, 32]
+
+
+def test_a_winner_has_no_evidence_if_its_block_was_wrong_at_a_shape_that_has_no_pin(bench):
+    make = partial(autotuned, skips_one_if_wide)
+    (kernel,) = bench.capture(lambda: [block_at(make(), n) for n in RAGGED]).values()
+    task = Task(kernel.name, INTERPRETER.name, "float32", {"n": 159, "id": "other"})
+    config = kernel.recorded[0].recording.default | {"BLOCK": 64, "num_warps": 16}
+    tune(bench, kernel, {"BLOCK": 64}, {"BLOCK": 32}, [Trial(task, config, Measurement("wrong", "why"))])
+    assert blocks_at(bench, make(), [101, 159]) == [64, 32]
 
 
 def test_a_later_search_adds_to_the_evidence_of_a_winner_that_passes_at_its_shape(bench):

@@ -99,6 +99,17 @@ def test_the_verdict_says_that_a_pins_shape_did_not_come_again(tmp_path):
     assert "1 of the pins were not launched when the program ran again, such as scale" in str(verdict.findings)
 
 
+def test_a_live_display_whose_terminal_has_closed_lets_the_interrupt_through(python):
+    lines = [
+        "import os; from tuner.cli.render.console import live_display",
+        "ours, theirs = os.openpty(); os.dup2(theirs, 2)",
+        "try:",
+        "    with live_display() as redraw: redraw('text'); os.close(ours); raise KeyboardInterrupt",
+        "except KeyboardInterrupt: print('interrupted')",
+    ]
+    assert python("-c", "\n".join(lines), TERM="xterm").stdout == "interrupted\n"
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_during_the_search_gives_a_summary(tmp_path, monkeypatch, number):
     monkeypatch.setattr("tuner.api.optimize._Optimization._capture", lambda run: None)
@@ -111,11 +122,19 @@ def test_a_signal_during_the_search_gives_a_summary(tmp_path, monkeypatch, numbe
     assert (summary["status"], summary["exit_code"]) == ("interrupted", 128 + number)
 
 
-@pytest.mark.parametrize(("ending", "code"), [("raise ValueError", 1), ("pass", 0)])
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("raise ValueError", 1),
+        ("pass", 0),
+        ("sys.excepthook(OSError, OSError(), None)", 0),
+        ("if not os.fork(): raise ValueError", 0),
+    ],
+)
 def test_a_program_that_has_crashed_fails_although_a_thread_keeps_it_alive_until_it_is_interrupted(ending, code):
     with Session(0.5, pins={"folders": []}) as session:
         lines = [
-            "import pathlib, threading, time, tuner.capture.interrupt as interrupt",
+            "import os, pathlib, sys, threading, time, tuner.capture.interrupt as interrupt",
             "threading.Thread(target=time.sleep, args=[60]).start()",
             f"interrupt.note_launch(pathlib.Path({str(session.folder)!r}))",
         ]

@@ -96,6 +96,7 @@ def test_looking_creates_no_store(cli, tmp_path):
 
 def test_a_search_starts_its_workers_before_it_imports_numpy(python):
     python("-c", "import sys, tuner.cli.main, tuner.api.tune; sys.exit('numpy' in sys.modules)")
+    python("-c", "import sys, tuner.api.optimize, tuner.api.scheduling; sys.exit('torch' in sys.modules)")
 
 
 def test_show_reads_the_store_without_heavy_imports(cli, tmp_path):

@@ -145,7 +145,10 @@ def test_a_range_leaves_out_a_config_that_was_later_found_wrong_in_it(export, pa
     choice = Choice([{"BLOCK": 64}, {"BLOCK": 32}], ["N"], {"input": 0, "limit": 9, "low": [1, 0], "high": [0]})
     other = result(size, config={"BLOCK": 32}, rejected=[Rejection({"BLOCK": 64}, status, "why")])
     found = [result("1..400", config=None, choice=choice), other][:: 1 if is_later else -1]
-    done = export(run(), *(replace(run(each), search_id=str(number)) for number, each in enumerate(found)))
+    singles = [run(result(size, config={"BLOCK": 64})) for size in (400, 5000)]
+    done = export(*singles, *(replace(run(each), search_id=str(number)) for number, each in enumerate(found)))
+    wide = [entry.shape["N"] for entry in read_config_file(path).entries if entry.config == {"BLOCK": 64}]
+    assert sorted(wide) == [400] * (64 in left) + [5000]
     (kept,) = read_config_file(path).ranges
     assert [config["BLOCK"] for config in kept.choice.configs] == left
     if left == [32]:

@@ -172,15 +172,15 @@ def test_a_config_that_an_earlier_search_found_wrong_at_any_size_serves_none():
     assert [(each.config, each.reason) for each in result.rejected] == [(narrow, f"at M={odd},N=3: why")]
 
 
-def test_a_range_that_fails_for_too_few_configs_is_not_recorded_over_an_earlier_choice(monkeypatch):
-    class Recorded(Listener):
-        def result(self, result):
-            pytest.fail(result.reason)
-
+@pytest.mark.parametrize("wrong", [None, 32])
+def test_a_range_that_fails_for_too_few_configs_is_recorded_only_if_it_found_one_wrong(monkeypatch, wrong):
+    listener, recorded = Listener(), []
+    listener.result = recorded.append
     rules = ["BLOCK <= max(16, M)", "BLOCK > 16 or M < 100"]
-    monkeypatch.setitem(globals(), "SPACE", Space.parse({"BLOCK": [16, 64], "WIDE": [False]}, rules))
-    (result,), _ = search(Formula(), {"M": "1..2000", "N": 3}, max_configs=1, listener=Recorded())
-    assert "--max-configs 1 is too few" in result.reason
+    monkeypatch.setitem(globals(), "SPACE", Space.parse({"BLOCK": [16, 32, 64], "WIDE": [False]}, rules))
+    bench = Formula(lambda shape, config: config["BLOCK"] == wrong and shape["M"] % 2)
+    (result,), _ = search(bench, {"M": "1..2000", "N": 3}, max_configs=1, listener=listener)
+    assert "--max-configs 1 is too few" in result.reason and recorded == [result] * bool(wrong)
 
 
 def test_a_range_fails_if_every_config_is_wrong_somewhere():

@@ -13,7 +13,7 @@ from tuner.core.goal import Goal
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Origin, Result
 from tuner.core.task import Config, Key, Task, key_of
-from tuner.formats.capture import INDUCTOR, Launch, read_capture
+from tuner.formats.capture import INDUCTOR, Launch, constants_of, read_capture
 from tuner.search.task_state import TaskState
 
 _MAX_AUTHORS = 4  # kept with a pin, for shapes at which the pruner drops the fastest
@@ -77,19 +77,24 @@ class PinWriter:
         unit = tasks[0].kernel, self._origin.source, tasks[0].gpu
         searched = {task.shape["id"] for task in self._states}
         pins = {id: pin.nearby for id, pin in stored_pins(*unit).by_id.items() if id not in searched}
-        others = {id: nearby for id, nearby in pins.items() if _kind(nearby) == kind}
-        earlier = {id: nearby.evidence for id, nearby in others.items() if nearby.evidence}
+        earlier = {id: nearby.evidence for id, nearby in pins.items() if nearby.evidence and _kind(nearby) == kind}
         novel = [(r, r.config) for r in family if r.config and r.config not in self._authors(r.task)]
         novel = novel if len(family) >= MIN_SHAPES else []
         verdicts = self._verdicts(bench, tasks, [*(c for _, c in novel), *(each.config for each in earlier.values())])
         found = [Trial(task, dict(key), verdict) for key, own in verdicts.items() for task, verdict in own.items()]
-        known = stored(lambda task: task.gpu == unit[2] and task.shape.get("id") in others) if novel and others else []
-        wrong = [trial.config for trial in (*found, *filter(bench.trusts, known)) if trial.measurement.is_wrong]
+
+        def may_be_of_family(task: Task) -> bool:
+            """The journal does not name families, so a shape that has lost its pin counts."""
+            known = self._nearby(task) if task in self._states else pins.get(str(task.shape.get("id")))
+            is_of_another = known is not None and known.family is not None and _kind(known) != kind
+            return (task.gpu, task.dtype) == (tasks[0].gpu, tasks[0].dtype) and not is_of_another
+
+        trials = [*found, *filter(bench.trusts, stored(may_be_of_family))] if verdicts else []
 
         def evidence(config: Config, before: Iterable[list[int]] = ()) -> Evidence | None:
             passed = (self._launch(task).sizes for task, verdict in verdicts[key_of(config)].items() if verdict.ok)
             sizes = sorted({*map(tuple, passed), *map(tuple, before)})
-            return None if config in wrong else Evidence(config, [*map(list, sizes)])
+            return None if _was_wrong(config, trials) else Evidence(config, [*map(list, sizes)])
 
         for result, config in novel:
             self.save(result, evidence(config))
@@ -136,6 +141,14 @@ class PinWriter:
         problem = (state := self._states[task]).problem
         offered = [problem.default, *(() if self._is_inductors or self._launch(task).call else problem.first)]
         return [trial.config for trial in state.ranked() if trial.config in offered]
+
+
+def _was_wrong(config: Config, trials: Iterable[Trial]) -> bool:
+    """Whether it was wrong at some shape, or its constants were, with all the launch options that ran there."""
+    constants = constants_of(config)
+    alike = [trial for trial in trials if constants_of(trial.config) == constants]
+    passed_at = {trial.task for trial in alike if trial.measurement.ok}
+    return any(t.measurement.is_wrong and (t.config == config or t.task not in passed_at) for t in alike)
 
 
 def _kind(nearby: Nearby) -> tuple[str | None, ...]:

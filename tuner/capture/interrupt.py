@@ -28,8 +28,9 @@ def note_launch(session: Path) -> None:
     previous = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        with suppress(OSError):
-            (session / _RAISED.format(os.getpid())).touch()
+        if error is getattr(sys, "last_value", None):  # not where the program calls the hook to log an error
+            with suppress(OSError):
+                (session / _RAISED.format(os.getpid())).touch()
         if kind is not KeyboardInterrupt or not (session / _INTERRUPTED).exists():
             previous(kind, error, traceback)
 
@@ -58,7 +59,8 @@ class Interrupter(threading.Thread):
         if self._ended.wait(self._seconds):
             return
         self.fired = True
-        self.found_crash = any((self._session / _RAISED.format(pid)).exists() for pid in self._members())
+        raised = (pid for pid in self._members() if (self._session / _RAISED.format(pid)).exists())
+        self.found_crash = any(_status(pid, b"State")[:1] not in (b"", b"Z") for pid in raised)  # Z has exited
         with suppress(OSError):
             (self._session / _INTERRUPTED).touch()
         for number, grace_s in _GRACE_S.items():
@@ -88,7 +90,11 @@ class Interrupter(threading.Thread):
 
 
 def _ignores(pid: int, number: int) -> bool:
+    return bool(int(_status(pid, b"SigIgn") or b"0", 16) >> (number - 1) & 1)
+
+
+def _status(pid: int, field: bytes) -> bytes:
+    """Empty if the process is gone."""
     with suppress(OSError):
-        mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"\nSigIgn:")[2].partition(b"\n")[0]
-        return bool(int(mask or b"0", 16) >> (number - 1) & 1)
-    return False
+        return Path(f"/proc/{pid}/status").read_bytes().partition(b"\n%s:" % field)[2].partition(b"\n")[0].strip()
+    return b""

@@ -13,9 +13,8 @@ from tuner.backends.triton_autotuner import load_binary
 from tuner.capture.launch_key import stable_text
 from tuner.core.errors import TunerError
 from tuner.core.task import Config, Value
+from tuner.formats.capture import LAUNCH_OPTIONS, constants_of
 
-# With the values that Triton takes when it is given none.
-LAUNCH_OPTIONS: Config = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 _UNLIKE = 100.0  # the distance of two unequal values that are no sizes, which outweighs any ratio of sizes
 
 Heuristics = list[tuple[str, Callable[[dict[str, Any]], Any]]]
@@ -108,7 +107,7 @@ def changed_tiles(config: Config, authors: Sequence[Config]) -> list[tuple[int, 
     """Each integer constant that differs, with the author's value, from their config that differs in the fewest."""
 
     def changes(own: Config) -> list[tuple[int, int]]:
-        pairs = ((value, own.get(n)) for n, value in config.items() if n.rpartition(".")[2] not in LAUNCH_OPTIONS)
+        pairs = ((value, own.get(n)) for n, value in constants_of(config).items())
         return [(a, b if type(b) is int and b > 0 else 1) for a, b in pairs if type(a) is int and a > 0 and a != b]
 
     return min(map(changes, authors or [{}]), key=len)

@@ -129,13 +129,3 @@ def _in_foreground() -> bool:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
-
-
-@contextmanager
-def ignoring_broken_stderr() -> Iterator[None]:
-    """A report to a stderr that nobody reads any more must not change the program's exit code."""
-    try:
-        yield
-    except (OSError, SystemExit):  # Rich exits at a broken pipe
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)  # or Python's last flush would fail too

@@ -18,7 +18,6 @@ from tuner.backends.triton_autotuner import PASSED_OVER, SkippedTuning
 from tuner.capture.kernel_globals import KernelGlobals
 from tuner.capture.launch_key import LaunchKeys, Role, Sizes, digest, facts, stable_text
 from tuner.capture.launcher import (
-    LAUNCH_OPTIONS,
     Launcher,
     Recipe,
     as_value,
@@ -32,6 +31,7 @@ from tuner.capture.spaces import triton_space
 from tuner.core.source_hash import code_hash
 from tuner.core.task import Config, Shape
 from tuner.core.template import RESERVED, module_name
+from tuner.formats.capture import LAUNCH_OPTIONS
 
 _MAX_SITES, _MAX_BINARIES = 8192, 64
 _sites: dict[int, "PlainSite"] = {}  # by the kernel's id, which the site's hold on the kernel keeps valid

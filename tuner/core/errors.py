@@ -1,8 +1,10 @@
 """The errors that users are meant to read."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class TunerError(Exception):
@@ -38,3 +40,13 @@ def summary(error: BaseException, limit: int = 400) -> str:
     if len(text) > limit:
         text = "..." + text[-limit:]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def ignoring_broken_stderr() -> Iterator[None]:
+    """A report to a stderr that nobody reads any more must not change the program's exit code."""
+    try:
+        yield
+    except (OSError, SystemExit):  # Rich exits at a broken pipe
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)  # or Python's last flush would fail too

@@ -12,19 +12,24 @@ from tuner.tracking.selection import LatestRuns
 
 
 def without_wrong_configs(file: ConfigFile, latest: LatestRuns, warn: Callable[[str], None]) -> ConfigFile:
-    """A range's other configs take the place of a wrong one, since each was gated across it."""
-    ranges = []
+    """A range's other configs were gated across it, and serve where their rules allow. Elsewhere the nearest entry
+    does, so the entries in the range that have a wrong config are left out too.
+    """
+    ranges, entries = [], list(file.entries)
     for entry in file.ranges:
         if found := list(_found_wrong(entry, latest)):
-            choice, (config, shape) = entry.choice.without([config for config, _ in found]), found[0]
+            wrong, (config, shape) = [config for config, _ in found], found[0]
+            choice, total = entry.choice.without(wrong), len(entry.choice.configs)
+            inside = [each for each in entries if each.dtype == entry.dtype and overlaps(entry.shape, each.shape)]
+            entries = [each for each in entries if each.config not in wrong or each not in inside]
             warn(
                 f"{file.kernel} on {file.gpu}: the range {text_of(entry.shape)} {entry.dtype} leaves out "
-                f"{len(entry.choice.configs) - len(choice.configs)} of its configs, since a search of {text_of(shape)} "
-                f"found {text_of(config)} wrong. Search the range again"
+                f"{total - len(choice.configs)} of its {total} configs, and its entries with those, since a search of "
+                f"{text_of(shape)} found {text_of(config)} wrong. Search the range again"
             )
             entry = replace(entry, choice=choice, notes=entry.notes | held_out_loss(()))
         ranges += [entry] if entry.choice.configs else []
-    return replace(file, ranges=ranges)
+    return replace(file, entries=entries, ranges=ranges)
 
 
 def _found_wrong(entry: RangeEntry, latest: LatestRuns) -> Iterator[tuple[Config, Shape]]:

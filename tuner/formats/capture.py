@@ -20,6 +20,8 @@ CHANGES = "changes.md"  # what the last search changed in host functions
 # Starts the identity of a captured template. No module can have such a name.
 CAPTURED = "captured-from."
 INDUCTOR = "inductor"  # the module of a kernel that it generated
+# With the values that Triton takes when it is given none.
+LAUNCH_OPTIONS: Config = {"num_warps": 4, "num_stages": 3, "num_ctas": 1, "maxnreg": None}
 _MAX_BYTES = 256 * 2**20
 
 
@@ -176,6 +178,11 @@ class Capture:
                 return kernel
         known = choices(name[:80], (kernel.name for kernel in self.units))
         raise TunerError(f"the capture has no kernel {name!r:.80}; {known}")
+
+
+def constants_of(config: Config) -> Config:
+    """Without the launch options. A host function's config may have a kernel's name before each."""
+    return {name: value for name, value in config.items() if name.rpartition(".")[2] not in LAUNCH_OPTIONS}
 
 
 def shape_text(shape: Shape, separator: str = ",") -> str:

@@ -11,9 +11,9 @@ from tuner.capture.host.data_flow import VARYING, Flow, Trace
 from tuner.capture.host.kernel_uses import KernelUses, Storage
 from tuner.capture.host.meaning import Meaning
 from tuner.capture.host.overrides import is_common
-from tuner.capture.launcher import LAUNCH_OPTIONS
 from tuner.capture.spaces import Proposal, Traits, first_tiles, in_order, single_steps, tile_rules, tile_values
 from tuner.core.task import Config, Value
+from tuner.formats.capture import LAUNCH_OPTIONS
 
 
 @dataclass

@@ -28,10 +28,11 @@ from tuner.capture.host.definition import Definition, hook_call, item_label, lab
 from tuner.capture.host.entry import definition_of
 from tuner.capture.host.grid_literals import grid_literals
 from tuner.capture.kernel_text import is_shared
-from tuner.capture.launcher import LAUNCH_OPTIONS, Launcher, as_value
+from tuner.capture.launcher import Launcher, as_value
 from tuner.capture.triton_sites import site_of
 from tuner.core import syntax
 from tuner.core.task import Config
+from tuner.formats.capture import LAUNCH_OPTIONS
 
 Definitions = Callable[[FunctionType], Definition | None]
 Targets = dict[str, dict[tuple[str, ...], str]]  # for each label, the config's name for each path of items in it

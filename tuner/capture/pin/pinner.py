@@ -17,7 +17,7 @@ from tuner.capture.host.call_site import CallSite
 from tuner.capture.host.definition import Definition
 from tuner.capture.host.entry import notice_launch, release
 from tuner.capture.host.overrides import Overridden
-from tuner.capture.launcher import LAUNCH_OPTIONS, changed_tiles
+from tuner.capture.launcher import changed_tiles
 from tuner.capture.pin.files import Pins, pin_files, sources_by_family
 from tuner.capture.pin.nearby import Pin, nearest_first
 from tuner.capture.pin.report import AUTHORS, NO_GAIN, WINNER
@@ -26,7 +26,7 @@ from tuner.capture.triton_sites import site_of
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
 from tuner.core.task import Config, Shape, text_of
-from tuner.formats.capture import INDUCTOR, shape_text
+from tuner.formats.capture import INDUCTOR, LAUNCH_OPTIONS, shape_text
 from tuner.runtime.device import gpu_of
 
 # A service that sees a new length with each request must not grow for ever.

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import pin_files
-from tuner.capture.session import HOOK_ADVICE, ignoring_broken_stderr
+from tuner.capture.session import HOOK_ADVICE
+from tuner.core.errors import ignoring_broken_stderr
 from tuner.core.goal import Goal
 
 _MAX_LISTED, _MAX_SHAPES = 8, 3

@@ -15,11 +15,11 @@ from torch import Tensor
 from tuner.capture.accesses import argument_of, stored_and_loaded
 from tuner.capture.arguments import with_tensors
 from tuner.capture.launch_key import extent
-from tuner.capture.launcher import LAUNCH_OPTIONS, Recipe, as_value, pruned
+from tuner.capture.launcher import Recipe, as_value, pruned
 from tuner.capture.spaces import Traits
 from tuner.core.errors import TunerError, summary
 from tuner.core.task import Config, Key, key_of
-from tuner.formats.capture import DATA, INDEX, Recording, View
+from tuner.formats.capture import DATA, INDEX, LAUNCH_OPTIONS, Recording, View
 
 Tensors = dict[str, Tensor]
 T = TypeVar("T")

@@ -4,12 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.capture.launcher import LAUNCH_OPTIONS
 from tuner.capture.spaces import in_order
 from tuner.core.errors import TunerError, choices
 from tuner.core.space import Space
 from tuner.core.task import Config, Value
-from tuner.formats.capture import CapturedKernel, Recording
+from tuner.formats.capture import LAUNCH_OPTIONS, CapturedKernel, Recording
 from tuner.formats.space import read_changes, read_space
 
 Recordings = Mapping[str, Recording]  # by the `id` of their shapes

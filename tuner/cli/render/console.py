@@ -12,6 +12,8 @@ from typing import Any
 
 from rich.console import Console, RenderableType
 
+from tuner.core.errors import ignoring_broken_stderr
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _live_console: Console | None = None  # only what it prints goes above its display; other text is erased with it
 _writing = threading.Lock()
@@ -72,12 +74,15 @@ def _terminal_display() -> Iterator[Callable[[RenderableType], None]]:
             live.update(content, refresh=True)
 
     global _live_console
-    with Live(console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as live:
-        _live_console = live.console
-        try:
-            yield redraw
-        finally:
-            _live_console = None
+    live = Live(console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+    live.start()
+    _live_console = live.console
+    try:
+        yield redraw
+    finally:
+        _live_console = None
+        with ignoring_broken_stderr():  # the terminal may have closed
+            live.stop()
 
 
 def warn(text: str) -> None:

@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 from tuner.api.capture import CaptureResult, notes_on, reasons_of
-from tuner.capture.session import HOOK_ADVICE, ignoring_broken_stderr
+from tuner.capture.session import HOOK_ADVICE
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note
+from tuner.core.errors import ignoring_broken_stderr
 from tuner.core.task import text_of
 from tuner.core.text import short_name, time_text
 from tuner.formats.capture import DATA, Capture

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 
 from tuner.analysis.verdict import HEADINGS, Verdict
-from tuner.capture.session import ignoring_broken_stderr
 from tuner.cli.render.columns import Column, lines_of
 from tuner.cli.render.console import note
+from tuner.core.errors import ignoring_broken_stderr
 from tuner.core.gpu import INTERPRETER
 
 

@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from tuner.bench.interface import Bench, Problem, RangeProblem
 from tuner.core.domain import RuleDomain
-from tuner.core.measurement import Trial
+from tuner.core.measurement import NOT_RUN, Trial
 from tuner.core.ranges import is_range
 from tuner.core.result import Result
 from tuner.core.task import Config, Key, Task, key_of, text_of
@@ -152,7 +152,8 @@ class _RangeSearch:
         regrets = self._regrets()  # the gate has added timings
         results = [self._result(owner, regrets, columns, max_configs) for owner in self._owners]
         for owner, result in enumerate(results):
-            if not self._needs_more_configs(owner, columns):  # recording that failure would withdraw an earlier choice
+            # Recording that failure withdraws an earlier choice, which only a wrong config gives a reason for.
+            if not self._needs_more_configs(owner, columns) or any(r.status not in NOT_RUN for r in result.rejected):
                 self._listener.result(result)
         return results
 
