@@ -96,6 +96,9 @@ def test_looking_creates_no_store(cli, tmp_path):
 
 def test_a_search_starts_its_workers_before_it_imports_numpy(python):
     python("-c", "import sys, tuner.cli.main, tuner.api.tune; sys.exit('numpy' in sys.modules)")
+
+
+def test_the_searching_process_leaves_torch_to_its_workers(python):
     python("-c", "import sys, tuner.api.optimize, tuner.api.scheduling; sys.exit('torch' in sys.modules)")
 
 

@@ -156,6 +156,17 @@ def test_a_range_leaves_out_a_config_that_was_later_found_wrong_in_it(export, pa
     assert any("found BLOCK=64 wrong" in text for text in done.warnings) == (left == [32])
 
 
+def test_a_pin_of_the_first_release_is_dropped_when_its_launch_fails_under_its_present_id(export, path):
+    def launch(found, id):
+        return run(replace(found, task=replace(found.task, shape={"N": 8, "id": id})), template="captured-from.m:scale")
+
+    export(first := launch(result(), "abc"))
+    done = export(first, failed := launch(failure(), "abc-123"))
+    assert not entries(path) and any("whose shapes have failed since" in text for text in done.warnings)
+    export(first, failed, launch(result(), "abc"))
+    assert entries(path)[8]["shape"]["id"] == "abc"
+
+
 def test_failures_alone_write_nothing(export, path):
     assert export(run(failure())).path is None and not path.parent.exists()
     export(run())

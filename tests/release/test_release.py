@@ -109,6 +109,28 @@ def test_the_triton_capture_is_searched_again_and_its_new_pins_apply(cli, tmp_pa
     assert "2 pins hit" in cli("run", "--", sys.executable, "program.py", TRITON_INTERPRET="1").stderr
 
 
+def test_a_launch_whose_id_gains_a_hash_of_its_globals_is_still_one_launch(cli, tmp_path):
+    def shapes(*words):
+        found = json.loads(cli(*words, "--json").stdout)["results"]
+        return [each["shape"]["id"] for each in found if each["kernel"] == "shift"]
+
+    cli("capture", "-o", "new.capture", "--", sys.executable, "program.py", TRITON_INTERPRET="1")
+    cli("export", "new.capture:shift", "-o", "pins")
+    old = shutil.copy(pins := next((tmp_path / "pins").glob("*/*.json")), tmp_path / "old.json")
+    (id,) = shapes("search", "new.capture:shift", "--gpu", "cpu", "--trials", "2")
+    cli("export", "new.capture:shift", "-o", "pins")
+    assert "-" in id and [entry["shape"]["id"] for entry in json.loads(pins.read_text())["entries"]] == [id]
+    assert shapes("show") == shapes("compare", old, pins) == [id]
+
+    stored = json.loads(old.read_text())
+    stored["entries"].append(stored["entries"][0] | {"shape": {"size": "7", "n": 7, "id": "elsewhere"}})
+    pins.write_text(json.dumps(stored))
+    shutil.rmtree(tmp_path / "store/pins")
+    done = cli("verify", "new.capture:shift", "--gpu", "cpu", "--json", TUNER_CONFIG_DIR="pins")
+    assert [(result["shape"]["id"], result["config"]["BLOCK"]) for result in results(done.stdout)] == [(id, 128)]
+    assert "name that, as in train.capture" in cli("search", pins, "--gpu", "cpu", code=2).stderr
+
+
 @same_python
 def test_the_inductor_capture_passes_the_gate(cli):
     checked = results(cli("check", "inductor.capture", "--gpu", "cpu", "--json").stdout)

@@ -16,6 +16,7 @@ from tuner.core.result import FORMAT, Result
 from tuner.core.stats import beyond_noise
 from tuner.core.task import Key, Task, Value, key_of
 from tuner.core.text import reading_order
+from tuner.formats.capture import renamed_shapes
 from tuner.formats.config_file import read_config_file
 from tuner.tracking.run import Run
 from tuner.tracking.selection import Selection
@@ -213,10 +214,17 @@ def changes(a: Side, b: Side) -> list[Change]:
     shared = {kernel for counts in named for kernel, count in counts.items() if count > 1}
     by_gpu = any(side.gpus[1:] for side in (a, b))
 
+    renamed = {
+        (result.kernel, key): shape
+        for template, result in (*a.results, *b.results)
+        for key, shape in renamed_shapes(template, [result.shape]).items()
+    }
+
     def place(template: str | None, result: Result) -> tuple[str, str | None, Goal, str, Key]:
         task = result.task
         name = template if template and task.kernel in shared else task.kernel
-        return name, task.gpu if by_gpu else None, result.goal, task.dtype, key_of(task.shape)
+        shape = renamed.get((task.kernel, key_of(task.shape)), task.shape)
+        return name, task.gpu if by_gpu else None, result.goal, task.dtype, key_of(shape)
 
     old, new = ({place(template, result): result for template, result in side.results} for side in (a, b))
     if not named[0].keys() & named[1].keys():

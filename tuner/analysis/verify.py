@@ -27,7 +27,7 @@ from tuner.core.space import facts_of
 from tuner.core.stats import interval
 from tuner.core.task import Config, Shape, Task, key_of, text_of
 from tuner.core.text import energy_text, time_text
-from tuner.formats.capture import split_target
+from tuner.formats.capture import read_capture, renamed_shapes, split_target
 from tuner.formats.config_file import ConfigFile, Entry, RangeEntry, applicable_files, config_folders, read_config_file
 from tuner.workload.kernel_target import user_path
 from tuner.workload.plan import Job, Request
@@ -95,7 +95,19 @@ def _of_kernel(pool: WorkerPool, target: str) -> list[InUse]:
     files = applicable_files(folders, description.name, origin.template, origin.source, gpu, _refuse)
     if description.captured and (pins := stored_path(description.name, origin.source, gpu.name)).is_file():
         files[pins] = read_config_file(pins)
+    if description.captured:
+        launches = read_capture(Path(origin.file)).kernel(description.name).recorded
+        files = {path: _at_launches(file, [launch.shape for launch in launches]) for path, file in files.items()}
     return [InUse(path, file, target) for path, file in files.items() if file.tuned]
+
+
+def _at_launches(file: ConfigFile, shapes: Sequence[Shape]) -> ConfigFile:
+    """The pins that a capture has the data to verify. The others may be those of another capture."""
+    own = {key_of(entry.shape) for entry in file.entries}
+    known = {key: shape for key, shape in renamed_shapes(file.template, shapes).items() if key_of(shape) not in own}
+    known |= {key_of(shape): shape for shape in shapes}
+    entries = [replace(entry, shape=shape) for entry in file.entries if (shape := known.get(key_of(entry.shape)))]
+    return replace(file, entries=entries)
 
 
 def _refuse(problem: str) -> NoReturn:

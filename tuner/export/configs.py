@@ -1,6 +1,6 @@
 """Writing one template's winners on one GPU to its config file, and what the other formats share with that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from tuner.core.gpu import INTERPRETER
 from tuner.core.result import USUAL_COMPILER_OPTIONS
 from tuner.core.task import Key, key_of, text_of
 from tuner.export.wrong_configs import without_wrong_configs
-from tuner.formats.capture import CAPTURED
+from tuner.formats.capture import CAPTURED, renamed_shapes
 from tuner.formats.config_file import (
     ConfigFile,
     Entry,
@@ -76,7 +76,7 @@ def export_configs(latest: LatestRuns, directory: Path, options: Options) -> lis
         if dropped and is_stale:
             problem = f"dropped the entries of {path}, which were tuned for other source code"
         elif dropped:
-            failed = dropped <= {run.result.task.key[2:] for run in _failed(latest)}
+            failed = dropped <= _failed_keys(latest)
             why = "whose shapes have failed since" if failed else "which were gated against an earlier reference"
             problem = f"dropped {len(dropped)} of the entries of {path}, {why}"
         backup = back_up(path, problem, options)
@@ -99,6 +99,10 @@ def written_file(
 
 def _failed(latest: LatestRuns) -> list[Run]:
     return [*latest.failed, *(run for run in latest.ranges if run.result.status != "ok")]
+
+
+def _failed_keys(latest: LatestRuns) -> set[tuple[str, Key]]:
+    return {(run.result.dtype, key) for run in _failed(latest) for key in (key_of(run.result.shape), *_older_keys(run))}
 
 
 def _read_own(path: Path, latest: LatestRuns) -> ConfigFile:
@@ -153,6 +157,8 @@ def merged(old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run]) -> Co
         entries = {entry_key(entry): _labelled(entry, inherited, labels) for entry in _still_valid(old, latest)}
     for run in new:
         result, earlier = run.result, entries.get(run.result.task.key[2:])
+        for key in _older_keys(run):
+            earlier = entries.pop((result.dtype, key), earlier)
         measured = {
             "latency_us": result.latency_us,
             "interval_us": list(result.intervals.get("latency_us", ())) or None,
@@ -188,8 +194,12 @@ def _still_valid(old: ConfigFile, latest: LatestRuns) -> list[Entry | RangeEntry
     if current and named and not same_hash(str(named), current):
         return []
     outdated = [] if current and named else latest.old_reference  # if the file names none, the store has to tell
-    dropped = {run.result.task.key[2:] for run in [*_failed(latest), *outdated]}
+    dropped = _failed_keys(latest) | {run.result.task.key[2:] for run in outdated}
     return [entry for entry in old.tuned if entry_key(entry) not in dropped]
+
+
+def _older_keys(run: Run) -> Iterable[Key]:
+    return renamed_shapes(run.origin.template, [run.result.shape])
 
 
 def _updated(notes: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

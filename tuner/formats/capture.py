@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 from tuner.core.dtypes import ITEMSIZE
 from tuner.core.errors import TunerError, choices
 from tuner.core.files import check_format, read_text, write_atomically
-from tuner.core.task import Config, Shape, Value, text_of
+from tuner.core.task import Config, Key, Shape, Value, key_of, text_of
 
 FORMAT = 2  # a capture with no sampled storage is written as format 1
 SUFFIX = ".capture"
@@ -183,6 +184,13 @@ class Capture:
 def constants_of(config: Config) -> Config:
     """Without the launch options. A host function's config may have a kernel's name before each."""
     return {name: value for name, value in config.items() if name.rpartition(".")[2] not in LAUNCH_OPTIONS}
+
+
+def renamed_shapes(template: str | None, shapes: Iterable[Shape]) -> dict[Key, Shape]:
+    """The captured shapes whose ids have a hash of globals, by their keys in version 0.1.0, which have none."""
+    launches = shapes if (template or "").startswith(CAPTURED) else ()
+    hashed = (shape for shape in launches if "-" in str(shape.get("id")))
+    return {key_of(shape | {"id": str(shape["id"]).partition("-")[0]}): shape for shape in hashed}
 
 
 def shape_text(shape: Shape, separator: str = ",") -> str:

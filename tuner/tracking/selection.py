@@ -10,8 +10,9 @@ from tuner.core.goal import Goal
 from tuner.core.gpu import name_matches
 from tuner.core.ranges import has_range
 from tuner.core.result import Origin, Result
+from tuner.core.task import key_of
 from tuner.core.text import reading_order
-from tuner.formats.capture import read_capture, split_target
+from tuner.formats.capture import read_capture, renamed_shapes, split_target
 from tuner.tracking.run import Run
 from tuner.tracking.templates import History, TemplateId, TemplateIndex, same_hash, same_reference
 from tuner.workload.kernel_target import user_path
@@ -103,7 +104,7 @@ class Selection:
         old_reference = {run.result.task: run for run in earlier + of_source if run.result.task not in current}
         searched = current | old_reference
         old_source = {run.result.task: run for run in runs if run.result.task not in searched}
-        ordered = sorted(current.values(), key=lambda run: run.id)
+        ordered = _without_renamed(sorted(current.values(), key=lambda run: run.id))
         return LatestRuns(
             history.template,
             gpu,
@@ -114,6 +115,12 @@ class Selection:
             self._index.foreign_sources(history),
             [run for run in ordered if has_range(run.result.shape)],
         )
+
+
+def _without_renamed(runs: list[Run]) -> list[Run]:
+    """A launch's run under its id of version 0.1.0 gives way to a later one under its present id."""
+    renamed_at = {key: run.id for run in runs for key in renamed_shapes(run.origin.template, [run.result.shape])}
+    return [run for run in runs if run.id >= renamed_at.get(key_of(run.result.shape), "")]
 
 
 def one_goal(recorded: Sequence[Goal], wanted: Goal | None, kernel: str, warn: Callable[[str], None]) -> Goal:

@@ -7,7 +7,7 @@ from pathlib import Path
 from tuner.core.dtypes import dtype_name
 from tuner.core.errors import TunerError, located
 from tuner.core.task import key_of
-from tuner.formats.capture import split_target
+from tuner.formats.capture import CAPTURED, split_target
 from tuner.formats.config_file import ConfigFile, read_config_file
 from tuner.workload.capture_target import capture_jobs
 from tuner.workload.kernel_target import builtin_kernels, resolve_kernel, user_path
@@ -79,6 +79,8 @@ def retune_job(path: Path) -> Job:
     with located(path):
         if not file.tuned:
             raise TunerError("it has no entries, so there is no shape to tune")
+        if (file.template or "").startswith(CAPTURED):
+            raise TunerError("it holds pins, and their launches are in a capture; name that, as in train.capture")
         requests = [Request(entry.shape, dtype_name(entry.dtype), entry.config, entry.weight) for entry in file.entries]
         requests += [Request(each.shape, dtype_name(each.dtype), weight=each.weight) for each in file.ranges]
         return Job(_find_template(file, path.resolve()), distinct(requests), goal=file.goal)

@@ -1,5 +1,6 @@
 """`tuner verify`."""
 
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -37,6 +38,7 @@ def verify(
     """
     from tuner.api.verify import verify_configs
     from tuner.cli.render.table import Row, print_rows
+    from tuner.formats.capture import split_target
 
     found = verify_configs(
         target,
@@ -51,22 +53,23 @@ def verify(
     rows = [Row(each.result, each.to_json() | {"file": str(path)}) for path, each in found]
     print_rows(rows, as_json)
     entries = [row.extra for row in rows if not row.extra["range"]]
-    _note_trends([entry for entry in entries if entry["verdict"] == "ok"], len(entries))
+    again = f"tuner search {shlex.quote(target) if target and split_target(target) else 'FILE'}"
+    _note_trends([entry for entry in entries if entry["verdict"] == "ok"], len(entries), again)
     counted = "entries" if len(entries) == len(rows) else "entries and shapes drawn from ranges"
     faults = Counter(row.extra["verdict"] for row in rows if row.result.status == "failed")
     if not faults:
         note(f"{len(rows)} of {len(rows)} {counted} hold.", "green")
         return
     causes = ", ".join(f"{count} {verdict}" for verdict, count in faults.most_common())
-    note(f"{faults.total()} of {len(rows)} {counted} fail: {causes}. To tune them again: tuner search FILE", "red")
+    note(f"{faults.total()} of {len(rows)} {counted} fail: {causes}. To tune them again: {again}", "red")
     raise typer.Exit(1)
 
 
-def _note_trends(passed: Sequence[Mapping[str, Any]], total: int) -> None:
+def _note_trends(passed: Sequence[Mapping[str, Any]], total: int, again: str) -> None:
     if unknown := sum(entry["slowdown"] is None for entry in passed):
         note(
             f"Whether {unknown} of {total} entries have lost ground is unknown: their file has no probe's time for "
-            "them. To record one: tuner search FILE, then tuner export",
+            f"them. To record one: {again}, then tuner export",
             "yellow",
         )
     if lost := [entry["slowdown"] for entry in passed if entry["regressed"]]:
