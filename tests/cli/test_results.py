@@ -81,7 +81,8 @@ def test_a_report_makes_its_folder_and_gives_a_winning_default_no_whiskers(store
 
 def test_small_sections_leave_their_share_of_the_journal_to_large_ones(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr("tuner.search.journal.Journal.read", lambda _, tasks: asked.extend(tasks) or [])
+    monkeypatch.setattr("tuner.search.journal.Journal.read", lambda _, is_wanted: asked.append(is_wanted) or [])
     runs = [run(result(n, kernel)) for kernel, count in {"a": 2, "b": 4, "c": 200}.items() for n in range(count)]
     store_sections(latest(runs, None, None), tmp_path, print)
-    assert sorted(task.kernel for task in asked) == [*"aabbbb", *"c" * 90]
+    (is_wanted,) = asked
+    assert [each.result.kernel for each in runs if is_wanted(each.result.task)] == [*"aabbbb", *"c" * 90]
