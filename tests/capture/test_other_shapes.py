@@ -196,6 +196,16 @@ def test_a_winner_has_no_evidence_if_its_block_was_wrong_at_a_shape_that_has_no_
     assert blocks_at(bench, make(), [101, 159]) == [64, 32]
 
 
+def test_a_pass_is_kept_where_other_launch_options_of_its_block_were_wrong(bench):
+    make = partial(autotuned, masked)
+    (kernel,) = bench.capture(lambda: [block_at(make(), n) for n in RAGGED]).values()
+    launch = next(each for each in kernel.recorded if each.shape["n"] == 250)
+    task = Task(kernel.name, INTERPRETER.name, "float32", launch.shape)
+    wrong = Trial(task, launch.recording.default | {"BLOCK": 64, "num_warps": 16}, Measurement("wrong", "why"))
+    (kept,) = tune(bench, kernel, [{"BLOCK": 64}, {}, {}], {"BLOCK": 32}, [wrong])
+    assert (kept.task, kept.config["BLOCK"], kept.measurement.ok) == (task, 64, True)
+
+
 def test_a_later_search_adds_to_the_evidence_of_a_winner_that_passes_at_its_shape(bench):
     make = partial(autotuned, masked)
     tuned(bench, make, RAGGED, {"BLOCK": 64}, {"BLOCK": 32})

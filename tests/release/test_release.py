@@ -128,6 +128,9 @@ def test_a_launch_whose_id_gains_a_hash_of_its_globals_is_still_one_launch(cli, 
     shutil.rmtree(tmp_path / "store/pins")
     done = cli("verify", "new.capture:shift", "--gpu", "cpu", "--json", TUNER_CONFIG_DIR="pins")
     assert [(result["shape"]["id"], result["config"]["BLOCK"]) for result in results(done.stdout)] == [(id, 128)]
+    assert "1 of its pins are not verified" in done.stderr
+    pins.write_text(json.dumps(stored | {"source": "0" * 16, "entries": stored["entries"][1:]}))
+    assert "1 stale" in cli("verify", "new.capture:shift", "--gpu", "cpu", code=1, TUNER_CONFIG_DIR="pins").stderr
     assert "name that, as in train.capture" in cli("search", pins, "--gpu", "cpu", code=2).stderr
 
 

@@ -57,6 +57,7 @@ class InUse(NamedTuple):
     path: Path
     file: ConfigFile
     target: str  # its template
+    left_out: int = 0  # pins of launches that the capture does not have, which `file` lacks
 
 
 def files_in_use(pool: WorkerPool, target: str | None) -> list[InUse]:
@@ -83,8 +84,8 @@ def files_in_use(pool: WorkerPool, target: str | None) -> list[InUse]:
             jobs = [*jobs, *read_plan(target, gpu.arch, [], None, [], launches_only=True).jobs]
         found = [each for name in dict.fromkeys(job.target for job in jobs) for each in _of_kernel(pool, name)]
         missing = f"{target} has no exported configs for {gpu.name}; export some, or set TUNER_CONFIG_DIR"
-    if not found:
-        raise TunerError(missing)
+    if not any(each.file.tuned for each in found):
+        raise TunerError(f"{target} has none of the launches that its kernels' pins are for" if found else missing)
     return found
 
 
@@ -95,19 +96,20 @@ def _of_kernel(pool: WorkerPool, target: str) -> list[InUse]:
     files = applicable_files(folders, description.name, origin.template, origin.source, gpu, _refuse)
     if description.captured and (pins := stored_path(description.name, origin.source, gpu.name)).is_file():
         files[pins] = read_config_file(pins)
-    if description.captured:
-        launches = read_capture(Path(origin.file)).kernel(description.name).recorded
-        files = {path: _at_launches(file, [launch.shape for launch in launches]) for path, file in files.items()}
-    return [InUse(path, file, target) for path, file in files.items() if file.tuned]
+    found = [InUse(path, file, target) for path, file in files.items() if file.tuned]
+    return [_at_launches(each, description) for each in found] if description.captured else found
 
 
-def _at_launches(file: ConfigFile, shapes: Sequence[Shape]) -> ConfigFile:
-    """The pins that a capture has the data to verify. The others may be those of another capture."""
+def _at_launches(pins: InUse, description: Description) -> InUse:
+    """The pins that the capture has the data to verify. A stale file keeps all, since they fail with no data."""
+    if not same_source((file := pins.file).source, description.origin.source):
+        return pins
+    shapes = [each.shape for each in read_capture(Path(description.origin.file)).kernel(description.name).recorded]
     own = {key_of(entry.shape) for entry in file.entries}
     known = {key: shape for key, shape in renamed_shapes(file.template, shapes).items() if key_of(shape) not in own}
     known |= {key_of(shape): shape for shape in shapes}
     entries = [replace(entry, shape=shape) for entry in file.entries if (shape := known.get(key_of(entry.shape)))]
-    return replace(file, entries=entries)
+    return pins._replace(file=replace(file, entries=entries), left_out=len(file.entries) - len(entries))
 
 
 def _refuse(problem: str) -> NoReturn:

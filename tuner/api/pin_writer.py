@@ -62,7 +62,8 @@ class PinWriter:
     def add_evidence(self, bench: Bench, results: Sequence[Result], stored: _Stored) -> list[Trial]:
         """Puts each winner that is not the author's through the quick gate at the other shapes of its family.
 
-        The winners of earlier searches meet the new shapes too. Returns the new trials that were wrong.
+        The winners of earlier searches meet the new shapes too. Returns the new trials that a later search needs:
+        those whose constants were wrong at their shape, in that trial or another.
         """
         families: dict[tuple[str | None, ...], list[Result]] = defaultdict(list)
         for result in results:
@@ -100,7 +101,9 @@ class PinWriter:
             self.save(result, evidence(config))
         for id, each in earlier.items():
             set_evidence(*unit, id, evidence(each.config, each.passed))
-        return [t for t in found if t.measurement.is_wrong and key_of(t.config) not in self._states[t.task].trials]
+        doubted = {(t.task, key_of(constants_of(t.config))) for t in trials if t.measurement.is_wrong}
+        new = (t for t in found if key_of(t.config) not in self._states[t.task].trials)
+        return [t for t in new if (t.task, key_of(constants_of(t.config))) in doubted]
 
     def _verdicts(
         self, bench: Bench, tasks: Sequence[Task], configs: Sequence[Config]

@@ -28,8 +28,10 @@ def verify_configs(
     share = tolerance_of(tolerance)
     card, found = choose_card(gpu), list[tuple[Path, Verified]]()
     with WorkerPool(card, timeout, seed, jobs) as pool:
-        for path, file, template in files_in_use(pool, target):
+        for path, file, template, left_out in files_in_use(pool, target):
             observer.note(f"Verifying {path} on {card.gpu.name}")
+            if left_out:
+                observer.warn(f"{left_out} of its pins are not verified, since their launches are in another capture")
             verified = with_trends(verify_file(pool, template, file), file, share, fail_on_regression)
             verified += verify_ranges(pool, template, file, seed)
             found += [(path, replace(each, result=each.result.for_goal(file.goal))) for each in verified]

@@ -92,7 +92,7 @@ def written_file(
         | {key: entry.notes.get(key) for key in held_out_loss(())}
         for entry in sorted(file.ranges, key=lambda entry: entry.order)
     ]
-    exported = sum(not run.result.choice for run in new)
+    exported = len({run.result.task.key[2:] for run in new}.intersection(map(entry_key, file.entries)))
     details = details | ({"ranges": ranges} if ranges else {})
     return WrittenFile(path, file.gpu, len(file.entries), exported, backup, details)
 

@@ -24,8 +24,8 @@ def without_wrong_configs(file: ConfigFile, latest: LatestRuns, warn: Callable[[
             entries = [each for each in entries if each.config not in wrong or each not in inside]
             warn(
                 f"{file.kernel} on {file.gpu}: the range {text_of(entry.shape)} {entry.dtype} leaves out "
-                f"{total - len(choice.configs)} of its {total} configs, and its entries with those, since a search of "
-                f"{text_of(shape)} found {text_of(config)} wrong. Search the range again"
+                f"{total - len(choice.configs)} of its {total} configs, and the entries in it with those, since "
+                f"a search of {text_of(shape)} found {text_of(config)} wrong. Search the range again"
             )
             entry = replace(entry, choice=choice, notes=entry.notes | held_out_loss(()))
         ranges += [entry] if entry.choice.configs else []
