@@ -16,7 +16,7 @@ from tuner.core.result import FORMAT, Result
 from tuner.core.stats import beyond_noise
 from tuner.core.task import Key, Task, Value, key_of
 from tuner.core.text import reading_order
-from tuner.formats.capture import renamed_shapes
+from tuner.formats.capture import older_key
 from tuner.formats.config_file import read_config_file
 from tuner.tracking.run import Run
 from tuner.tracking.selection import Selection
@@ -215,9 +215,9 @@ def changes(a: Side, b: Side) -> list[Change]:
     by_gpu = any(side.gpus[1:] for side in (a, b))
 
     renamed = {
-        (result.kernel, key): shape
+        (result.kernel, key): result.shape
         for template, result in (*a.results, *b.results)
-        for key, shape in renamed_shapes(template, [result.shape]).items()
+        if (key := older_key(template, result.shape))
     }
 
     def place(template: str | None, result: Result) -> tuple[str, str | None, Goal, str, Key]:

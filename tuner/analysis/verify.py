@@ -27,7 +27,7 @@ from tuner.core.space import facts_of
 from tuner.core.stats import interval
 from tuner.core.task import Config, Shape, Task, key_of, text_of
 from tuner.core.text import energy_text, time_text
-from tuner.formats.capture import read_capture, renamed_shapes, split_target
+from tuner.formats.capture import older_key, read_capture, split_target
 from tuner.formats.config_file import ConfigFile, Entry, RangeEntry, applicable_files, config_folders, read_config_file
 from tuner.workload.kernel_target import user_path
 from tuner.workload.plan import Job, Request
@@ -106,7 +106,7 @@ def _at_launches(pins: InUse, description: Description) -> InUse:
         return pins
     shapes = [each.shape for each in read_capture(Path(description.origin.file)).kernel(description.name).recorded]
     own = {key_of(entry.shape) for entry in file.entries}
-    known = {key: shape for key, shape in renamed_shapes(file.template, shapes).items() if key_of(shape) not in own}
+    known = {key: shape for shape in shapes if key_of(shape) not in own and (key := older_key(file.template, shape))}
     known |= {key_of(shape): shape for shape in shapes}
     entries = [replace(entry, shape=shape) for entry in file.entries if (shape := known.get(key_of(entry.shape)))]
     return pins._replace(file=replace(file, entries=entries), left_out=len(file.entries) - len(entries))

@@ -5,10 +5,9 @@ import json
 import os
 import re
 import signal
-import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -24,7 +23,7 @@ from tuner.bench.workers.client import ForkServer
 from tuner.capture.event_log import read_events
 from tuner.capture.pin.files import store_folder
 from tuner.capture.proof.trace import Window
-from tuner.capture.session import HOOK_ADVICE, Session
+from tuner.capture.session import HOOK_ADVICE, Session, handling_signals
 from tuner.core import settings
 from tuner.core.errors import TunerError
 from tuner.core.files import write_atomically
@@ -244,19 +243,15 @@ def _on_absent(pins: Sequence[PinVerdict]) -> Iterator[str]:
         )
 
 
-@contextmanager
-def _ending_as_by_ctrl_c(received: list[int]) -> Iterator[None]:
+def _ending_as_by_ctrl_c(received: list[int]) -> AbstractContextManager[None]:
     """For SIGTERM, as a job's time limit sends it, and for the SIGHUP of a closed terminal."""
 
     def end(number: int, _: object) -> None:
         received.append(number)
         raise KeyboardInterrupt
 
-    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    with ExitStack() as stack:
-        for number in (number for number in numbers if signal.getsignal(number) is signal.SIG_DFL):
-            stack.callback(signal.signal, number, signal.signal(number, end))
-        yield
+    unhandled = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    return handling_signals(unhandled, end)
 
 
 def _why_no_work(capture: Capture) -> list[str]:

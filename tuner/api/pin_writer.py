@@ -1,7 +1,7 @@
 """Stores the winners of a captured kernel as pins, each with what it takes to serve other shapes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from tuner.search.task_state import TaskState
 _MAX_AUTHORS = 4  # kept with a pin, for shapes at which the pruner drops the fastest
 _NOISE = 0.97  # the default was timed more carefully than one trial is, so it wins ties
 
+_Kind = tuple[str | None, ...]
 _Stored = Callable[[Callable[[Task], bool]], list[Trial]]  # reads the journal's trials of the wanted tasks
 
 
@@ -65,20 +66,24 @@ class PinWriter:
         The winners of earlier searches meet the new shapes too. Returns the new trials that a later search needs:
         those whose constants were wrong at their shape, in that trial or another.
         """
-        families: dict[tuple[str | None, ...], list[Result]] = defaultdict(list)
+        families: dict[_Kind, list[Result]] = defaultdict(list)
         for result in results:
             if result.config and (nearby := self._nearby(result.task)).family:
                 families[_kind(nearby)].append(result)
-        return [trial for kind, family in families.items() for trial in self._weigh(bench, kind, family, stored)]
+        if not families:
+            return []
+        pins = stored_pins(results[0].kernel, self._origin.source, results[0].gpu).by_id
+        known = {id: pin.nearby for id, pin in pins.items()}
+        known |= {str(task.shape["id"]): self._nearby(task) for task in self._states}  # these have no evidence yet
+        return [trial for kind, own in families.items() for trial in self._weigh(bench, kind, own, known, stored)]
 
     def _weigh(
-        self, bench: Bench, kind: tuple[str | None, ...], family: Sequence[Result], stored: _Stored
+        self, bench: Bench, kind: _Kind, family: Sequence[Result], known: Mapping[str, Nearby], stored: _Stored
     ) -> list[Trial]:
+        """`known` has the kernel's pinned and searched shapes, by their ids."""
         tasks = [result.task for result in family]
-        unit = tasks[0].kernel, self._origin.source, tasks[0].gpu
-        searched = {task.shape["id"] for task in self._states}
-        pins = {id: pin.nearby for id, pin in stored_pins(*unit).by_id.items() if id not in searched}
-        earlier = {id: nearby.evidence for id, nearby in pins.items() if nearby.evidence and _kind(nearby) == kind}
+        earlier = {id: nearby.evidence for id, nearby in known.items() if nearby.evidence and _kind(nearby) == kind}
+        of_others = {id for id, nearby in known.items() if nearby.family is not None and _kind(nearby) != kind}
         novel = [(r, r.config) for r in family if r.config and r.config not in self._authors(r.task)]
         novel = novel if len(family) >= MIN_SHAPES else []
         verdicts = self._verdicts(bench, tasks, [*(c for _, c in novel), *(each.config for each in earlier.values())])
@@ -86,9 +91,7 @@ class PinWriter:
 
         def may_be_of_family(task: Task) -> bool:
             """The journal does not name families, so a shape that has lost its pin counts."""
-            known = self._nearby(task) if task in self._states else pins.get(str(task.shape.get("id")))
-            is_of_another = known is not None and known.family is not None and _kind(known) != kind
-            return (task.gpu, task.dtype) == (tasks[0].gpu, tasks[0].dtype) and not is_of_another
+            return (task.gpu, task.dtype) == (tasks[0].gpu, tasks[0].dtype) and task.shape.get("id") not in of_others
 
         trials = [*found, *filter(bench.trusts, stored(may_be_of_family))] if verdicts else []
 
@@ -100,7 +103,7 @@ class PinWriter:
         for result, config in novel:
             self.save(result, evidence(config))
         for id, each in earlier.items():
-            set_evidence(*unit, id, evidence(each.config, each.passed))
+            set_evidence(tasks[0].kernel, self._origin.source, tasks[0].gpu, id, evidence(each.config, each.passed))
         doubted = {(t.task, key_of(constants_of(t.config))) for t in trials if t.measurement.is_wrong}
         new = (t for t in found if key_of(t.config) not in self._states[t.task].trials)
         return [t for t in new if (t.task, key_of(constants_of(t.config))) in doubted]
@@ -154,6 +157,6 @@ def _was_wrong(config: Config, trials: Iterable[Trial]) -> bool:
     return any(t.measurement.is_wrong and (t.config == config or t.task not in passed_at) for t in alike)
 
 
-def _kind(nearby: Nearby) -> tuple[str | None, ...]:
+def _kind(nearby: Nearby) -> _Kind:
     """Equal for launches of one family, and for calls of one family that make the same launches."""
     return nearby.family, *nearby.launches

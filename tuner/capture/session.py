@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -105,22 +105,27 @@ def _advice(program: str) -> str:
     return f"; try: python {program}" if program.endswith(".py") else ""
 
 
-@contextmanager
-def _forwarding_signals(program: subprocess.Popen[bytes], received: list[int]) -> Iterator[None]:
+def _forwarding_signals(program: subprocess.Popen[bytes], received: list[int]) -> AbstractContextManager[None]:
     def forward(number: int, _: object) -> None:
         if number not in ignored:
             received.append(number)
         if number not in (signal.SIGINT, signal.SIGQUIT) or not _in_foreground():  # a terminal sends those to both
             program.send_signal(number)
 
-    numbers = _FORWARDED if threading.current_thread() is threading.main_thread() else ()
-    ignored = {number for number in numbers if signal.getsignal(number) is signal.SIG_IGN}  # as SIGHUP is under nohup
-    handlers = {number: signal.signal(number, forward) for number in numbers}
+    ignored = {each for each in _FORWARDED if signal.getsignal(each) is signal.SIG_IGN}  # as SIGHUP is under nohup
+    return handling_signals(_FORWARDED, forward)
+
+
+@contextmanager
+def handling_signals(numbers: Sequence[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Puts the earlier handlers back afterwards. Only the main thread can set any, so in another it does nothing."""
+    numbers = numbers if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for number, earlier in handlers.items():
+            signal.signal(number, earlier)
 
 
 def _in_foreground() -> bool:

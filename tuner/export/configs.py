@@ -1,6 +1,6 @@
 """Writing one template's winners on one GPU to its config file, and what the other formats share with that."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from tuner.core.gpu import INTERPRETER
 from tuner.core.result import USUAL_COMPILER_OPTIONS
 from tuner.core.task import Key, key_of, text_of
 from tuner.export.wrong_configs import without_wrong_configs
-from tuner.formats.capture import CAPTURED, renamed_shapes
+from tuner.formats.capture import CAPTURED, older_key
 from tuner.formats.config_file import (
     ConfigFile,
     Entry,
@@ -71,8 +71,7 @@ def export_configs(latest: LatestRuns, directory: Path, options: Options) -> lis
         dropped = {*map(entry_key, old.tuned if old else ())} - {*map(entry_key, kept)}
         if not new and (is_stale or not dropped):
             return []
-        file, details = options.limit(latest, merged(None if options.replace else old, latest, new))
-        file = without_wrong_configs(file, latest, options.warn)
+        file, details = file_to_write(None if options.replace else old, latest, new, options)
         if dropped and is_stale:
             problem = f"dropped the entries of {path}, which were tuned for other source code"
         elif dropped:
@@ -82,6 +81,14 @@ def export_configs(latest: LatestRuns, directory: Path, options: Options) -> lis
         backup = back_up(path, problem, options)
         write_config_file(path, with_nearby(file) if latest.origin.template.startswith(CAPTURED) else file)
     return [written_file(path, file, new, backup, details)]
+
+
+def file_to_write(
+    old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run], options: Options
+) -> tuple[ConfigFile, dict[str, Any]]:
+    """The merged file within `--max-configs`, with no config that is known to be wrong, and the details to report."""
+    file, details = options.limit(latest, merged(old, latest, new))
+    return without_wrong_configs(file, latest, options.warn), details
 
 
 def written_file(
@@ -102,7 +109,9 @@ def _failed(latest: LatestRuns) -> list[Run]:
 
 
 def _failed_keys(latest: LatestRuns) -> set[tuple[str, Key]]:
-    return {(run.result.dtype, key) for run in _failed(latest) for key in (key_of(run.result.shape), *_older_keys(run))}
+    failed = _failed(latest)
+    older = {(run.result.dtype, key) for run in failed if (key := older_key(run.origin.template, run.result.shape))}
+    return older | {run.result.task.key[2:] for run in failed}
 
 
 def _read_own(path: Path, latest: LatestRuns) -> ConfigFile:
@@ -157,7 +166,7 @@ def merged(old: ConfigFile | None, latest: LatestRuns, new: Sequence[Run]) -> Co
         entries = {entry_key(entry): _labelled(entry, inherited, labels) for entry in _still_valid(old, latest)}
     for run in new:
         result, earlier = run.result, entries.get(run.result.task.key[2:])
-        for key in _older_keys(run):
+        if key := older_key(run.origin.template, result.shape):
             earlier = entries.pop((result.dtype, key), earlier)
         measured = {
             "latency_us": result.latency_us,
@@ -196,10 +205,6 @@ def _still_valid(old: ConfigFile, latest: LatestRuns) -> list[Entry | RangeEntry
     outdated = [] if current and named else latest.old_reference  # if the file names none, the store has to tell
     dropped = _failed_keys(latest) | {run.result.task.key[2:] for run in outdated}
     return [entry for entry in old.tuned if entry_key(entry) not in dropped]
-
-
-def _older_keys(run: Run) -> Iterable[Key]:
-    return renamed_shapes(run.origin.template, [run.result.shape])
 
 
 def _updated(notes: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

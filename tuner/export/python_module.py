@@ -22,12 +22,11 @@ from tuner.export.configs import (
     card_named,
     check_goal,
     entry_key,
-    merged,
+    file_to_write,
     read_existing,
     winners,
     written_file,
 )
-from tuner.export.wrong_configs import without_wrong_configs
 from tuner.formats.config_file import MAX_BYTES, ConfigFile, Entry, RangeEntry, read_range
 from tuner.tracking.run import DAMAGE
 from tuner.tracking.selection import LatestRuns
@@ -83,8 +82,7 @@ def export_python(found: Sequence[LatestRuns], path: Path, target: str, options:
             latest.check_current(description.origin)
             new, before = winners(latest, options), parts.get(latest.gpu)
             if new or before:
-                file, details = options.limit(latest, merged(before.file if before else None, latest, new))
-                file = without_wrong_configs(file, latest, options.warn)
+                file, details = file_to_write(before.file if before else None, latest, new, options)
                 parts[file.gpu] = GpuConfigs(file, _card(file, before))
                 _warn_of_unknown_facts(parts[file.gpu], description.space, options)
                 written.append(written_file(path, file, new, None, details))

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -186,11 +185,10 @@ def constants_of(config: Config) -> Config:
     return {name: value for name, value in config.items() if name.rpartition(".")[2] not in LAUNCH_OPTIONS}
 
 
-def renamed_shapes(template: str | None, shapes: Iterable[Shape]) -> dict[Key, Shape]:
-    """The captured shapes whose ids have a hash of globals, by their keys in version 0.1.0, which have none."""
-    launches = shapes if (template or "").startswith(CAPTURED) else ()
-    hashed = (shape for shape in launches if "-" in str(shape.get("id")))
-    return {key_of(shape | {"id": str(shape["id"]).partition("-")[0]}): shape for shape in hashed}
+def older_key(template: str | None, shape: Shape) -> Key | None:
+    """If this is a captured shape whose id has a hash of globals, its key in version 0.1.0, which has none."""
+    bare, hyphen, _ = str(shape.get("id")).partition("-")
+    return key_of(shape | {"id": bare}) if hyphen and (template or "").startswith(CAPTURED) else None
 
 
 def shape_text(shape: Shape, separator: str = ",") -> str:

@@ -80,6 +80,7 @@ class Search:
         self._open = dict(self._states)  # still trying configs
         self._spent: set[Task] = set()  # with no config or quota left
         self._anticipated: set[Task] = set()
+        self._agreed: set[Task] = set()  # open, and its author's configs agree; only its finals can change that
         self._awaited: dict[Task, set[Key]] = {task: set() for task in self._states}  # it stays open for these
         self._reported: dict[Task, int] = {}  # the trials that its latest result counts
         self._unmeasurable: dict[Task, Unmeasurable] = {}
@@ -252,17 +253,20 @@ class Search:
 
         The gate rejects a right config that lays out partial sums in another way, so the fastest may never be timed.
         """
-        for task, state in self._open.items():
+        unchecked = {task: state for task, state in self._open.items() if task not in self._agreed}
+        for task, state in unchecked.items():
             if not self._awaited[task].intersection(map(key_of, state.untuned)) <= state.trials.keys():
                 return False
-        if disputed := next(filter(None, (state.disputed for state in self._open.values())), None):
+        if disputed := next(filter(None, (state.disputed for state in unchecked.values())), None):
             reason = (
                 f"its author's configs with {text_of(disputed)} give other results than the one that was captured, "
                 "so it is left as it was. tuner capture runs its autotuner, and tuner search can then tune its choice"
             )
             for task in list(self._open):
                 self._give_up(task, Unmeasurable(reason))
-        return not disputed
+            return False
+        self._agreed.update(unchecked)
+        return True
 
     def _quota(self, task: Task) -> int | None:
         limit = self._budget.trials
@@ -344,6 +348,7 @@ class Search:
 
     def _close(self, task: Task) -> None:
         state = self._open.pop(task)
+        self._agreed.discard(task)
         self._drop_trials(task)  # a slow compile or a hang must not hold up the finals
 
         def reject(config: Config, measurement: Measurement) -> None:

@@ -12,7 +12,7 @@ from tuner.core.ranges import has_range
 from tuner.core.result import Origin, Result
 from tuner.core.task import key_of
 from tuner.core.text import reading_order
-from tuner.formats.capture import read_capture, renamed_shapes, split_target
+from tuner.formats.capture import older_key, read_capture, split_target
 from tuner.tracking.run import Run
 from tuner.tracking.templates import History, TemplateId, TemplateIndex, same_hash, same_reference
 from tuner.workload.kernel_target import user_path
@@ -119,7 +119,7 @@ class Selection:
 
 def _without_renamed(runs: list[Run]) -> list[Run]:
     """A launch's run under its id of version 0.1.0 gives way to a later one under its present id."""
-    renamed_at = {key: run.id for run in runs for key in renamed_shapes(run.origin.template, [run.result.shape])}
+    renamed_at = {key: run.id for run in runs if (key := older_key(run.origin.template, run.result.shape))}
     return [run for run in runs if run.id >= renamed_at.get(key_of(run.result.shape), "")]
 
 

@@ -153,7 +153,8 @@ class _RangeSearch:
         results = [self._result(owner, regrets, columns, max_configs) for owner in self._owners]
         for owner, result in enumerate(results):
             # Recording that failure withdraws an earlier choice, which only a wrong config gives a reason for.
-            if not self._needs_more_configs(owner, columns) or any(r.status not in NOT_RUN for r in result.rejected):
+            too_few = self._needs_more_configs(self._unserved(owner, columns))
+            if not too_few or any(each.status not in NOT_RUN for each in result.rejected):
                 self._listener.result(result)
         return results
 
@@ -305,7 +306,7 @@ class _RangeSearch:
     def _failure(self, owner: int, columns: Sequence[int], max_configs: int | None) -> str | None:
         """Why the kept configs do not serve the range. Sizes at which the rules allow no config do not count."""
         table, unserved = self._table, self._unserved(owner, columns)
-        if self._needs_more_configs(owner, columns):
+        if self._needs_more_configs(unserved):
             where = text_of(table.ranged_sizes(unserved[0]))
             return f"--max-configs {max_configs or MAX_CONFIGS} is too few: they leave {where} without a config"
         for row in unserved[~table.usable[unserved].any(1)][:1]:
@@ -321,9 +322,8 @@ class _RangeSearch:
         lacking = rows[~table.usable[rows][:, columns].any(1) & table.allowed[rows].any(1)]
         return np.setdiff1d(lacking, np.array(list(self._measured.unmeasurable), np.intp))
 
-    def _needs_more_configs(self, owner: int, columns: Sequence[int]) -> bool:
+    def _needs_more_configs(self, unserved: Indices) -> bool:
         """Whether some rows are unserved, and a config that was not kept could serve each."""
-        unserved = self._unserved(owner, columns)
         return bool(len(unserved) and self._table.usable[unserved].any(1).all())
 
 
