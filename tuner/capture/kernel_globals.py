@@ -8,6 +8,7 @@ written, such as `int(os.environ["GROUP"])`, and not its value.
 import ast
 import dis
 import inspect
+import marshal
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -21,7 +22,8 @@ from typing import Any
 import triton.language as tl
 
 from tuner.capture.kernel_text import is_shared
-from tuner.core import syntax
+from tuner.core import parse_cache, syntax
+from tuner.core.fragments import SourceFile
 from tuner.core.source_hash import code_hash
 
 Path = tuple[str | tuple[Any], ...]  # a name, then attributes and constant subscripts: `a.b[0]` is ("a", "b", (0,))
@@ -169,6 +171,10 @@ def _is_library_code(value: Any) -> bool:
 @lru_cache(maxsize=1024)
 def _paths(code: CodeType) -> list[Path]:
     """What the code reads from outside itself, less the variables that it also sets, such as counters."""
+    return parse_cache.cached(marshal.dumps(code), "paths", partial(_paths_in_bytecode, code))
+
+
+def _paths_in_bytecode(code: CodeType) -> list[Path]:
     paths: list[Path] = []
     path: Path = ()
     key: tuple[Any] | None = None  # a constant that may turn out to be a subscript of `path`
@@ -184,7 +190,7 @@ def _paths(code: CodeType) -> list[Path]:
             paths.append(path)
             free = step.opname == "LOAD_DEREF" and step.argval in code.co_freevars
             path, key = (step.argval,) if free or step.opname in ("LOAD_GLOBAL", "LOAD_NAME") else (), None
-    paths += [path for inner in code.co_consts if isinstance(inner, CodeType) for path in _paths(inner)]
+    paths += [path for inner in code.co_consts if isinstance(inner, CodeType) for path in _paths_in_bytecode(inner)]
     own = {*code.co_cellvars, *(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF"))}
     return sorted({path for path in paths if path and path[0] not in own}, key=repr)
 
@@ -214,9 +220,15 @@ def _compiled(expression: ast.expr) -> CodeType:
 
 def _default_paths(function: FunctionType) -> list[Path]:
     """What the expressions of a function's default arguments read."""
-    definitions = [node.args for node in syntax.functions_at(_module_of(function), function.__code__.co_firstlineno)]
-    defaults = [default for args in definitions for default in (*args.defaults, *args.kw_defaults) if default]
-    return [path for default in defaults for path in _paths(_compiled(default))]
+    line = function.__code__.co_firstlineno
+
+    def paths(module: ast.Module) -> list[Path]:
+        definitions = [node.args for node in syntax.functions_at(module, line)]
+        defaults = [default for args in definitions for default in (*args.defaults, *args.kw_defaults) if default]
+        return [path for default in defaults for path in _paths_in_bytecode(_compiled(default))]
+
+    file = SourceFile(syntax.text_of(function.__code__.co_filename, function.__globals__), use_cache=True)
+    return file.answer(("default paths", line), paths)
 
 
 def _follows_from_source(function: FunctionType, path: Path, depth: int = _MAX_DEPTH) -> bool:
@@ -238,7 +250,7 @@ def _follows_from_source(function: FunctionType, path: Path, depth: int = _MAX_D
     expression = getattr(setters[0], "value", None)
     if len(setters) > 1 or expression is None or not depth:
         return False
-    if not all(_follows_from_source(function, each, depth - 1) for each in _paths(_compiled(expression))):
+    if not all(_follows_from_source(function, each, depth - 1) for each in _paths_in_bytecode(_compiled(expression))):
         return False
     written = eval(_compiled(expression), dict(function.__globals__))  # it calls only the pure functions above
     return KernelGlobals([[written]]).values == KernelGlobals([[_resolve(function, path[:1])]]).values

@@ -20,7 +20,7 @@ config_dir_mark = partial(os.environ._data.get, b"TUNER_CONFIG_DIR")  # type: ig
 
 
 def cache_dir() -> Path:
-    """Where compiled CUDA C++ is kept."""
+    """Where compiled CUDA C++ is kept, and what was parsed of captured kernels."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tuner")
     return Path(os.environ.get("TUNER_CACHE_DIR") or usual).expanduser().resolve()
 

@@ -15,17 +15,19 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import resolve_name
+from itertools import zip_longest
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tuner.core import syntax
 from tuner.core.cuda_files import CudaFiles
+from tuner.core.fragments import Fragment, Import, SourceFile
 
 CODE_DIGITS = 16
 # Their versions are recorded beside the hash; their code stays out of it.
@@ -123,6 +125,10 @@ class _Walk:
                 self.parts.append("cache" if is_cache else self._contents(value, ()))
         return self.parts + [self._contents(value, ()) for name, value in self._overridden if name not in self._rebound]
 
+    def _file(self, name: str | None, scope: _Scope) -> SourceFile:
+        """Data is found in syntax trees, so a walk that needs it gains nothing from the cache."""
+        return SourceFile(syntax.text_of(name or "", scope), use_cache=not self._needs_data)
+
     def _defer(self, step: Callable[..., None], *args: Any) -> None:
         self._deferred.append(partial(step, *args))
 
@@ -170,25 +176,19 @@ class _Walk:
 
     def _function(self, function: FunctionType, root: bool) -> None:
         code, scope = function.__code__, function.__globals__
-        module = syntax.tree_of(code.co_filename, scope)
-        nodes = syntax.definitions(module, code)
+        file = self._file(code.co_filename, scope)
+        # A template's own decorator holds its space, which may change without making trials stale.
+        fragments = file.definitions(code, decorators=not root)
+        nodes = syntax.definitions(file.tree, code) if self._needs_data else []
         defaults = (function.__defaults__ or (), tuple((function.__kwdefaults__ or {}).values()))
-        if not nodes:  # typed at a prompt
+        if not fragments:  # typed at a prompt
             self.parts.append(f"{code.co_name} {code.co_code.hex()}")
             self._defer(self._bytecode, code, scope)
             self._held.append(("", defaults))
-        for node in nodes:
-            # A template's own decorator holds its space, which may change without making trials stale.
-            fields = [field for name, field in ast.iter_fields(node) if not (root and name == "decorator_list")]
-            self._code(fields, scope, module, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
-            for name in sorted(syntax.names(node.args) & scope.keys()):
-                self._defer(self._global, name, scope, module)  # `def kernel(EPS=EPS)` hides the global
-            if self._needs_data:
-                self._held += [("", os.environ.get(n)) for n in syntax.environment_names(fields) if _is_option(n)]
-        if self._needs_data:
-            self._rebound |= syntax.declared_global(nodes)
-            if code.co_name not in ("__init__", "__post_init__"):
-                self._caches |= syntax.changed_names(nodes)
+        for fragment, node in zip_longest(fragments, nodes):
+            self._code(fragment, scope, file, {*code.co_varnames, *code.co_cellvars, *code.co_freevars})
+            if node:
+                self._function_data(node, scope, file, root)
         if "<locals>" in code.co_qualname:  # a factory's own variables may be its defaults
             self.value(defaults)
             for name, parameter in inspect.signature(function).parameters.items():
@@ -198,49 +198,53 @@ class _Walk:
                 self.value(cell.cell_contents)
                 self._hold(cell.cell_contents, name)
 
+    def _function_data(self, node: ast.FunctionDef | ast.Lambda, scope: _Scope, file: SourceFile, root: bool) -> None:
+        for name in sorted(syntax.names(node.args) & scope.keys()):
+            self._defer(self._global, name, scope, file)  # `def kernel(EPS=EPS)` hides the global
+        variables = syntax.environment_names(syntax.parts(node, decorators=not root))
+        self._held += [("", os.environ.get(name)) for name in variables if _is_option(name)]
+        self._rebound |= syntax.declared_global(node)
+        if getattr(node, "name", None) not in ("__init__", "__post_init__"):
+            self._caches |= syntax.changed_names(node)
+
     def _bytecode(self, code: CodeType, scope: _Scope) -> None:
         self._caches |= syntax.changed_names_in_bytecode(code)
         self.parts.append(f"{code.co_code.hex()} {code.co_names} {self._contents(code.co_consts, ())}")
         for name in filter(scope.__contains__, code.co_names):
-            self._global(name, scope, ast.parse(""))
+            self._global(name, scope, SourceFile(""))
             if isinstance(owner := scope[name], ModuleType) and _is_users(owner.__name__):
                 for attribute in code.co_names:
                     self._attribute(owner, attribute)
         for inner in filter(inspect.iscode, code.co_consts):
             self._bytecode(inner, scope)
 
-    def _code(self, tree: Any, scope: _Scope, module: ast.Module, local: set[str]) -> None:
-        self.parts.append(syntax.dump(tree))
-        nodes = list(syntax.nodes(tree))
-        local = local | {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        for node in nodes:
-            if isinstance(node, ast.Name) and node.id not in local and node.id in scope:
-                self._global(node.id, scope, module)
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                self._imported(node, nodes, scope)
-            elif isinstance(node, ast.Attribute):
-                owner = _module_at(node.value, scope, local)
-                if owner is not None and _is_users(owner.__name__):
-                    self._attribute(owner, node.attr)
+    def _code(self, fragment: Fragment, scope: _Scope, file: SourceFile, local: Collection[str] = ()) -> None:
+        self.parts.append(fragment.dump)
+        for use in fragment.uses:
+            if isinstance(use, Import):
+                with suppress(Exception):  # it may be optional, and a call that needs it fails by itself
+                    self._imported(use, fragment.attributes, scope)
+            elif use[0] in local or use[0] not in scope:
+                continue
+            elif len(use) == 1:
+                self._global(use[0], scope, file)
+            elif isinstance(owner := _lookup(use[:-1], scope), ModuleType) and _is_users(owner.__name__):
+                self._attribute(owner, use[-1])
 
-    def _imported(self, statement: ast.Import | ast.ImportFrom, body: list[ast.AST], scope: _Scope) -> None:
+    def _imported(self, statement: Import, attributes: list[str], scope: _Scope) -> None:
         """Follows an import inside a function. Of a module, the attributes that the function names count."""
-        named = dict.fromkeys(node.attr for node in body if isinstance(node, ast.Attribute))
-        for alias in statement.names:
-            with suppress(Exception):  # it may be optional, and a call that needs it fails by itself
-                path = _imported_path(statement, scope) if isinstance(statement, ast.ImportFrom) else alias.name
-                if not _is_users(path):
-                    continue
-                owner = found = import_module(path)
-                if isinstance(statement, ast.ImportFrom):
-                    is_loaded = hasattr(owner, alias.name)
-                    found = getattr(owner, alias.name) if is_loaded else import_module(f"{path}.{alias.name}")
-                if isinstance(found, ModuleType):
-                    for name in named:
-                        self._attribute(found, name)
-                else:
-                    self.value(found)
-                    self._defer(self._variable_of, owner, alias.name)
+        path, name = resolve_name(statement.module, scope.get("__package__")), statement.name
+        if not _is_users(path):
+            return
+        owner = found = import_module(path)
+        if name:
+            found = getattr(owner, name) if hasattr(owner, name) else import_module(f"{path}.{name}")
+        if isinstance(found, ModuleType):
+            for attribute in attributes:
+                self._attribute(found, attribute)
+        else:
+            self.value(found)
+            self._defer(self._variable_of, owner, name)
 
     def _attribute(self, owner: ModuleType, name: str) -> None:
         self.value(vars(owner).get(name))
@@ -250,40 +254,42 @@ class _Walk:
         """Another module's variable, as that module writes it."""
         scope = vars(owner)
         if _is_users(owner.__name__) and not _is_simple(scope.get(name)):
-            self._global(name, scope, syntax.tree_of(scope.get("__file__") or "", scope))
+            self._global(name, scope, self._file(scope.get("__file__"), scope))
 
-    def _global(self, name: str, scope: _Scope, module: ast.Module) -> None:
+    def _global(self, name: str, scope: _Scope, file: SourceFile) -> None:
         if not self._first_visit((id(scope), name)):
             return
-        if assigned := syntax.assigned_values(module, name):
-            self._code(assigned, scope, module, set())
+        if assigned := file.assignments(name):
+            self._code(assigned, scope, file)
         if not assigned or _is_code(scope[name]) or isinstance(scope[name], list | dict):
             self.value(scope[name])
         else:
             self.value(_cuda_files_in(scope[name]))
+        if not self._needs_data:
+            return
         is_users_module = isinstance(scope[name], ModuleType) and _is_users(scope[name].__name__)
-        if assigned or not _is_simple(scope[name]) or (is_users_module and name in syntax.writers(module)):
-            self._defer(self._global_data, name, scope, module)
+        if assigned or not _is_simple(scope[name]) or (is_users_module and name in syntax.writers(file.tree)):
+            self._defer(self._global_data, name, scope, file)
 
-    def _global_data(self, name: str, scope: _Scope, module: ast.Module) -> None:
+    def _global_data(self, name: str, scope: _Scope, file: SourceFile) -> None:
         """What a global depends on besides the right-hand sides of its assignments."""
-        value, statements = scope[name], syntax.writers(module).get(name, [])
-        origins = list(_origins(name, scope, module))
+        value, statements = scope[name], syntax.writers(file.tree).get(name, [])
+        origins = list(_origins(name, scope, file.tree))
         for owner, original in origins:
             self._variable_of(owner, original)
         if not all(map(syntax.is_plain_assignment, statements)):  # such as `TABLE.update(...)`, or under an `if`
-            self._code(statements, scope, module, set())
+            self._code(Fragment.of(statements), scope, file)
         if isinstance(value, type):
             self.value(value)
         elif _is_notebook(scope) or not (statements or origins) or _reads_input(statements, scope, value):
             self._held.append((name, value))  # in a notebook, any cell may have changed it
-        elif (written := syntax.last_constant(module, name)) is not None and ascii(written) != ascii(_bare(value)):
+        elif (written := syntax.last_constant(file.tree, name)) is not None and ascii(written) != ascii(_bare(value)):
             self._overridden.append((name, value))
 
     def _class_data(self, kind: type) -> None:
         """The attributes of a class that are more than simple constants."""
         scope = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        module = syntax.tree_of(scope.get("__file__") or "", scope)
+        module = (file := self._file(scope.get("__file__"), scope)).tree
         bodies = [
             node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name == kind.__qualname__
         ]
@@ -298,9 +304,9 @@ class _Walk:
             elif written is None:
                 self._held.append((name, item))
             elif name in written:
-                self._code(written[name], scope, module, set())
+                self._code(Fragment.of(written[name]), scope, file)
         if changes := syntax.writers(module).get(kind.__qualname__):  # such as `Settings.sizes.append(8)`
-            self._code(changes, scope, module, set())
+            self._code(Fragment.of(changes), scope, file)
 
     def _contents(self, value: Any, inside: tuple[int, ...]) -> str:
         """Data as text. `inside` has the containers that hold it, so that a cycle ends."""
@@ -401,22 +407,12 @@ def _members(kind: type) -> Iterator[Any]:
             yield from (field.default, field.default_factory)
 
 
-def _module_at(node: ast.AST, scope: _Scope, local: set[str]) -> ModuleType | None:
-    found = _lookup(node, scope, local)
-    return found if isinstance(found, ModuleType) else None
-
-
-def _lookup(node: ast.AST, scope: _Scope, local: set[str]) -> Any:
+def _lookup(name: tuple[str, ...], scope: _Scope) -> Any:
     """The value of a global's name, or of a dotted name through modules."""
-    if isinstance(node, ast.Name) and node.id not in local:
-        return scope.get(node.id)
-    if isinstance(node, ast.Attribute) and (owner := _module_at(node.value, scope, local)):
-        return vars(owner).get(node.attr)
-    return None
-
-
-def _imported_path(statement: ast.ImportFrom, scope: _Scope) -> str:
-    return resolve_name("." * statement.level + (statement.module or ""), scope.get("__package__"))
+    value = scope.get(name[0]) if name else None
+    for attribute in name[1:]:
+        value = vars(value).get(attribute) if isinstance(value, ModuleType) else None
+    return value
 
 
 def _origins(name: str, scope: _Scope, module: ast.Module) -> Iterator[tuple[ModuleType, str]]:
@@ -426,7 +422,8 @@ def _origins(name: str, scope: _Scope, module: ast.Module) -> Iterator[tuple[Mod
             if (alias.asname or alias.name) in (name, "*"):
                 original = name if alias.name == "*" else alias.name
                 with suppress(ImportError, KeyError):  # an import that did not run
-                    owner = sys.modules[_imported_path(statement, scope)]  # type: ignore[arg-type]
+                    path = syntax.imported_module(statement)  # type: ignore[arg-type]
+                    owner = sys.modules[resolve_name(path, scope.get("__package__"))]
                     if vars(owner)[original] is scope[name]:
                         yield owner, original
 
@@ -440,7 +437,8 @@ def _is_option(variable: str) -> bool:
 def _reads_input(statements: list[ast.stmt], scope: _Scope, value: Any) -> bool:
     """Whether the statements that set this value read the environment or a file, or call a function that does."""
     text = "\n".join(map(ast.unparse, statements))
-    called = [_lookup(node.func, scope, set()) for node in syntax.nodes(statements) if isinstance(node, ast.Call)]
+    calls = (node for node in syntax.nodes(statements) if isinstance(node, ast.Call))
+    called = [_lookup(syntax.dotted_name(call.func), scope) for call in calls]
     seen = set()
     while called:
         function = called.pop()

@@ -12,13 +12,17 @@ _UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
 _MUTATING = ("add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "sort", "update")
 
 
+def text_of(file: str, scope: dict[str, Any]) -> str:
+    """That of a file or a notebook cell. It is empty if Python did not keep it."""
+    return "".join(linecache.getlines(file, scope))
+
+
 def tree_of(file: str, scope: dict[str, Any]) -> ast.Module:
-    """The syntax tree of a file or a notebook cell. It is empty if Python did not keep the text."""
-    return _parse("".join(linecache.getlines(file, scope)))
+    return parse(text_of(file, scope))
 
 
 @lru_cache(maxsize=32)
-def _parse(text: str) -> ast.Module:
+def parse(text: str) -> ast.Module:
     try:
         return ast.parse(text)
     except SyntaxError:  # edited since it was imported
@@ -74,14 +78,19 @@ def definitions(module: ast.Module, code: CodeType) -> list[ast.FunctionDef | as
     return [node for node in found if getattr(node, "name", "<lambda>") == code.co_name]
 
 
-def assigned_values(module: ast.Module, name: str) -> list[ast.expr | None]:
-    """The right-hand sides of the module's own assignments whose left-hand side holds `name`."""
-    return [
-        statement.value
-        for statement in module.body
-        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign)
-        and name in names(statement.targets if isinstance(statement, ast.Assign) else statement.target)
-    ]
+def parts(definition: ast.FunctionDef | ast.Lambda, decorators: bool) -> list[Any]:
+    return [part for name, part in ast.iter_fields(definition) if decorators or name != "decorator_list"]
+
+
+@lru_cache(maxsize=32)
+def assigned_values(module: ast.Module) -> dict[str, list[ast.expr | None]]:
+    """For each name, the right-hand sides of the module's own assignments whose left-hand side holds it."""
+    found: dict[str, list[ast.expr | None]] = {}
+    for statement in module.body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            for name in names(statement.targets if isinstance(statement, ast.Assign) else statement.target):
+                found.setdefault(name, []).append(statement.value)
+    return found
 
 
 def last_constant(module: ast.Module, name: str) -> Any:
@@ -163,6 +172,17 @@ def _changed_chains(tree: Any) -> Iterator[list[str]]:
 
 def names(tree: Any) -> set[str]:
     return {node.id for node in nodes(tree) if isinstance(node, ast.Name)}
+
+
+def dotted_name(node: ast.AST) -> tuple[str, ...]:
+    """("a", "b") for `a.b`, and nothing for a node that is no name."""
+    if isinstance(node, ast.Attribute) and (owner := dotted_name(node.value)):
+        return *owner, node.attr
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def imported_module(statement: ast.ImportFrom) -> str:
+    return "." * statement.level + (statement.module or "")
 
 
 def _is_main_block(statement: ast.stmt) -> bool:

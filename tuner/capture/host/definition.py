@@ -194,11 +194,8 @@ def place_of(code: CodeType) -> Place:
 
 def label_of(node: ast.AST) -> str | None:
     """`a.b.c`, if that is all that the expression reads."""
-    if not isinstance(getattr(node, "ctx", None), ast.Load):
-        return None
-    if isinstance(node, ast.Attribute):
-        return (owner := label_of(node.value)) and f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else None
+    is_read = isinstance(getattr(node, "ctx", None), ast.Load)
+    return (".".join(syntax.dotted_name(node)) or None) if is_read else None
 
 
 def item_label(key: object) -> str:
