@@ -27,8 +27,9 @@ from scipy import stats
 from training_steps import PROGRAMS
 
 _TUNER = [sys.executable, "-m", "tuner"]
-_SEARCH_TIMES = {"resnet": "90s", "llama": "30s", "fla": "30s", "fla-lengths": "45s", "tiny": "10s"}
-_STAGES = "written", "descent", "optimize", "compare"
+_SEARCH_TIMES = {"resnet": "90s", "llama": "30s", "fla": "20s", "fla-lengths": "45s", "tiny": "10s"}
+_STAGES = "written", "descent", "optimize", "compare", "first"
+_FIRST_STEPS = 3  # of each variant
 _DESCENT_PARTS = {"resnet": 6, "llama": 1}  # of the programs that Inductor compiles
 _CLAIMS = {"gpu_ms": "gpu_saved", "inductor_ms": "triton_saved"}  # the verdict's names for the profile's figures
 
@@ -49,6 +50,7 @@ class Benchmark:
         own = {k: v for k, v in os.environ.items() if k not in ("TUNER_CONFIG_DIR", "MLFLOW_TRACKING_URI")}
         caches = self._folder / "caches" / self._name.partition("-")[0] / cache  # both of FLA's programs share theirs
         own |= {"TRITON_CACHE_DIR": str(caches / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor")}
+        own |= {"TUNER_CACHE_DIR": str(caches / "tuner")}
         own |= {"TORCHINDUCTOR_COORDINATE_DESCENT_TUNING": "1"} if cache == "descent" else {}
         own |= {"TRITON_INTERPRET": "1"} if self._gpu == "cpu" else {}
         return own | {"TUNER_STORE": str(self._folder / self._name / "store")}
@@ -95,6 +97,14 @@ class Benchmark:
         for key, own in found.get("descent", {}).items():
             print(f"  with coordinate descent, {key} falls by {_saving(own, found['plain'][key])}")
 
+    def first_steps(self) -> None:
+        """With warm caches, by turns. One first step is too noisy to compare."""
+        variants = {"plain": self._plain_cache, "pinned": "ours"}
+        caches = {f"{variant} {number}": cache for number in range(_FIRST_STEPS) for variant, cache in variants.items()}
+        with self._started(caches) as runs:
+            steps = [f"{variant} {_ask(run, 'first')['first_s']:.2f} s" for variant, run in runs.items()]
+        print(f"{self._name}: first steps: {', '.join(steps)}")
+
     def _by_turns(self, caches: dict[str, str]) -> dict[str, dict[str, list[float]]]:
         """Each variant's figures in each round. The clock's rounds come first, as a profiler slows later launches.
 
@@ -124,7 +134,7 @@ class Benchmark:
         runs, program = {}, [*self._program, "--rounds", str(random.randrange(2**31))]
         try:
             for variant, cache in caches.items():
-                command = [*_TUNER, "run", "--", *program] if variant == "pinned" else program
+                command = [*_TUNER, "run", "--", *program] if variant.startswith("pinned") else program
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
                 runs[variant] = subprocess.Popen(command, env=self._environment(cache), **pipes)
             for run in runs.values():
@@ -171,6 +181,8 @@ def main() -> None:
                 benchmark.optimize()
             if "compare" in arguments.stages:
                 benchmark.compare()
+            if "first" in arguments.stages:
+                benchmark.first_steps()
 
 
 if __name__ == "__main__":
