@@ -93,6 +93,22 @@ def constant_in_lambda(x):
     return y
 
 
+@triton.jit
+def _twice(x):
+    return 2 * x
+
+
+def with_its_kernel_inside(x):
+    @triton.jit
+    def inner(x, y, n, BLOCK: tl.constexpr):
+        i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(y + i, _twice(tl.load(x + i, i < n)), i < n)
+
+    y = torch.empty_like(x)
+    inner[(triton.cdiv(len(x), GROUP_SIZE),)](x, y, len(x), BLOCK=GROUP_SIZE)
+    return y
+
+
 def config_dict(x):
     y, config = torch.empty_like(x), dict(SETTINGS)
     _scale[(-(-len(x) // config["BLOCK"]),)](x, y, len(x), **config)

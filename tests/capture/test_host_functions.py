@@ -83,6 +83,13 @@ def test_a_free_tile_is_found_passes_the_gate_and_is_pinned(bench, name):
     assert (hosts.GROUP_SIZE, hosts.SETTINGS["BLOCK"], LAYER.width) == (16, 16, 16)
 
 
+def test_a_kernel_may_be_defined_inside_its_pinned_host_function(bench):
+    recorded = Recorded(bench, "with_its_kernel_inside", lambda: hosts.with_its_kernel_inside(data()))
+    assert recorded.verdict({"GROUP_SIZE": 128}).ok
+    bench.pin(recorded.unit, GROUP_SIZE=128)
+    assert bench.run(lambda: torch.testing.assert_close(hosts.with_its_kernel_inside(x := data()), 2 * x)) == {"hit": 1}
+
+
 def test_partial_sums_follow_their_tile_and_each_launch_has_its_own(bench):
     recorded = Recorded(bench, "two_launches", lambda: hosts.two_launches(data()))
     assert list(recorded.default) == ["block__1", "_sums.num_warps", "_looped_sum.num_warps"]

@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from tuner.capture.kernel_globals import KernelGlobals, _paths
+from tuner.capture.kernel_globals import KernelGlobals, _kernel_paths
 from tuner.core import settings, syntax
 from tuner.core.source_hash import CODE_DIGITS, code_hash, source_hash
 
@@ -30,7 +30,7 @@ def load(tmp_path):
     def load(text=SOURCE):
         (tmp_path / "kernels.py").write_text(text)
         linecache.clearcache()
-        _paths.cache_clear()
+        _kernel_paths.cache_clear()
         return runpy.run_path(str(tmp_path / "kernels.py"))["kernel"]
 
     return load

@@ -80,7 +80,7 @@ class KernelGlobals:
         # In a kernel's `BLOCK: tl.constexpr = BLOCK`, Triton takes the second for a global, and Python for a local.
         variables = function.__code__.co_varnames[function.__code__.co_argcount :] if compiled else ()
         shadowed = [(name,) for name in sorted(variables) if isinstance(function.__globals__.get(name), tl.constexpr)]
-        for path in (*_paths(function.__code__), *shadowed):
+        for path in (*(_kernel_paths if compiled else _paths)(function.__code__), *shadowed):
             with suppress(KeyError, ValueError):  # a builtin, or a variable that is not assigned yet
                 self._read(function, path, compiled)
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -169,12 +169,18 @@ def _is_library_code(value: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
+def _kernel_paths(code: CodeType) -> list[Path]:
+    """`_paths`, kept on disk. That would not serve a host function, whose intercepted code differs in each run."""
+    try:
+        bytecode = marshal.dumps(code)
+    except ValueError:  # it is defined inside a varied host function, so its constants hold that function's hook
+        return _paths(code)
+    return parse_cache.cached(bytecode, "paths", partial(_paths, code))
+
+
+@lru_cache(maxsize=1024)
 def _paths(code: CodeType) -> list[Path]:
     """What the code reads from outside itself, less the variables that it also sets, such as counters."""
-    return parse_cache.cached(marshal.dumps(code), "paths", partial(_paths_in_bytecode, code))
-
-
-def _paths_in_bytecode(code: CodeType) -> list[Path]:
     paths: list[Path] = []
     path: Path = ()
     key: tuple[Any] | None = None  # a constant that may turn out to be a subscript of `path`
@@ -190,7 +196,7 @@ def _paths_in_bytecode(code: CodeType) -> list[Path]:
             paths.append(path)
             free = step.opname == "LOAD_DEREF" and step.argval in code.co_freevars
             path, key = (step.argval,) if free or step.opname in ("LOAD_GLOBAL", "LOAD_NAME") else (), None
-    paths += [path for inner in code.co_consts if isinstance(inner, CodeType) for path in _paths_in_bytecode(inner)]
+    paths += [path for inner in code.co_consts if isinstance(inner, CodeType) for path in _paths(inner)]
     own = {*code.co_cellvars, *(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF"))}
     return sorted({path for path in paths if path and path[0] not in own}, key=repr)
 
@@ -225,7 +231,7 @@ def _default_paths(function: FunctionType) -> list[Path]:
     def paths(module: ast.Module) -> list[Path]:
         definitions = [node.args for node in syntax.functions_at(module, line)]
         defaults = [default for args in definitions for default in (*args.defaults, *args.kw_defaults) if default]
-        return [path for default in defaults for path in _paths_in_bytecode(_compiled(default))]
+        return [path for default in defaults for path in _paths(_compiled(default))]
 
     file = SourceFile(syntax.text_of(function.__code__.co_filename, function.__globals__), use_cache=True)
     return file.answer(("default paths", line), paths)
@@ -250,7 +256,7 @@ def _follows_from_source(function: FunctionType, path: Path, depth: int = _MAX_D
     expression = getattr(setters[0], "value", None)
     if len(setters) > 1 or expression is None or not depth:
         return False
-    if not all(_follows_from_source(function, each, depth - 1) for each in _paths_in_bytecode(_compiled(expression))):
+    if not all(_follows_from_source(function, each, depth - 1) for each in _paths(_compiled(expression))):
         return False
     written = eval(_compiled(expression), dict(function.__globals__))  # it calls only the pure functions above
     return KernelGlobals([[written]]).values == KernelGlobals([[_resolve(function, path[:1])]]).values

@@ -24,7 +24,7 @@ def cached(source: bytes, question: object, compute: Callable[[], T]) -> T:
     name = hashlib.sha256(repr((_FORMAT, sys.version, question)).encode() + source).hexdigest()
     try:
         path = settings.cache_dir() / "parsed" / name
-    except RuntimeError:  # the user has no home folder
+    except (RuntimeError, OSError):  # there is no home folder, or the working directory is gone
         return compute()
     with suppress(Exception):  # the file is missing or damaged
         return pickle.loads(path.read_bytes())  # type: ignore[no-any-return]
