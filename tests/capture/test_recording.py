@@ -156,3 +156,9 @@ GRIDS = {
 def test_a_grid_may_read_an_object_that_cannot_be_pickled(bench, way):
     verdict = bench.judge(lambda: GRIDS[way](Layer(100)))
     assert verdict(BLOCK=32).ok
+
+
+def test_a_grid_may_read_ctx_while_its_host_function_is_intercepted(bench):
+    x = torch.randn(100, requires_grad=True)
+    bench.capture(lambda: Triple.apply(x).backward(torch.randn(100)), launches_only=False)
+    assert bench.judge(None)(BLOCK=32).ok

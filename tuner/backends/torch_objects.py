@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import wraps
 from importlib import import_module
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._library.custom_ops import CustomOpDef, _maybe_get_opdef
@@ -30,6 +30,10 @@ class UnpackedContext:
 
     def __delattr__(self, name: str) -> None:
         delattr(self._context, name)
+
+    def __reduce__(self) -> NoReturn:
+        """Refuses, like the real `ctx`. A grid that holds it is then recorded with the attributes that it names."""
+        raise TypeError("cannot pickle autograd's ctx")
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
