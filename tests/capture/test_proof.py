@@ -55,7 +55,7 @@ def traced(times, steps, seed=0, noise=0.02):
         for name, both in times.items():
             marks.append(Mark(name, pinned := next(order[name])))
             activities += launch(both[pinned] * rng.gauss(1, noise))
-    return attribute([*activities, MARKER, MARKER], marks)
+    return replace(attribute([*activities, MARKER, MARKER], marks), seconds=0.5)
 
 
 def test_a_launch_gets_the_kernels_between_its_markers_on_its_own_stream():
@@ -274,6 +274,12 @@ def test_a_capture_counts_the_replays_of_a_graph(bench, monkeypatch):
     found = bench.capture(program, launches_only=False)
     assert [call.count for call in found["scale"].launches] == [12]
     assert sorted(launch.count for launch in found["scale_kernel"].launches) == [1, 12]
+
+
+def test_the_end_of_a_last_step_does_not_stand_for_the_program():
+    warm_up = replace(traced({"a": (100, 50)}, 10, noise=0), warm_up=True)
+    proof = prove({"a": pin("a")}, [warm_up, replace(traced({"b": (9, 9)}, 1), seconds=0.005)])
+    assert proof.warm_up and proof.pins[0].launches == 10 and proof.gpu_time.saved_us == pytest.approx(500)
 
 
 def test_the_conclusion_does_not_contradict_the_pins():

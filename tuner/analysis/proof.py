@@ -14,6 +14,7 @@ from tuner.capture.proof.trace import Window
 from tuner.core.task import Config, Shape
 
 _FEWEST_SAMPLES = 2  # of each config
+_LEAST_STEADY_S = 0.1  # of traces after the warm-up; less is only the end of the program's last step
 _CLIPPED = 95  # percentile; a longer launch was held up by something else
 _CLEAR_GAIN = 1.1  # in the search, which keeps a pin that the program launches too seldom to judge
 _BETWEEN_RUNS = 0.01  # of a time, added to the interval of a graph's launch, whose two configs may run in two processes
@@ -76,7 +77,7 @@ class Proof:
     triton_time: Change | None = None
     untunable: dict[str, float] | None = None  # each library's share of the GPU time before
     busy: float | None = None  # the share of the host's clock for which the card had work
-    warm_up: bool = False  # the program was too short for a window without it
+    warm_up: bool = False  # the program hardly got past it, so the totals include it
 
 
 def needs_second_run(windows: Iterable[Window]) -> bool:
@@ -88,7 +89,9 @@ def prove(pins: Mapping[str, PinVerdict], windows: Sequence[Window], may_drop: b
     """`pins` are named as the windows name them. With no trace at all, every pin stays as the search left it."""
     if not (traced := [window for window in windows if window.traced]):
         return Proof(list(pins.values()))
-    counted = [window for window in traced if not window.warm_up] or traced
+    steady = [window for window in traced if not window.warm_up]
+    too_short = sum(window.seconds for window in steady) < _LEAST_STEADY_S
+    counted = traced if too_short else steady
     seen: dict[str, list[float]] = defaultdict(list)
     for pin, _, _, times in (sample for window in counted for sample in window.samples):
         seen[pin] += times
@@ -107,7 +110,7 @@ def prove(pins: Mapping[str, PinVerdict], windows: Sequence[Window], may_drop: b
         Change(before, before - saved, margin),
         {name: us / total for name, us in others.most_common() if us},
         _busy(total / sum(window.launches for window in counted), windows),
-        all(window.warm_up for window in counted),
+        too_short,
     )
 
 
