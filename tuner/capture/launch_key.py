@@ -126,7 +126,7 @@ def _expression(name: str, value: Any, role: Role, sizes: bool) -> str:
     if role is Role.GRID and not sizes:
         return ""
     if kind is int and role is Role.DATUM:
-        return f"{name} == 1, {name} & 15 == 0, {name} >> 31"
+        return f"{name} == 1, {name} & 15 == 0, {-(2**31)} <= {name} < {2**31}, {name} >> 63"  # i32, i64 or u64
     if kind in (int, bool, str, type(None)) or (kind is tuple and role is Role.GRID):
         return name
     if (kind is float and role is not Role.CONSTANT) or (callable(value) and role is Role.GRID):

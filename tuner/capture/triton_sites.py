@@ -1,5 +1,6 @@
 """Triton kernels as their authors launch them: bare, or under an autotuner."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -26,6 +27,7 @@ from tuner.capture.launcher import (
     pruned,
     with_heuristics,
 )
+from tuner.capture.seeds import seeds_of
 from tuner.capture.site import ID, MAX_SHOWN, NOT_TUNED, LaunchInfo, Site, Untunable
 from tuner.capture.spaces import triton_space
 from tuner.core.source_hash import code_hash
@@ -206,6 +208,7 @@ class AutotunedSite(PlainSite):
         constants = any(config.kwargs for config in kernel.configs) or LAUNCH_OPTIONS.keys() & self._parameters
         resets = kernel.reset_to_zero or kernel.user_defined_pre_hook
         self._integers = Role.SIZE if constants or resets else Role.DATUM
+        self._seeds = seeds_of(self.innermost) - {*kernel.keys, *self.constants}
         self._has_hooks = bool(resets or kernel.user_defined_post_hook)  # so tuning may change what a launch is given
         self._ranked: dict[str, list[Any]] = {}  # the configs, by those that were preferred
         self.tunes = len(kernel.configs) > 1
@@ -227,6 +230,18 @@ class AutotunedSite(PlainSite):
         named = self.named(args, kwargs)
         # The hooks run for each new value of the autotuner's `key`, a float's too.
         return key, self._heuristic_facts(named), self._has_hooks and tuple(map(named.get, self.kernel.keys))
+
+    def _role(self, name: str) -> Role:
+        return Role.DATUM if name in self._seeds else super()._role(name)
+
+    def find_pin(self, pins: Mapping[str, Config], id: str, args: Args, kwargs: Kwargs) -> str:
+        """The ids of version 0.1.0 hold the values of the seeds."""
+        if self._seeds and id not in pins:
+            older = copy.copy(self)
+            older._seeds = frozenset()
+            with suppress(Untunable):
+                return older.find_pin(pins, str(older.shape(args, kwargs)[ID]), args, kwargs)
+        return super().find_pin(pins, id, args, kwargs)
 
     def _heuristic_facts(self, named: Kwargs) -> tuple[Hashable, ...]:
         """What the heuristics give with the first config. They may read anything, such as a float or a file."""

@@ -228,7 +228,7 @@ class _Walk:
                 continue
             elif len(use) == 1:
                 self._global(use[0], scope, file)
-            elif isinstance(owner := _lookup(use[:-1], scope), ModuleType) and _is_users(owner.__name__):
+            elif isinstance(owner := syntax.lookup(use[:-1], scope), ModuleType) and _is_users(owner.__name__):
                 self._attribute(owner, use[-1])
 
     def _imported(self, statement: Import, attributes: list[str], scope: _Scope) -> None:
@@ -407,14 +407,6 @@ def _members(kind: type) -> Iterator[Any]:
             yield from (field.default, field.default_factory)
 
 
-def _lookup(name: tuple[str, ...], scope: _Scope) -> Any:
-    """The value of a global's name, or of a dotted name through modules."""
-    value = scope.get(name[0]) if name else None
-    for attribute in name[1:]:
-        value = vars(value).get(attribute) if isinstance(value, ModuleType) else None
-    return value
-
-
 def _origins(name: str, scope: _Scope, module: ast.Module) -> Iterator[tuple[ModuleType, str]]:
     """The modules from which a global was imported, each with the name that it has there."""
     for statement in ast.walk(module):
@@ -438,7 +430,7 @@ def _reads_input(statements: list[ast.stmt], scope: _Scope, value: Any) -> bool:
     """Whether the statements that set this value read the environment or a file, or call a function that does."""
     text = "\n".join(map(ast.unparse, statements))
     calls = (node for node in syntax.nodes(statements) if isinstance(node, ast.Call))
-    called = [_lookup(syntax.dotted_name(call.func), scope) for call in calls]
+    called = [syntax.lookup(syntax.dotted_name(call.func), scope) for call in calls]
     seen = set()
     while called:
         function = called.pop()

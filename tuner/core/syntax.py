@@ -5,7 +5,7 @@ import dis
 import linecache
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 _UNSTABLE_FIELDS = {"ctx", "kind", "type_comment"}
@@ -179,6 +179,14 @@ def dotted_name(node: ast.AST) -> tuple[str, ...]:
     if isinstance(node, ast.Attribute) and (owner := dotted_name(node.value)):
         return *owner, node.attr
     return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def lookup(name: tuple[str, ...], scope: dict[str, Any]) -> Any:
+    """The value of a global's name, or of a dotted name through modules."""
+    value = scope.get(name[0]) if name else None
+    for attribute in name[1:]:
+        value = vars(value).get(attribute) if isinstance(value, ModuleType) else None
+    return value
 
 
 def imported_module(statement: ast.ImportFrom) -> str:
