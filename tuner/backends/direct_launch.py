@@ -116,14 +116,11 @@ def _compiled_launch(
     metadata: Any, enter_hook: Any, exit_hook: Any, *args: Any,
 ) -> Launch:  # fmt: skip
     about, hooks = kernel.metadata, getattr(getattr(kernel.src, "fn", None), "pre_run_hooks", ())
-    handles: tuple[Any, ...] = (packed, None, None, None)  # no metadata for hooks, and no hooks
+    bare, handles = bare_launcher(run, function, packed)
     encoders: Iterator[Callable[[Any], Any]] = repeat(lambda descriptor: (descriptor,))
-    if _release() == "3.6" and type(run).__name__ == "CudaLauncher":
+    if bare is not run:  # it takes encoded descriptors, which can then be kept
         from triton.backends.nvidia.driver import make_tensordesc_arg
 
-        # Two Python functions lie around its C launcher. Without them, encoded descriptors can be kept.
-        handles = (run.launch_cooperative_grid, run.launch_pdl, None, None, *handles)
-        run = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
         layouts = getattr(about, "tensordesc_meta", None) or repeat(None)
         encoders = (partial(make_tensordesc_arg, metadata=layout) for layout in layouts)
 
@@ -134,7 +131,21 @@ def _compiled_launch(
 
     needs_scratch = bool(about.global_scratch_size or about.profile_scratch_size)
     args = tuple(map_leaves(prepared, args))
-    return Launch(run, args, {}, kernel, (x, y, z), stream, (function, *handles), hooks, needs_scratch)
+    return Launch(bare, args, {}, kernel, (x, y, z), stream, handles, hooks, needs_scratch)
+
+
+def bare_launcher(run: Any, function: int, packed: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The quickest `launch` and its `handles` for `launch(*grid, stream, *handles, *args)`, which calls no hook.
+
+    `run` is a binary's launcher. In Triton 3.6 it has Python around a C function, to allocate scratch memory and to
+    encode descriptors. If there is nothing to allocate, this returns the C function.
+    """
+    handles = packed, None, None, None  # no metadata for hooks, and no hooks
+    is_wrapped = _release() == "3.6" and type(run).__name__ == "CudaLauncher"
+    if not is_wrapped or run.global_scratch_size or run.profile_scratch_size:
+        return run, (function, *handles)
+    bare = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
+    return bare, (function, run.launch_cooperative_grid, run.launch_pdl, None, None, *handles)
 
 
 @lru_cache(maxsize=4096)  # weights stay in place, and torch's allocator hands out the same addresses again

@@ -110,6 +110,16 @@ class GeneratedKernel:
         grid = GridExpr.from_meta(self._meta, symbols)
         return "\n".join([*grid.prefix, f"grid = {grid.x_grid}, {grid.y_grid}, {grid.z_grid}"])
 
+    def final_launcher(self) -> Run | None:
+        """After a launch, the function that later ones may call in place of `run`, if there is one."""
+        autotuner = self._autotuner
+        if hasattr(autotuner, "_cached_launcher"):  # a newer torch keeps it itself
+            return autotuner._cached_launcher  # type: ignore[no-any-return]
+        if len(autotuner.launchers) != 1 or autotuner.dump_launch_params or autotuner.dump_launch_tensors:
+            return None
+        # Only a static one needs no allocator, and saves no binary.
+        return autotuner.launchers[0] if getattr(autotuner.launchers[0], "_is_static", False) else None
+
     def chosen_launcher(self, config: Config) -> Run | None:
         """Inductor's own launcher, if it has this config and Inductor will not tune again."""
         launchers = self._autotuner.launchers

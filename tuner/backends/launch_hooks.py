@@ -6,7 +6,7 @@ This is imported while Triton is, perhaps from inside `import torch`, so it impo
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -33,6 +33,8 @@ class _ThreadState(threading.local):
 
 thread = _ThreadState()
 routes: dict[int, tuple[Any, Route]] = {}  # by the kernel's id, which holding the kernel keeps valid
+# For Inductor's kernels among those: what gives a launch's key, and the shortcut of each key.
+shortcuts: dict[Any, tuple[Callable[[Args], Hashable], dict[Hashable, Any]]] = {}
 _originals: dict[Run, Run] = {}  # by the hook that `intercept` has put around each
 _offering: set[Run] = set()
 
@@ -65,7 +67,7 @@ def intercept(kernel_class: Any, make_route: RouteMaker, offers: bool = False) -
         known = routes.get(id(kernel))
         if known is None:
             if len(routes) >= _MAX_ROUTES:
-                routes.clear()
+                forget_routes()
             hide_from_dynamo(run)
             known = routes[id(kernel)] = kernel, _route_or_original(kernel, original, make_route)
         thread.inside = True
@@ -78,6 +80,11 @@ def intercept(kernel_class: Any, make_route: RouteMaker, offers: bool = False) -
     kernel_class.run, _originals[run] = run, original
     if offers:
         _offering.add(run)
+
+
+def forget_routes() -> None:
+    routes.clear()
+    shortcuts.clear()
 
 
 def offer_launches() -> None:

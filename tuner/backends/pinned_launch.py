@@ -17,7 +17,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from tuner.backends.binary_index import indexed_binary
-from tuner.backends.direct_launch import device_and_stream_getters, has_launch_hooks, is_supported
+from tuner.backends.direct_launch import bare_launcher, device_and_stream_getters, has_launch_hooks, is_supported
 from tuner.backends.launch_hooks import Args, Kwargs, Route
 from tuner.backends.triton_autotuner import load_binary
 
@@ -49,18 +49,21 @@ def repeating(function: Any, settings: Kwargs, launch: Route) -> Route:
         return launch
     names, hooks, (get_device, get_stream) = function.arg_names, function.pre_run_hooks, device_and_stream_getters()
     binary: Any = None
+    run: Any = None
+    handles: tuple[Any, ...] = ()
     first: tuple[Any, ...] | None = None  # what else chose the binary; empty if the launch cannot be repeated
     rest: list[Any] = []  # the values of the parameters after the positional arguments
     given: list[tuple[int, str]] = []  # those of them that are keywords of the launch
 
     def first_launch(args: Args, kwargs: Kwargs) -> Any:
-        nonlocal binary, first, rest, given
+        nonlocal binary, run, handles, first, rest, given
         with search_cache():
             launched = launch(args, kwargs)
         if isinstance(launched, CompiledKernel) and _is_repeatable(function, settings, args, kwargs):
             later = list(enumerate(names))[len(args) :]
             rest = [settings.get(name, function.signature.parameters[name].default) for _, name in later]
             given = [(place, name) for place, name in later if name in kwargs and name not in settings]
+            run, handles = bare_launcher(launched.run, launched.function, launched.packed_metadata)
             binary, first = launched, (get_device(), function.hash, _runtime.debug, _compilation.instrumentation_mode)
         else:
             first = ()
@@ -76,7 +79,7 @@ def repeating(function: Any, settings: Kwargs, launch: Route) -> Route:
         if callable(grid := kwargs["grid"]):
             grid = grid(dict(zip(names, values, strict=True)))
         x, y, z = (*grid, 1, 1)[:3]
-        binary.run(x, y, z, get_stream(device), binary.function, binary.packed_metadata, None, None, None, *values)
+        run(x, y, z, get_stream(device), *handles, *values)
         return binary
 
     return route
@@ -108,6 +111,7 @@ def direct_launch(
     count, launch, device = len(args), binary[grid], torch.cuda.current_device()
     constants = [settings[name] for name in binary.src.fn.arg_names[count:]]
     makes_descriptors, is_known, (x, y, z) = bool(binary.metadata.global_scratch_size), is_supported(), grid
+    run, handles = bare_launcher(binary.run, binary.function, binary.packed_metadata)
 
     def route(args: Args, kwargs: Kwargs) -> None:
         if makes_descriptors:  # each thread has its own allocator, so Inductor too sets it at every launch
@@ -115,7 +119,6 @@ def direct_launch(
         if not is_known or has_launch_hooks():
             launch(*args[:count], *constants, stream=kwargs["stream"])
         else:
-            handles = kwargs["stream"], binary.function, binary.packed_metadata
-            binary.run(x, y, z, *handles, None, None, None, *args[:count], *constants)
+            run(x, y, z, kwargs["stream"], *handles, *args[:count], *constants)
 
     return route

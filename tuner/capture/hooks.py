@@ -30,6 +30,7 @@ def install(module: ModuleType, folder: str, settings: dict[str, Any]) -> None:
         watch_functions(folder, settings)
     else:
         launch_hooks.intercept(module.CachingAutotuner, through("inductor_site", "site_of"))
+        import_module("tuner.backends.inductor_shortcuts").install(module.CachingAutotuner)
 
 
 def watch_functions(folder: str, settings: dict[str, Any]) -> None:
@@ -47,7 +48,7 @@ def watch_functions(folder: str, settings: dict[str, Any]) -> None:
 
 def _forget() -> None:
     _handlers.clear()
-    launch_hooks.routes.clear()
+    launch_hooks.forget_routes()
     entry.forget_routes()
 
 

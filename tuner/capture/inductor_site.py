@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from tuner.backends import inductor_shortcuts
 from tuner.backends.inductor import GeneratedKernel, as_config
 from tuner.backends.inductor_templates import GRID_ARGUMENTS, TemplateKernel, is_template
 from tuner.backends.launch_hooks import Args, Kwargs, Route, Run
@@ -68,7 +69,7 @@ class InductorSite(Site):
     def key(self, args: Args, kwargs: Kwargs) -> Hashable:
         if self._generated.is_benchmarked():
             raise Untunable("it is no launch of the program's")
-        return tuple([args[index] for index in self._sizes if index < len(args)])  # its text fixes all else
+        return tuple([args[index] for index in self._key_places(args)])
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
         sizes = self._integers(args)
@@ -121,6 +122,16 @@ class InductorSite(Site):
         own = most_like(fastest[0] if fastest else winner, self._generated.own_configs)[0]
         return self.pinned(as_config(own), args, kwargs)
 
+    def add_shortcut(self, counts: Any, counter: int, route: Route | None, args: Args, for_all: bool) -> None:
+        if not self.interpreted:
+            launcher = self._generated.final_launcher() or self.run
+            shortcut = inductor_shortcuts.Shortcut(counts, counter, route, self.run, launcher)
+            inductor_shortcuts.add(self.kernel, [] if for_all else self._key_places(args), args, shortcut)
+
+    def _key_places(self, args: Args) -> list[int]:
+        """Its text fixes all but these arguments."""
+        return [index for index in self._sizes if index < len(args)]
+
     def _direct(self, grid: tuple[int, ...], args: Args, settings: Kwargs) -> Route:
         key = (file := self._generated.file_hash) and f"{file} {self._full_name} {self._code}"
         return direct_launch(lambda: self._function, key, grid, args, settings)
@@ -160,8 +171,8 @@ class TemplateSite(InductorSite):
         text = "".join(texts_in(self._template.with_parameters)).replace(self._full_name, self.name)
         return digest(repr((text, dict(self._generated.signature), self._generated.aligned)))
 
-    def key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        return super().key(args, kwargs), args[-GRID_ARGUMENTS:]  # a batch's size may be only in the grid
+    def _key_places(self, args: Args) -> list[int]:
+        return [*super()._key_places(args), *range(-GRID_ARGUMENTS, 0)]  # a batch's size may be only in the grid
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
         tiles = self._tiles(args)

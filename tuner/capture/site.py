@@ -97,6 +97,9 @@ class Site(ABC):
     def pinned(self, config: Config, args: Args, kwargs: Kwargs) -> Route:
         """Launches this shape with that config. Raises if the kernel does not compile or load with it."""
 
+    def add_shortcut(self, counts: Any, counter: int, route: Route | None, args: Args, for_all: bool) -> None:  # noqa: B027
+        """Called after a launch. Later ones of its shape, or all, may be counted and routed without the hook."""
+
     def allows(self, config: Config, args: Args, kwargs: Kwargs) -> bool:
         """Whether the author's pruner keeps this config for this launch."""
         return True

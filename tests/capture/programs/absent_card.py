@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 import triton
 import triton.language as tl
-from stand_in_driver import activate, now
-from torch._inductor.runtime import hints, triton_heuristics
+from inductor_kernel import as_inductors
+from stand_in_driver import activate, activate_inductor, now
 from triton.runtime import jit
 
 import tuner
@@ -27,6 +27,7 @@ from tuner.core.task import Task
 from tuner.formats.capture import CAPTURED
 
 launches, dispatches = [], []
+INDUCTORS = "a launch through Inductor's own launcher"
 
 
 def launcher_of(source, metadata):
@@ -41,6 +42,7 @@ def id_of(value):
 
 
 activate(launcher_of)
+activate_inductor(lambda *args: launches.append((INDUCTORS,)))
 plain_run, cache_key = jit.JITFunction.run, jit.compute_cache_key
 jit.compute_cache_key = lambda *args: dispatches.append(None) or cache_key(*args)
 
@@ -131,7 +133,6 @@ def makes_kernel(key, **changes):
     return bool(made)
 
 
-torch.cuda.current_device = lambda: 0
 with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
     assert [makes_kernel(key) for key in ("a", "a", "b", None, None)] == [True, False, True, True, True]
     assert [makes_kernel("a", BLOCK=32), makes_kernel("a", BLOCK=32), makes_kernel("a")] == [True, False, False]
@@ -152,11 +153,7 @@ def twos(out, xnumel, XBLOCK: tl.constexpr):
 
 def binary_as_inductors(kernel):
     """The hash of what a pin launches, and whether it made the kernel. Both kernels name this file as theirs."""
-    card = hints.DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32)
-    signature = {"out": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"}
-    given = {"signature": signature, "device": card, "constants": {}, "configs": [{}]}
-    about = {"grid_type": "Grid1D", "autotune_local_cache": False}
-    site = InductorSite(triton_heuristics.pointwise({"x": 512}, given, None, __file__, 0, about)(kernel), None)
+    site = InductorSite(as_inductors(kernel, 1), None)
     site.pinned({"XBLOCK": 512, "num_warps": 4, "num_stages": 1}, (x, 512), {})((x, 512), {"stream": 7})
     return launches[-1][0], "_function" in vars(site)
 
@@ -164,3 +161,34 @@ def binary_as_inductors(kernel):
 with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
     first, other, again = map(binary_as_inductors, (ones, twos, ones))
     assert other[0] != first[0] and again == (first[0], False)
+
+
+def launch_compiled(kernel, size, **keywords):
+    """The grid's first axis, or that Inductor's launcher ran; and whether the launch went through the pinner."""
+    before = len(through_pinner)
+    kernel.run(x, size, stream=7, **keywords)
+    return launches[-1][1] if launches[-1][0] != INDUCTORS else INDUCTORS, len(through_pinner) > before
+
+
+through_pinner, add_shortcut = [], InductorSite.add_shortcut
+InductorSite.add_shortcut = lambda *args: through_pinner.append(None) or add_shortcut(*args)
+tuned, untuned = as_inductors(ones, 1), as_inductors(twos, 1)
+for size, block in ((512, 64), (256, 128)):
+    store(InductorSite(tuned, None), {"XBLOCK": block, "num_warps": 1, "num_stages": 1}, (x, size), {})
+before = tuner.pin_report()
+assert [launch_compiled(tuned, size) for size in (512, 512, 256, 512, 256)] == [
+    (8, True),
+    (8, False),
+    (2, True),
+    (8, False),
+    (2, False),
+]
+(missed, _), again = launch_compiled(tuned, 1024), launch_compiled(tuned, 1024)
+assert missed != 1024 // 64 and again == (missed, False)
+assert [launch_compiled(untuned, size) for size in (512, 256)] == [(INDUCTORS, True), (INDUCTORS, False)]
+assert launch_compiled(tuned, 512, benchmark_run=True) == (INDUCTORS, False)
+with torch.profiler.profile() as profile:
+    launch_compiled(untuned, 512)
+assert any("triton" in event.name for event in profile.events())
+after = tuner.pin_report()
+assert (after.launches_pinned - before.launches_pinned, after.launches_missed - before.launches_missed) == (5, 5)

@@ -45,7 +45,7 @@ _Settle = Callable[[_Decision], None]  # replaces the decision for the later cal
 
 
 class Pinner:
-    releases = True  # whether a function that gains nothing gets its own code back
+    skips_hooks = True  # a function that gains nothing gets its own code back, and Inductor's launches take shortcuts
 
     def __init__(
         self, session: Path, folders: list[str], exact: bool = False, misses: dict[str, Any] | None = None
@@ -73,6 +73,7 @@ class Pinner:
         counts, key, run, callers = self._log.counts, site.key, site.run, self._callers
         decided: dict[Hashable, _Decision] = {}
         always: _Decision | None = None  # for a kernel with no pins, no key is computed
+        has_shortcuts = site.module == INDUCTOR and self.skips_hooks and not self._recorder
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             nonlocal always
@@ -90,7 +91,10 @@ class Pinner:
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return run(*args, **kwargs)
             counts[found[0]] += 1
-            return found[1](args, kwargs) if found[1] else run(*args, **kwargs)
+            result = found[1](args, kwargs) if found[1] else run(*args, **kwargs)
+            if has_shortcuts:
+                site.add_shortcut(counts, *found, args, found is always)
+            return result
 
         return launch
 
@@ -212,7 +216,8 @@ class Pinner:
             return _Decision(counter(miss=self._why_none(site, gpu)) if is_counted else 0, None)
         shape = site.shape(args, kwargs)
         if (pin := pins.by_id.get(id := str(shape[ID]))) is not None:
-            return self._pinned_call(site, pin, counter(hit=id), counter, settle, pins if self.releases else None, id)
+            releasing = pins if self.skips_hooks else None
+            return self._pinned_call(site, pin, counter(hit=id), counter, settle, releasing, id)
         missed = counter(**self._miss(site, NOT_TUNED, shape))
         if self._exact or pins.goal.bitwise:
             return _Decision(missed, None)

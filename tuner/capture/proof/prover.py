@@ -20,7 +20,7 @@ from tuner.capture.site import Site
 
 
 class Prover(Pinner):
-    releases = False
+    skips_hooks = False
 
     def __init__(self, session: Path, compared: list[str], reverse: bool, **settings: Any) -> None:
         """`compared` names pins as a `Mark` does. A CUDA graph keeps its configs, so a second run can `reverse` all."""
