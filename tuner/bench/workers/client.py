@@ -12,6 +12,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 from collections import defaultdict, deque
 from contextlib import suppress
 from pathlib import Path
@@ -35,6 +36,12 @@ class WorkerDied(Exception):
         super().__init__(f"its process {how}" + (f": {last_line}" if last_line else ""))
 
 
+def _new_log() -> int:
+    """The descriptor of a file with no name."""
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 def _last_line(log: int) -> str:
     """The last line of a log that is no part of a stack listing."""
     tail = os.pread(log, 16384, max(0, os.fstat(log).st_size - 16384)).decode(errors="replace")
@@ -54,7 +61,7 @@ class ForkServer:
     def __init__(self, interpret: bool) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._worker_ids = itertools.count()
-        self._log = os.memfd_create("forkserver")
+        self._log = _new_log()
         self.environment = _environment(interpret)
         with theirs:
             self._process = subprocess.Popen(
@@ -210,7 +217,7 @@ class Worker:
     async def _start(self) -> socket.socket:
         self._channel, theirs = socket.socketpair()
         self._channel.setblocking(False)
-        self._log = os.memfd_create("worker")
+        self._log = _new_log()
         with theirs:
             self._id = self._forkserver.fork(theirs.fileno(), self._log)
         await _send(self._channel, self._setup)
