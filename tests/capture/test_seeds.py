@@ -1,6 +1,7 @@
 """A seed that changes at every step makes no new shape."""
 
-from itertools import count
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import triton.language as tl
 
 from tuner.capture import triton_sites
 from tuner.capture.launch_key import LaunchKeys, Role
+from tuner.capture.pin.files import stored_pins
 from tuner.capture.seeds import seeds_of
-from tuner.workload.capture_target import capture_jobs
+from tuner.capture.site import NOT_TUNED
+from tuner.core.gpu import INTERPRETER
 
 N = 100
 BLOCKS = []  # of each launch of `dropout`
@@ -65,11 +68,27 @@ def has_its_own_rand(y, offset):
     tl.store(y, rand(y, offset))
 
 
+helpers = sys.modules[__name__]
+
+
+@triton.jit
+def through_a_module(y, key, start):
+    wide: tl.int64 = tl.cast(key, tl.int64)
+    tl.store(y, helpers.kept(wide, start, tl.arange(0, 1), 0.5))
+
+
+@triton.jit
+def is_given_its_helper(y, start, kept: tl.constexpr):
+    tl.store(y, kept(start, 0, y, 0.5) + tl.rand(0, 0))
+
+
 @pytest.mark.parametrize(
     ("kernel", "seeds"),
     [
         (dropout, {"seed"}),
         (through_a_helper, {"key", "start"}),
+        (through_a_module, {"key", "start"}),
+        (is_given_its_helper, set()),
         (also_an_address, {"seed"}),
         (also_a_bound, set()),
         (loads_its_seed, set()),
@@ -111,26 +130,53 @@ def test_a_seed_in_the_autotuners_key_counts(bench):
     assert len(kernel.launches) == 2
 
 
-def test_a_pin_whose_id_holds_its_seed_still_serves(bench):
+def test_pins_with_no_seedless_id_each_serve_their_own_seed(bench):
     with pytest.MonkeyPatch.context() as first_release:
         first_release.setattr(triton_sites, "seeds_of", lambda kernel: frozenset())
-        (kernel,) = bench.capture(lambda: steps([7])).values()
-    assert kernel.launches[0].shape["seed"] == 7
+        (kernel,) = bench.capture(lambda: steps([7, 9])).values()
     bench.pin(kernel, BLOCK=128)
-    assert bench.run(lambda: steps([7, 7])) == {"hit": 2}
+    assert bench.run(lambda: steps([5, 7, 9, 7, 9])) == {NOT_TUNED: 1, "hit": 4}
+    (again,) = bench.capture(lambda: steps([7, 9])).values()
+    assert again.launches[0].shape in [launch.shape for launch in kernel.launches]
 
 
-def seeded(x, seed):
-    y, width = torch.empty_like(x), 16
-    dropout[(triton.cdiv(len(x), width),)](x, y, len(x), seed, BLOCK=width)
-    return y
+def test_a_pin_replaces_that_of_another_seed(bench):
+    for seed, block in ((7, 64), (9, 128)):
+        (kernel,) = bench.capture(lambda seed=seed: steps([seed])).values()
+        bench.pin(kernel, BLOCK=block)
+    (config,) = stored_pins(kernel.name, kernel.source, INTERPRETER.name).configs.values()
+    assert config["BLOCK"] == 128
 
 
-@pytest.mark.parametrize(("repeats", "searched"), [(1, {"dropout": 1}), (2, {"dropout": 1, "seeded": 8})])
-def test_calls_that_never_recur_are_searched_by_their_launch_alone(bench, repeats, searched):
-    seeds = count(2 * repeats)
-    bench.capture(
-        lambda: [seeded(torch.ones(N), next(seeds) // repeats) for _ in range(8 * repeats)], launches_only=False
-    )
-    jobs = capture_jobs(bench.folder, None, "cpu", [], [], False)
-    assert {job.target.rpartition(":")[2]: len(job.requests) for job in jobs} == searched
+@triton.jit
+def noise(y, n, seed, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 1 + tl.rand(seed, n + at))
+
+
+def written(*counts):
+    kernel, found = triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 32)], [])(noise), []
+    for n in counts:
+        kernel[lambda meta, n=n: (n // meta["BLOCK"],)](y := torch.zeros(256), n, 7)
+        found.append(int(y.count_nonzero()))
+    return found
+
+
+def test_an_offset_that_sizes_the_grid_makes_a_new_shape(bench):
+    assert seeds_of(noise) == {"n", "seed"}
+    bench.pin(bench.capture(lambda: written(256))["noise"], BLOCK=64)
+    found = []
+    assert bench.run(lambda: found.extend(written(256, 256, 96))) == {"hit": 2, NOT_TUNED: 1}
+    assert found == [256, 256, 96]
+
+
+def test_a_searched_and_exported_pin_serves_other_seeds(cli, tmp_path):
+    program = f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nfrom test_seeds import steps\n"
+    (tmp_path / "drop.py").write_text(program + "steps([*map(int, sys.argv[1:])])")
+    command, settings = ("--", sys.executable, "drop.py"), {"TRITON_INTERPRET": "1"}
+    cli("capture", "-o", "drop.capture", *command, 2, 3, 4, **settings)
+    cli("search", "drop.capture", "--gpu", "cpu", "--trials", 3)
+    cli("export", "drop.capture", "-o", "pins")
+    elsewhere = {"TUNER_STORE": str(tmp_path / "empty"), "TUNER_CONFIG_DIR": str(tmp_path / "pins")}
+    done = cli("run", *command, 5, 6, 7, **settings, **elsewhere)
+    assert "1 pin hit, by 3 launches; 0 launches missed" in done.stderr

@@ -5,6 +5,7 @@ A program may change those at every step. They bear on no address, mask or loop,
 
 import ast
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from tuner.capture.kernel_globals import function_of
@@ -35,7 +36,9 @@ def seeds_of(kernel: Any, depth: int = _MAX_DEPTH) -> frozenset[str]:
 def _may_draw(kernel: Any, depth: int) -> bool:
     """Found without parsing, which would slow the first launch of every kernel."""
     names, scope = kernel.fn.__code__.co_names, kernel.fn.__globals__
-    helpers = (scope[name] for name in names if _is_kernel(scope.get(name)))
+    modules = [vars(scope[name]) for name in names if isinstance(scope.get(name), ModuleType)]
+    scopes = [scope, *(each for each in modules if each["__name__"].partition(".")[0] != "triton")]
+    helpers = (each[name] for each in scopes for name in names if _is_kernel(each.get(name)))
     return depth > 0 and (not _DRAWS.isdisjoint(names) or any(_may_draw(each, depth - 1) for each in helpers))
 
 
@@ -45,7 +48,9 @@ def _is_kernel(value: Any) -> bool:
 
 def _seed_arguments(call: ast.Call, kernel: Any, depth: int) -> list[ast.expr]:
     """The arguments of a call to the generator, or those of a helper's that are its seeds."""
-    callee = syntax.lookup(syntax.dotted_name(call.func), kernel.fn.__globals__)
+    name, code = syntax.dotted_name(call.func), kernel.fn.__code__
+    is_global = {*code.co_varnames, *code.co_freevars}.isdisjoint(name[:1])
+    callee: Any = syntax.lookup(name, kernel.fn.__globals__) if is_global else None
     if not _is_kernel(callee) or any(isinstance(value, ast.Starred) for value in call.args):
         return []
     given = dict(zip(callee.arg_names, call.args, strict=False)) | {each.arg: each.value for each in call.keywords}
@@ -58,6 +63,8 @@ def _assigned_to(statement: ast.AST) -> Iterator[tuple[ast.Name, str]]:
     match statement:
         case ast.Assign([ast.Name(name)], value) | ast.AugAssign(ast.Name(name), _, value):
             yield from ((read, name) for read in _operands(value))
+        case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+            yield from ((read, name) for read in _operands(value))
 
 
 def _operands(value: ast.expr) -> list[ast.Name]:
@@ -67,6 +74,8 @@ def _operands(value: ast.expr) -> list[ast.Name]:
             return [value]
         case ast.BinOp(left, _, right):
             return _operands(left) + _operands(right)
+        case ast.Call(ast.Attribute(_, "cast"), [inner, _]):
+            return _operands(inner)
         case ast.UnaryOp(_, inner) | ast.Subscript(inner) | ast.Call(ast.Attribute(inner, "to")):
             return _operands(inner)
     return []

@@ -64,6 +64,14 @@ class Site(ABC):
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
         """The launch's dimensions and its `id`, which is the same in every process."""
 
+    def seedless_key(self, args: Args, kwargs: Kwargs) -> Hashable:
+        """Like `key`, but equal for launches that have one `seedless_id`."""
+        return self.key(args, kwargs)
+
+    def seedless_id(self, args: Args, kwargs: Kwargs) -> str | None:
+        """If the shape's `id` holds the value of a seed, an id that launches with other seeds have too."""
+        return None
+
     @abstractmethod
     def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
         """By these a launch with no pin finds the nearest that has one."""

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -202,13 +202,14 @@ class PlainSite(Site):
 class AutotunedSite(PlainSite):
     """A kernel under `triton.autotune`. The constants that its configs set may vary too."""
 
+    _seeds: Collection[str] = ()  # parameters whose values do not count. Only its `_seedless` copy has any.
+
     def __init__(self, kernel: Any, run: Run) -> None:
         super().__init__(kernel, run)
         # A launch option that the kernel reads is a constant too.
         constants = any(config.kwargs for config in kernel.configs) or LAUNCH_OPTIONS.keys() & self._parameters
         resets = kernel.reset_to_zero or kernel.user_defined_pre_hook
         self._integers = Role.SIZE if constants or resets else Role.DATUM
-        self._seeds = seeds_of(self.innermost) - {*kernel.keys, *self.constants}
         self._has_hooks = bool(resets or kernel.user_defined_post_hook)  # so tuning may change what a launch is given
         self._ranked: dict[str, list[Any]] = {}  # the configs, by those that were preferred
         self.tunes = len(kernel.configs) > 1
@@ -234,14 +235,37 @@ class AutotunedSite(PlainSite):
     def _role(self, name: str) -> Role:
         return Role.DATUM if name in self._seeds else super()._role(name)
 
-    def find_pin(self, pins: Mapping[str, Config], id: str, args: Args, kwargs: Kwargs) -> str:
-        """The ids of version 0.1.0 hold the values of the seeds."""
-        if self._seeds and id not in pins:
-            older = copy.copy(self)
-            older._seeds = frozenset()
-            with suppress(Untunable):
-                return older.find_pin(pins, str(older.shape(args, kwargs)[ID]), args, kwargs)
-        return super().find_pin(pins, id, args, kwargs)
+    @cached_property
+    def _seedless(self) -> "AutotunedSite | None":
+        """A copy for which seeds do not count. There is none if a pruner or a hook could read one."""
+        autotuner = self.kernel
+        is_read = self._has_hooks or autotuner.early_config_prune or any(each.pre_hook for each in autotuner.configs)
+        if is_read or self._integers is Role.DATUM:
+            return None
+        site = copy.copy(self)
+        site._seeds = seeds_of(self.innermost) - {*autotuner.keys, *self.constants}
+        site._keys = LaunchKeys(self.arg_names, site._role)
+        return site if site._seeds else None
+
+    def seedless_key(self, args: Args, kwargs: Kwargs) -> Hashable:
+        if (site := self._seedless) and (grid := self._first_grid(args, kwargs)):
+            return site.key(args, kwargs), grid
+        return self.key(args, kwargs)
+
+    def seedless_id(self, args: Args, kwargs: Kwargs) -> str | None:
+        if (site := self._seedless) and (grid := self._first_grid(args, kwargs)):
+            return digest(repr((site.shape(args, kwargs)[ID], grid)), 10)
+        return None
+
+    def _first_grid(self, args: Args, kwargs: Kwargs) -> tuple[int, ...]:
+        """With the first config, or empty if that fails. An offset into the random stream may also size the grid."""
+        try:
+            if callable(grid := kwargs["grid"]):
+                named = dict(zip(self.arg_names, args, strict=False)) | kwargs | self.kernel.configs[0].all_kwargs()
+                grid = grid(with_heuristics(self._heuristics, named))
+            return tuple(map(int, grid))
+        except Exception:
+            return ()
 
     def _heuristic_facts(self, named: Kwargs) -> tuple[Hashable, ...]:
         """What the heuristics give with the first config. They may read anything, such as a float or a file."""

@@ -11,7 +11,6 @@ from tuner.workload.plan import Job, Request
 
 # Triton's interpreter gives wrong results in these, and says nothing.
 _NOT_INTERPRETED = ("bfloat16", "float8")
-_MANY_SEEDS = 8  # calls that were each made once, with the same launches; fewer may be a list of settings to tune
 
 
 def capture_jobs(
@@ -72,7 +71,7 @@ def _with_functions(capture: Capture, with_spaces: Collection[str]) -> list[tupl
     calls = [
         (function, each)
         for function in capture.functions
-        for each in (function.recorded if function.name in with_spaces else _recurring(function.recorded))
+        for each in function.recorded
         if each.call and (function.name in with_spaces or (each.call.tiles and asked.isdisjoint(each.call.launches)))
     ]
     covered: dict[str, list[int]] = defaultdict(list)
@@ -89,12 +88,6 @@ def _with_functions(capture: Capture, with_spaces: Collection[str]) -> list[tupl
     for unit, each in pairs:
         totals[unit.name] += each.total_us
     return sorted(((unit.name, each) for unit, each in pairs), key=lambda pair: -totals[pair[0]])
-
-
-def _recurring(calls: Sequence[Launch]) -> list[Launch]:
-    """Without those that differ from many others only in a seed or a step's number. The next will be new too."""
-    launches = [frozenset(each.call.launches) if each.call and each.count == 1 else None for each in calls]
-    return [each for each, own in zip(calls, launches, strict=True) if not own or launches.count(own) < _MANY_SEEDS]
 
 
 def _id(kernel: CapturedKernel, launch: Launch) -> str:

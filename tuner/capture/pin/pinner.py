@@ -62,6 +62,7 @@ class Pinner:
         self._released: dict[str, int] = {}  # the counter of its host function, which runs as written
         self._callers: dict[str, Pin] = {}  # the nearest pin that launches it, of a host function that has missed
         self._untimed: set[str] = set()  # a pinned call has launched it, and it has no autotuner
+        self._any_seed: set[str] = set()  # each of its pins serves launches with any seed
         self._named: dict[str, set[str]] = defaultdict(set)
 
     def serve(self, site: Site | CallSite, id: str, pinned: Route, authors: Route) -> Route:
@@ -76,7 +77,7 @@ class Pinner:
         has_shortcuts = site.module == INDUCTOR and self.skips_hooks and not self._recorder
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
-            nonlocal always
+            nonlocal always, key
             try:
                 if (found := always) is None or (callers and site.tunes and site.source in callers):
                     found = decided.get(facts := key(args, kwargs))
@@ -88,6 +89,7 @@ class Pinner:
                         always = found
                     else:
                         decided[facts] = found
+                        key = site.seedless_key if site.source in self._any_seed else site.key
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return run(*args, **kwargs)
             counts[found[0]] += 1
@@ -118,8 +120,13 @@ class Pinner:
 
     def _decide_shape(self, site: Site, pins: Pins, counter: _Counter, args: Args, kwargs: Kwargs) -> _Decision:
         shape = site.shape(args, kwargs)
+        id, seedless_id = str(shape[ID]), site.seedless_id(args, kwargs)
+        if seedless_id:
+            id = pins.by_seedless_id.get(seedless_id, id)
+            if None not in pins.by_seedless_id:
+                self._any_seed.add(site.source)
         try:
-            id = site.find_pin(pins.configs, str(shape[ID]), args, kwargs)
+            id = site.find_pin(pins.configs, id, args, kwargs)
         except Untunable as reason:
             route, served, near = self._from_nearest(site, pins, shape, args, kwargs)
             return _Decision(counter(**self._miss(site, str(reason), shape, served, near)), self._recorded(site, route))

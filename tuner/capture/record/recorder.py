@@ -57,7 +57,7 @@ class Recorder:
 
         def launch(args: Args, kwargs: Kwargs) -> Any:
             try:
-                state = by_key.get(key := site.key(args, kwargs)) or self._state(site, kernel, args, kwargs)
+                state = by_key.get(key := site.seedless_key(args, kwargs)) or self._state(site, kernel, args, kwargs)
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return site.run(*args, **kwargs)
             if not kernel.is_full or state.chosen:
@@ -129,15 +129,17 @@ class Recorder:
     def _state(self, site: Site | CallSite, kernel: KernelShapes, args: Args, kwargs: Kwargs) -> ShapeState:
         note_launch(self._session)
         shape = site.shape(args, kwargs)
+        seedless_id = None if isinstance(site, CallSite) else site.seedless_id(args, kwargs)
 
         def make() -> ShapeState:
             is_function = isinstance(site, CallSite)
             names = {"name": site.name, "module": site.module, "source": site.source, "function": is_function}
             dtype = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch.")
             elements = sum(tensor.numel() for tensor in _tensors(site, args, kwargs))
-            return ShapeState(names | {"shape": shape, "dtype": dtype}, site.sizes(args, kwargs)._asdict(), elements)
+            facts = site.sizes(args, kwargs)._asdict() | {"seedless_id": seedless_id}
+            return ShapeState(names | {"shape": shape, "dtype": dtype}, facts, elements)
 
-        return kernel.state(str(shape[ID]), make)
+        return kernel.state(seedless_id or str(shape[ID]), make)
 
 
 class _Counts:
