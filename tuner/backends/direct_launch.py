@@ -138,7 +138,7 @@ def bare_launcher(run: Any, function: int, packed: Any) -> tuple[Callable[..., A
     """The quickest `launch` and its `handles` for `launch(*grid, stream, *handles, *args)`, which calls no hook.
 
     `run` is a binary's launcher. In Triton 3.6 it has Python around a C function, to allocate scratch memory and to
-    encode descriptors. If there is nothing to allocate, this returns the C function.
+    encode descriptors. If there is nothing to allocate, this returns the C function, which takes them encoded.
     """
     handles = packed, None, None, None  # no metadata for hooks, and no hooks
     is_wrapped = _release() == "3.6" and type(run).__name__ == "CudaLauncher"

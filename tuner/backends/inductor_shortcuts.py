@@ -1,7 +1,8 @@
 """Repeats a launch of one of Inductor's kernels, once it is decided what that launch runs.
 
 A compiled step has hundreds of launches, and Inductor's own take little Python. With the processor's caches cold, the
-hook and the pinner's lookup would add several microseconds to each.
+hook and the pinner's lookup would add several microseconds to each. A shortcut does not ask whether Inductor is
+compiling: if it times a kernel that the program has launched at the same sizes, those launches are pinned and counted.
 """
 
 import functools
