@@ -18,7 +18,6 @@ from tuner.capture.boot import INDUCTOR
 from tuner.capture.event_log import read_events
 from tuner.capture.host import entry
 from tuner.capture.pin.files import pin_folders, save_pin
-from tuner.capture.pin.nearby import Nearby
 from tuner.capture.record.assembly import assembled
 from tuner.capture.replay.template import Captured
 from tuner.core.gpu import INTERPRETER
@@ -93,8 +92,7 @@ class Bench:
         origin = Origin(kernel.identity, "", kernel.source, "", "cpu", "interpreter", "", "", "")
         for launch in kernel.recorded:
             task = Task(kernel.name, INTERPRETER.name, launch.dtype, launch.shape)
-            nearby = Nearby(seedless_id=launch.seedless_id) if launch.seedless_id else None
-            save_pin(origin, Result(task, "ok", launch.recording.default | changes), pytest.fail, nearby)
+            save_pin(origin, Result(task, "ok", launch.recording.default | changes), pytest.fail)
 
     def run(self, program, **options):
         """How many launches had each outcome: `hit`, or why they missed."""

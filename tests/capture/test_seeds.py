@@ -1,6 +1,7 @@
 """A seed that changes at every step makes no new shape."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,9 @@ import triton.language as tl
 
 from tuner.capture import triton_sites
 from tuner.capture.launch_key import LaunchKeys, Role
-from tuner.capture.pin.files import stored_pins
+from tuner.capture.pin.pinner import Pinner
 from tuner.capture.seeds import seeds_of
 from tuner.capture.site import NOT_TUNED
-from tuner.core.gpu import INTERPRETER
 
 N = 100
 BLOCKS = []  # of each launch of `dropout`
@@ -130,22 +130,36 @@ def test_a_seed_in_the_autotuners_key_counts(bench):
     assert len(kernel.launches) == 2
 
 
-def test_pins_with_no_seedless_id_each_serve_their_own_seed(bench):
+def pin_as_the_first_release(bench, seeds):
     with pytest.MonkeyPatch.context() as first_release:
         first_release.setattr(triton_sites, "seeds_of", lambda kernel: frozenset())
-        (kernel,) = bench.capture(lambda: steps([7, 9])).values()
-    bench.pin(kernel, BLOCK=128)
+        bench.pin(bench.capture(lambda: steps(seeds))["dropout"], BLOCK=128, num_warps=8)
+
+
+def test_pins_whose_ids_hold_their_seeds_each_serve_their_own(bench):
+    pin_as_the_first_release(bench, [7, 9])
     assert bench.run(lambda: steps([5, 7, 9, 7, 9])) == {NOT_TUNED: 1, "hit": 4}
-    (again,) = bench.capture(lambda: steps([7, 9])).values()
-    assert again.launches[0].shape in [launch.shape for launch in kernel.launches]
 
 
-def test_a_pin_replaces_that_of_another_seed(bench):
-    for seed, block in ((7, 64), (9, 128)):
-        (kernel,) = bench.capture(lambda seed=seed: steps([seed])).values()
-        bench.pin(kernel, BLOCK=block)
-    (config,) = stored_pins(kernel.name, kernel.source, INTERPRETER.name).configs.values()
-    assert config["BLOCK"] == 128
+def test_a_pin_for_any_seed_comes_first_and_is_not_looked_up_again(bench, monkeypatch):
+    pin_as_the_first_release(bench, [7])
+    bench.pin(bench.capture(lambda: steps([3]))["dropout"], BLOCK=64)
+    decide, decisions = Pinner._decide, []
+    monkeypatch.setattr(Pinner, "_decide", lambda *args: decisions.append(None) or decide(*args))
+    BLOCKS.clear()
+    assert bench.run(lambda: steps(range(2, 14))) == {"hit": 12}
+    assert set(BLOCKS) == {64} and len(decisions) <= 2
+
+
+def test_a_new_capture_verifies_a_pin_whose_id_holds_its_seed(bench, cli):
+    pin_as_the_first_release(bench, [7])
+    bench.capture(lambda: steps([7, 9]))
+    assert "1 of 1 entries hold" in cli("verify", bench.folder, "--gpu", "cpu").stderr
+
+
+def test_captures_with_other_seeds_have_one_shape(bench):
+    first, second = (bench.capture(partial(steps, [seed]))["dropout"].launches[0].shape for seed in (7, 9))
+    assert first == second and first["seed"] == "any"
 
 
 @triton.jit

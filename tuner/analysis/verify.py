@@ -104,9 +104,11 @@ def _at_launches(pins: InUse, description: Description) -> InUse:
     """The pins that the capture has the data to verify. A stale file keeps all, since they fail with no data."""
     if not same_source((file := pins.file).source, description.origin.source):
         return pins
-    shapes = [each.shape for each in read_capture(Path(description.origin.file)).kernel(description.name).recorded]
-    own = {key_of(entry.shape) for entry in file.entries}
+    launches = read_capture(Path(description.origin.file)).kernel(description.name).recorded
+    shapes, own = [each.shape for each in launches], {key_of(entry.shape) for entry in file.entries}
+    seeded = {each.seeded_id: each.shape for each in launches if each.seeded_id and key_of(each.shape) not in own}
     known = {key: shape for shape in shapes if key_of(shape) not in own and (key := older_key(file.template, shape))}
+    known |= {key_of(each.shape): seeded[id] for each in file.entries if (id := str(each.shape.get("id"))) in seeded}
     known |= {key_of(shape): shape for shape in shapes}
     entries = [replace(entry, shape=shape) for entry in file.entries if (shape := known.get(key_of(entry.shape)))]
     return pins._replace(file=replace(file, entries=entries), left_out=len(file.entries) - len(entries))

@@ -140,8 +140,7 @@ class PinWriter:
             latency = state.trials[key_of(config)].measurement.latency_us or 0.0
             return config != state.winner, latency * (_NOISE if config == state.default else 1)
 
-        authors = sorted(self._authors(task), key=speed)[:_MAX_AUTHORS]
-        return Nearby(launch.family, launch.sizes, authors, inside, seedless_id=launch.seedless_id)
+        return Nearby(launch.family, launch.sizes, sorted(self._authors(task), key=speed)[:_MAX_AUTHORS], inside)
 
     def _authors(self, task: Task) -> list[Config]:
         """The author's own configs that have passed. Of Inductor's only its choice counts."""

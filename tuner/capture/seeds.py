@@ -5,6 +5,7 @@ A program may change those at every step. They bear on no address, mask or loop,
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,7 @@ _DRAWS = frozenset(["rand", "randn", "randint", "rand4x", "randn4x", "randint4x"
 _MAX_DEPTH = 8  # of helpers that call helpers
 
 
+@lru_cache(maxsize=256)  # a helper may be called many times, and by itself
 def seeds_of(kernel: Any, depth: int = _MAX_DEPTH) -> frozenset[str]:
     """`kernel` is a Triton function, with no autotuner or heuristic around it."""
     if not _may_draw(kernel, depth):

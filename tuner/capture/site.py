@@ -17,6 +17,7 @@ from tuner.core.task import Config, Shape
 
 ID = "id"  # the dimension that hashes everything by which launches are told apart
 MAX_SHOWN = 4  # other dimensions, which are there only for people to read
+ANY_SEED = "any"  # the value that a shape shows for a seed
 NOT_TUNED = "shapes that were not tuned"
 
 
@@ -65,11 +66,11 @@ class Site(ABC):
         """The launch's dimensions and its `id`, which is the same in every process."""
 
     def seedless_key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        """Like `key`, but equal for launches that have one `seedless_id`."""
+        """Like `key`, but equal for launches of one shape whose seeds differ."""
         return self.key(args, kwargs)
 
-    def seedless_id(self, args: Args, kwargs: Kwargs) -> str | None:
-        """If the shape's `id` holds the value of a seed, an id that launches with other seeds have too."""
+    def seeded_id(self, args: Args, kwargs: Kwargs) -> str | None:
+        """If the shape stands for any seed, this launch's `id` in version 0.1.0, which holds its seeds."""
         return None
 
     @abstractmethod

@@ -28,7 +28,7 @@ from tuner.capture.launcher import (
     with_heuristics,
 )
 from tuner.capture.seeds import seeds_of
-from tuner.capture.site import ID, MAX_SHOWN, NOT_TUNED, LaunchInfo, Site, Untunable
+from tuner.capture.site import ANY_SEED, ID, MAX_SHOWN, NOT_TUNED, LaunchInfo, Site, Untunable
 from tuner.capture.spaces import triton_space
 from tuner.core.source_hash import code_hash
 from tuner.core.task import Config, Shape
@@ -85,7 +85,7 @@ class PlainSite(Site):
         tensors = [value for value in named.values() if isinstance(value, Tensor)]
         shape: Shape = {"size": "x".join(map(str, max(tensors, key=Tensor.numel).shape)) or "1"} if tensors else {}
         shown = list(dict.fromkeys([*getattr(self.kernel, "keys", ()), *self.arg_names]))
-        shown = [name for name in shown if type(known.get(name)) is int and name.lower() not in ("size", ID, *RESERVED)]
+        shown = [name for name in shown if type(known.get(name)) is int and _may_show(name)]
         shape |= {name: known[name] for name in shown[:MAX_SHOWN]}
         id, others = digest(stable_text(sorted(known.items())), 10), self._other_values(named)
         return shape | {ID: f"{id}-{digest(repr(others), 6)}" if others else id}
@@ -252,10 +252,15 @@ class AutotunedSite(PlainSite):
             return site.key(args, kwargs), grid
         return self.key(args, kwargs)
 
-    def seedless_id(self, args: Args, kwargs: Kwargs) -> str | None:
-        if (site := self._seedless) and (grid := self._first_grid(args, kwargs)):
-            return digest(repr((site.shape(args, kwargs)[ID], grid)), 10)
-        return None
+    def shape(self, args: Args, kwargs: Kwargs) -> Shape:
+        if not ((site := self._seedless) and (grid := self._first_grid(args, kwargs))):
+            return super().shape(args, kwargs)
+        shape = PlainSite.shape(site, args, kwargs)
+        id = digest(repr((shape.pop(ID), grid)), 10)
+        return shape | {name: ANY_SEED for name in sorted(site._seeds) if _may_show(name)} | {ID: id}
+
+    def seeded_id(self, args: Args, kwargs: Kwargs) -> str | None:
+        return str(super().shape(args, kwargs)[ID]) if self._seedless else None
 
     def _first_grid(self, args: Args, kwargs: Kwargs) -> tuple[int, ...]:
         """With the first config, or empty if that fails. An offset into the random stream may also size the grid."""
@@ -365,6 +370,11 @@ def site_of(kernel: Any, run: Run) -> PlainSite:
             _sites.clear()
         _sites[id(kernel)] = (AutotunedSite if isinstance(kernel, Autotuner) else PlainSite)(kernel, run)
     return _sites[id(kernel)]
+
+
+def _may_show(parameter: str) -> bool:
+    """Whether it can be the name of a dimension."""
+    return parameter.lower() not in ("size", ID, *RESERVED)
 
 
 def _may_hold_values(constant: Any) -> bool:

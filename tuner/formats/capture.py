@@ -105,7 +105,7 @@ class Launch:
     reason: str | None = None  # why there is no recording
     family: str | None = None  # equal for launches that differ only in their sizes
     sizes: list[int] = field(default_factory=list)
-    seedless_id: str | None = None  # if it stands for the launches with other seeds too, the id that they share
+    seeded_id: str | None = None  # if the shape stands for any seed, its first launch's id in version 0.1.0
 
     def __post_init__(self) -> None:
         if self.recording:

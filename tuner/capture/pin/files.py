@@ -4,7 +4,6 @@ import glob
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +66,6 @@ class Pins:
         self.configs = {id: pin.entry.config for id, pin in self.by_id.items()}
         self.were_searched = bool(files)
 
-    @cached_property
-    def by_seedless_id(self) -> dict[str | None, str]:
-        """The id of the pin that serves each. None is among the keys if a pin has no seedless id."""
-        return {pin.nearby.seedless_id: id for id, pin in self.by_id.items()}
-
     @property
     def gain_nothing(self) -> bool:
         """Whether the author's values won at every shape."""
@@ -99,8 +93,6 @@ def save_pin(origin: Origin, result: Result, warn: Callable[[str], None], nearby
         # An id that lacks the hash of the kernel's globals is an older pin of the same launch.
         ids = task.shape.get("id"), str(task.shape.get("id")).partition("-")[0]
         entries = [entry for entry in old if entry.shape.get("id") not in ids]
-        if nearby and nearby.seedless_id:
-            entries = [entry for entry in entries if Nearby.of(entry).seedless_id != nearby.seedless_id]
         if result.config is not None:
             notes: dict[str, Any] = {
                 "latency_us": result.latency_us,

@@ -58,7 +58,6 @@ class Nearby:
     authors: list[Config] = field(default_factory=list)  # their own configs, fastest first
     launches: list[str] = field(default_factory=list)  # of a call: each kernel's source, a hyphen and the family
     evidence: Evidence | None = None
-    seedless_id: str | None = None  # of the launches with other seeds, which take the pin as their own
 
     @cached_property
     def kernels(self) -> set[str]:
@@ -74,8 +73,8 @@ class Nearby:
             evidence = None
             if (given := note.get("evidence")) and given["config"] == entry.config:
                 evidence = Evidence(entry.config, [[*map(_integer, each)] for each in given["passed"]])
-            launches, seedless_id = [*map(str, note["launches"])], str(note.get("seedless_id") or "") or None
-            return cls(note["family"], [*map(_integer, note["sizes"])], authors, launches, evidence, seedless_id)
+            launches = [*map(str, note["launches"])]
+            return cls(note["family"], [*map(_integer, note["sizes"])], authors, launches, evidence)
         except Exception:
             return cls()
 

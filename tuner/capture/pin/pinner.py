@@ -21,7 +21,7 @@ from tuner.capture.launcher import changed_tiles
 from tuner.capture.pin.files import Pins, pin_files, sources_by_family
 from tuner.capture.pin.nearby import Pin, nearest_first
 from tuner.capture.pin.report import AUTHORS, NO_GAIN, WINNER
-from tuner.capture.site import ID, NOT_TUNED, Site, Untunable
+from tuner.capture.site import ANY_SEED, ID, NOT_TUNED, Site, Untunable
 from tuner.capture.triton_sites import site_of
 from tuner.core.errors import summary
 from tuner.core.gpu import INTERPRETER
@@ -62,7 +62,7 @@ class Pinner:
         self._released: dict[str, int] = {}  # the counter of its host function, which runs as written
         self._callers: dict[str, Pin] = {}  # the nearest pin that launches it, of a host function that has missed
         self._untimed: set[str] = set()  # a pinned call has launched it, and it has no autotuner
-        self._any_seed: set[str] = set()  # each of its pins serves launches with any seed
+        self._any_seed: set[str] = set()  # it has a pin for any seed, so a new seed needs no new decision
         self._named: dict[str, set[str]] = defaultdict(set)
 
     def serve(self, site: Site | CallSite, id: str, pinned: Route, authors: Route) -> Route:
@@ -120,11 +120,11 @@ class Pinner:
 
     def _decide_shape(self, site: Site, pins: Pins, counter: _Counter, args: Args, kwargs: Kwargs) -> _Decision:
         shape = site.shape(args, kwargs)
-        id, seedless_id = str(shape[ID]), site.seedless_id(args, kwargs)
-        if seedless_id:
-            id = pins.by_seedless_id.get(seedless_id, id)
-            if None not in pins.by_seedless_id:
-                self._any_seed.add(site.source)
+        id = str(shape[ID])
+        if ANY_SEED in shape.values() and any(ANY_SEED in pin.entry.shape.values() for pin in pins.by_id.values()):
+            self._any_seed.add(site.source)
+        if id not in pins.configs:
+            id = site.seeded_id(args, kwargs) or id
         try:
             id = site.find_pin(pins.configs, id, args, kwargs)
         except Untunable as reason:

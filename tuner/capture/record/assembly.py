@@ -146,7 +146,7 @@ def _launch(events: Events) -> Launch:
     count = sum(count for _, count in events)
     launch = Launch(_first(events, "shape"), _first(events, "dtype"), count, min(times, default=None))
     launch = replace(launch, family=_first(events, "family"), sizes=_first(events, "sizes") or [])
-    launch = replace(launch, seedless_id=_first(events, "seedless_id"))
+    launch = replace(launch, seeded_id=_first(events, "seeded_id"))
     if recording := _first(events, "recording"):
         views = {label: View(**view) for label, view in recording["views"].items()}
         call = recording.get("call") and Call(**recording["call"])

@@ -129,17 +129,17 @@ class Recorder:
     def _state(self, site: Site | CallSite, kernel: KernelShapes, args: Args, kwargs: Kwargs) -> ShapeState:
         note_launch(self._session)
         shape = site.shape(args, kwargs)
-        seedless_id = None if isinstance(site, CallSite) else site.seedless_id(args, kwargs)
 
         def make() -> ShapeState:
             is_function = isinstance(site, CallSite)
             names = {"name": site.name, "module": site.module, "source": site.source, "function": is_function}
             dtype = str(site.leading_tensor(args, kwargs).dtype).removeprefix("torch.")
             elements = sum(tensor.numel() for tensor in _tensors(site, args, kwargs))
-            facts = site.sizes(args, kwargs)._asdict() | {"seedless_id": seedless_id}
+            facts = site.sizes(args, kwargs)._asdict()
+            facts["seeded_id"] = None if isinstance(site, CallSite) else site.seeded_id(args, kwargs)
             return ShapeState(names | {"shape": shape, "dtype": dtype}, facts, elements)
 
-        return kernel.state(seedless_id or str(shape[ID]), make)
+        return kernel.state(str(shape[ID]), make)
 
 
 class _Counts:

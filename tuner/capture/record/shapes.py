@@ -36,7 +36,7 @@ class KernelShapes:
 
     def __init__(self, log: EventLog, session: Path, most: int) -> None:
         self._log, self._session, self._most = log, session, most
-        self._known: dict[str, ShapeState] = {}  # by id, which is the seedless one if there is one
+        self._known: dict[str, ShapeState] = {}  # by id
         self._chosen: list[ShapeState] = []
         self._others: int | None = None  # the counter of all shapes that were never chosen
         self._reason = f"only the {most} hottest shapes of a kernel are recorded (tuner capture --max-shapes)"
@@ -74,7 +74,7 @@ class KernelShapes:
     def _choose(self, state: ShapeState) -> None:
         counter, state.chosen = self._log.add(**state.about, **state.facts, chosen=1), True
         self._chosen.append(state)
-        self._known[state.facts["seedless_id"] or state.about["shape"]["id"]] = state
+        self._known[state.about["shape"]["id"]] = state
         if state.counter is None:
             state.counter = counter
             state.claim = self._session / f"{state.about['source']}-{state.about['shape']['id']}.claim"
