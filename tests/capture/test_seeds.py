@@ -11,18 +11,20 @@ import triton.language as tl
 
 from tuner.capture import triton_sites
 from tuner.capture.launch_key import LaunchKeys, Role
+from tuner.capture.pin.files import stored_pins
 from tuner.capture.pin.pinner import Pinner
 from tuner.capture.seeds import seeds_of
 from tuner.capture.site import NOT_TUNED
 
 N = 100
+DROPPED = tl.constexpr(0.5)
 BLOCKS = []  # of each launch of `dropout`
 
 
 @triton.jit
 def dropout(x, y, n, seed, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(y + at, tl.where(tl.rand(seed, at) > 0.5, tl.load(x + at, at < n), 0.0), at < n)
+    tl.store(y + at, tl.where(tl.rand(seed, at) > DROPPED, tl.load(x + at, at < n), 0.0), at < n)
 
 
 dropout.add_pre_run_hook(lambda *args, BLOCK, warmup=False, **kwargs: BLOCKS.append(BLOCK))
@@ -99,12 +101,12 @@ def test_a_seed_goes_to_the_generator_and_nowhere_else(kernel, seeds):
     assert seeds_of(kernel) == seeds
 
 
-def steps(seeds, key="n"):
+def steps(seeds, key="n", n=N):
     configs = [triton.Config({"BLOCK": block}) for block in (16, 32)]
-    kernel, x = triton.autotune(configs, [key], do_bench=lambda call, quantiles: [1.0] * 3)(dropout), torch.ones(N)
-    results = [torch.empty(N) for _ in seeds]
+    kernel, x = triton.autotune(configs, [key], do_bench=lambda call, quantiles: [1.0] * 3)(dropout), torch.ones(n)
+    results = [torch.empty(n) for _ in seeds]
     for seed, y in zip(seeds, results, strict=True):
-        kernel[lambda meta: (triton.cdiv(N, meta["BLOCK"]),)](x, y, N, seed)
+        kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y, n, seed)
     return torch.stack(results)
 
 
@@ -151,15 +153,28 @@ def test_a_pin_for_any_seed_comes_first_and_is_not_looked_up_again(bench, monkey
     assert set(BLOCKS) == {64} and len(decisions) <= 2
 
 
-def test_a_new_capture_verifies_a_pin_whose_id_holds_its_seed(bench, cli):
+def test_the_first_launch_of_a_shape_decides_for_all_seeds(bench):
     pin_as_the_first_release(bench, [7])
-    bench.capture(lambda: steps([7, 9]))
+    bench.pin(bench.capture(lambda: steps([3], n=50))["dropout"], BLOCK=64)
+    assert bench.run(lambda: steps([7, 5])) == {"hit": 2}
+
+
+def test_a_new_capture_verifies_and_replaces_a_pin_whose_id_holds_its_seed(bench, cli):
+    """The kernel reads a global, of which that id has no hash."""
+    with pytest.MonkeyPatch.context() as first_release:
+        first_release.setattr(triton_sites.PlainSite, "_other_values", lambda site, named: [])
+        pin_as_the_first_release(bench, [7])
+    (kernel,) = bench.capture(lambda: steps([7, 9])).values()
+    assert "-" in kernel.launches[0].seeded_id
     assert "1 of 1 entries hold" in cli("verify", bench.folder, "--gpu", "cpu").stderr
+    cli("search", bench.folder, "--gpu", "cpu", "--trials", 2)
+    assert [*stored_pins(kernel.name, kernel.source, "cpu-interpreter").configs] == [kernel.launches[0].shape["id"]]
 
 
 def test_captures_with_other_seeds_have_one_shape(bench):
-    first, second = (bench.capture(partial(steps, [seed]))["dropout"].launches[0].shape for seed in (7, 9))
-    assert first == second and first["seed"] == "any"
+    first, second = (bench.capture(partial(steps, [seed]))["dropout"].launches[0] for seed in (7, 9))
+    assert first.shape == second.shape and first.shape["seed"] == "any"
+    assert (first.family, first.sizes) == (second.family, second.sizes)
 
 
 @triton.jit
@@ -171,17 +186,17 @@ def noise(y, n, seed, BLOCK: tl.constexpr):
 def written(*counts):
     kernel, found = triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 32)], [])(noise), []
     for n in counts:
-        kernel[lambda meta, n=n: (n // meta["BLOCK"],)](y := torch.zeros(256), n, 7)
+        kernel[lambda meta, n=n: (triton.cdiv(n, meta["BLOCK"]),)](y := torch.zeros(256), n, 7)
         found.append(int(y.count_nonzero()))
     return found
 
 
 def test_an_offset_that_sizes_the_grid_makes_a_new_shape(bench):
     assert seeds_of(noise) == {"n", "seed"}
-    bench.pin(bench.capture(lambda: written(256))["noise"], BLOCK=64)
+    bench.pin(bench.capture(lambda: written(255))["noise"], BLOCK=8)
     found = []
-    assert bench.run(lambda: found.extend(written(256, 256, 96))) == {"hit": 2, NOT_TUNED: 1}
-    assert found == [256, 256, 96]
+    assert bench.run(lambda: found.extend(written(255, 255, 241, 95))) == {"hit": 2, NOT_TUNED: 2}
+    assert found == [256, 256, 256, 96]  # the pin would write 248 of the third
 
 
 def test_a_searched_and_exported_pin_serves_other_seeds(cli, tmp_path):

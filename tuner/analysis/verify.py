@@ -106,7 +106,7 @@ def _at_launches(pins: InUse, description: Description) -> InUse:
         return pins
     launches = read_capture(Path(description.origin.file)).kernel(description.name).recorded
     shapes, own = [each.shape for each in launches], {key_of(entry.shape) for entry in file.entries}
-    seeded = {each.seeded_id: each.shape for each in launches if each.seeded_id and key_of(each.shape) not in own}
+    seeded = {id: each.shape for each in launches if key_of(each.shape) not in own for id in each.seeded_ids}
     known = {key: shape for shape in shapes if key_of(shape) not in own and (key := older_key(file.template, shape))}
     known |= {key_of(each.shape): seeded[id] for each in file.entries if (id := str(each.shape.get("id"))) in seeded}
     known |= {key_of(shape): shape for shape in shapes}

@@ -58,7 +58,7 @@ class PinWriter:
         for fastest in (config for config in nearby.authors[:1] if config != state.default or not result.default_us):
             timed = result if fastest == result.config else state.trials[key_of(fastest)].measurement
             result = replace(result, default_us=timed.latency_us)
-        save_pin(self._origin, result, self._warn, nearby)
+        save_pin(self._origin, result, self._warn, nearby, self._launch(result.task).seeded_ids)
 
     def add_evidence(self, bench: Bench, results: Sequence[Result], stored: _Stored) -> list[Trial]:
         """Puts each winner that is not the author's through the quick gate at the other shapes of its family.

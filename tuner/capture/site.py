@@ -70,7 +70,7 @@ class Site(ABC):
         return self.key(args, kwargs)
 
     def seeded_id(self, args: Args, kwargs: Kwargs) -> str | None:
-        """If the shape stands for any seed, this launch's `id` in version 0.1.0, which holds its seeds."""
+        """If the shape stands for any seed, the `id` of an older pin of this launch, which holds its seeds."""
         return None
 
     @abstractmethod

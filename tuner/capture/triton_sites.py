@@ -248,29 +248,40 @@ class AutotunedSite(PlainSite):
         return site if site._seeds else None
 
     def seedless_key(self, args: Args, kwargs: Kwargs) -> Hashable:
-        if (site := self._seedless) and (grid := self._first_grid(args, kwargs)):
-            return site.key(args, kwargs), grid
-        return self.key(args, kwargs)
+        site, kwargs = self._without_seeds(args, kwargs)
+        return site.key(args, kwargs)
 
     def shape(self, args: Args, kwargs: Kwargs) -> Shape:
-        if not ((site := self._seedless) and (grid := self._first_grid(args, kwargs))):
-            return super().shape(args, kwargs)
+        site, kwargs = self._without_seeds(args, kwargs)
         shape = PlainSite.shape(site, args, kwargs)
-        id = digest(repr((shape.pop(ID), grid)), 10)
+        id = shape.pop(ID)
         return shape | {name: ANY_SEED for name in sorted(site._seeds) if _may_show(name)} | {ID: id}
+
+    def sizes(self, args: Args, kwargs: Kwargs) -> Sizes:
+        site, kwargs = self._without_seeds(args, kwargs)
+        return PlainSite.sizes(site, args, kwargs)
 
     def seeded_id(self, args: Args, kwargs: Kwargs) -> str | None:
         return str(super().shape(args, kwargs)[ID]) if self._seedless else None
 
-    def _first_grid(self, args: Args, kwargs: Kwargs) -> tuple[int, ...]:
-        """With the first config, or empty if that fails. An offset into the random stream may also size the grid."""
-        try:
-            if callable(grid := kwargs["grid"]):
-                named = dict(zip(self.arg_names, args, strict=False)) | kwargs | self.kernel.configs[0].all_kwargs()
-                grid = grid(with_heuristics(self._heuristics, named))
-            return tuple(map(int, grid))
-        except Exception:
-            return ()
+    def _without_seeds(self, args: Args, kwargs: Kwargs) -> tuple["AutotunedSite", Kwargs]:
+        """The site and keywords that describe this launch. Seeds count after all if its grid cannot be computed.
+
+        An offset into the random stream may size the grid too. So the grid counts, with tiles of 1 to avoid rounding.
+        """
+        if site := self._seedless:
+            with suppress(Exception):
+                if callable(grid := kwargs["grid"]):
+                    named = dict(zip(self.arg_names, args, strict=False)) | kwargs | self._unit_tiles
+                    grid = grid(with_heuristics(self._heuristics, named))
+                return site, kwargs | {"grid": tuple(map(int, grid))}
+        return self, kwargs
+
+    @cached_property
+    def _unit_tiles(self) -> Kwargs:
+        """The first config, with 1 for each integer constant."""
+        first = self.kernel.configs[0]
+        return dict(first.all_kwargs()) | {name: 1 for name, value in first.kwargs.items() if type(value) is int}
 
     def _heuristic_facts(self, named: Kwargs) -> tuple[Hashable, ...]:
         """What the heuristics give with the first config. They may read anything, such as a float or a file."""

@@ -105,7 +105,12 @@ class Launch:
     reason: str | None = None  # why there is no recording
     family: str | None = None  # equal for launches that differ only in their sizes
     sizes: list[int] = field(default_factory=list)
-    seeded_id: str | None = None  # if the shape stands for any seed, its first launch's id in version 0.1.0
+    seeded_id: str | None = None  # if the shape stands for any seed, its first launch's id with the seeds' values in it
+
+    @property
+    def seeded_ids(self) -> set[str]:
+        """Those that an older pin of this launch may have. Version 0.1.0's has no hash of the globals."""
+        return {self.seeded_id, self.seeded_id.partition("-")[0]} if self.seeded_id else set()
 
     def __post_init__(self) -> None:
         if self.recording:

@@ -2,7 +2,7 @@
 
 import glob
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -82,8 +82,13 @@ def pins_of(folders: Sequence[Path], name: str, source: str, gpu: str) -> dict[s
     return Pins(pin_files(folders, gpu, name), source).configs
 
 
-def save_pin(origin: Origin, result: Result, warn: Callable[[str], None], nearby: Nearby | None = None) -> None:
-    """Replaces the store's pin for this shape. A failed shape loses its pin, and a winner with a warning gets none."""
+def save_pin(
+    origin: Origin, result: Result, warn: Callable[[str], None], nearby: Nearby | None = None, older: Iterable[str] = ()
+) -> None:
+    """Replaces the store's pin for this shape, and those with the `older` ids of its launch.
+
+    A failed shape loses its pin, and a winner with a warning gets none.
+    """
     task = result.task
     if result.warning and result.config:
         return
@@ -91,7 +96,7 @@ def save_pin(origin: Origin, result: Result, warn: Callable[[str], None], nearby
     with locked(path.parent):
         old = _pins_to_keep(path, origin.goal, warn)
         # An id that lacks the hash of the kernel's globals is an older pin of the same launch.
-        ids = task.shape.get("id"), str(task.shape.get("id")).partition("-")[0]
+        ids = task.shape.get("id"), str(task.shape.get("id")).partition("-")[0], *older
         entries = [entry for entry in old if entry.shape.get("id") not in ids]
         if result.config is not None:
             notes: dict[str, Any] = {

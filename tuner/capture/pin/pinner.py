@@ -80,7 +80,7 @@ class Pinner:
             nonlocal always, key
             try:
                 if (found := always) is None or (callers and site.tunes and site.source in callers):
-                    found = decided.get(facts := key(args, kwargs))
+                    found = decided.get(key(args, kwargs))
                 if found is None:
                     if len(decided) >= _MAX_REMEMBERED:
                         decided.clear()
@@ -88,8 +88,8 @@ class Pinner:
                     if for_all:
                         always = found
                     else:
-                        decided[facts] = found
                         key = site.seedless_key if site.source in self._any_seed else site.key
+                        decided[key(args, kwargs)] = found
             except Exception:  # these are no real tensors, or the call is one that Triton will refuse
                 return run(*args, **kwargs)
             counts[found[0]] += 1
