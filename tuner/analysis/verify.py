@@ -105,11 +105,12 @@ def _at_launches(pins: InUse, description: Description) -> InUse:
     if not same_source((file := pins.file).source, description.origin.source):
         return pins
     launches = read_capture(Path(description.origin.file)).kernel(description.name).recorded
-    shapes, own = [each.shape for each in launches], {key_of(entry.shape) for entry in file.entries}
-    seeded = {id: each.shape for each in launches if key_of(each.shape) not in own for id in each.seeded_ids}
-    known = {key: shape for shape in shapes if key_of(shape) not in own and (key := older_key(file.template, shape))}
+    own = {key_of(entry.shape) for entry in file.entries}
+    unpinned = [each for each in launches if key_of(each.shape) not in own]  # these may have a pin with an older id
+    seeded = {id: each.shape for each in unpinned for id in each.seeded_ids}
+    known = {key: each.shape for each in unpinned if (key := older_key(file.template, each.shape))}
     known |= {key_of(each.shape): seeded[id] for each in file.entries if (id := str(each.shape.get("id"))) in seeded}
-    known |= {key_of(shape): shape for shape in shapes}
+    known |= {key_of(each.shape): each.shape for each in launches}
     entries = [replace(entry, shape=shape) for entry in file.entries if (shape := known.get(key_of(entry.shape)))]
     return pins._replace(file=replace(file, entries=entries), left_out=len(file.entries) - len(entries))
 
