@@ -35,11 +35,15 @@ def from_landscape(path: Path, like: list[dict[str, Any]]) -> dict[str, Any]:
         own = [trial for trial in passed if trial.task.shape.items() <= result["shape"].items()]
         best = min(own, key=lambda trial: (-trial.measurement.samples, trial.measurement.latency_us))
         results.append(result | {"config": best.config, "trials": len(own)})
-    return {"flags": path.name, "seconds": 0.0, "results": results}
+    return {"flags": path.name, "seconds": None, "results": results}
 
 
 def task_of(result: dict[str, Any]) -> Task:
     return Task(result["kernel"], result["gpu"], result["dtype"], result["shape"])
+
+
+def sizes_of(result: dict[str, Any]) -> str:
+    return " x ".join(str(result["shape"][name]) for name in "MNK")
 
 
 def race(gpu: str, runs: list[dict[str, Any]]) -> None:
@@ -67,16 +71,18 @@ def report(exhaustive: dict[str, Any] | None, runs: list[dict[str, Any]]) -> Non
     best = {task_of(result): result["raced_us"] for result in exhaustive["results"]} if exhaustive else {}
     print(f"{runs[0]['results'][0]['gpu']}\n\n| Shape | Time | cuBLAS | Against cuBLAS | Winner |")
     for r in runs[0]["results"]:
-        shape, winner = " x ".join(str(r["shape"][name]) for name in "MNK"), text_of(r["config"], " ")
-        ours, cublas = r["raced_us"], r["cublas_us"]
-        print(f"| {shape} | {ours:.1f} | {cublas:.1f} | {cublas / ours:.2f} | {winner} |")
+        ours, cublas, winner = r["raced_us"], r["cublas_us"], text_of(r["config"], " ")
+        print(f"| {sizes_of(r)} | {ours:.1f} | {cublas:.1f} | {cublas / ours:.2f} | {winner} |")
     print("\n| Search | Seconds | Trials | Against cuBLAS | Slower than exhaustive | Worst shape |")
     for run in [*runs, *([exhaustive] if exhaustive else [])]:
         results = run["results"]
-        cells = [run["flags"], f"{run['seconds']:.1f}", f"{sum(r['trials'] for r in results):,}"]
+        seconds = "recorded" if run["seconds"] is None else f"{run['seconds']:.1f}"
+        cells = [run["flags"], seconds, f"{sum(r['trials'] for r in results):,}"]
         cells.append(f"{geometric_mean(r['cublas_us'] / r['raced_us'] for r in results):.3f}")
-        if gaps := [r["raced_us"] / best[task_of(r)] for r in results if best]:
-            cells += [f"{geometric_mean(gaps) - 1:.1%}", f"{max(gaps) - 1:.1%}"]
+        if best and run is not exhaustive:
+            gaps = {sizes_of(r): r["raced_us"] / best[task_of(r)] for r in results}
+            worst = max(gaps, key=gaps.__getitem__)
+            cells += [f"{geometric_mean(gaps.values()) - 1:.1%}", f"{gaps[worst] - 1:.1%} at {worst}"]
         print(f"| {' | '.join(cells)} |")
 
 
@@ -85,6 +91,7 @@ def main() -> None:
     parser.add_argument("--gpu", default="h100")
     parser.add_argument("--seeds", type=int, default=3, help="how many searches of all the shapes")
     parser.add_argument("--alone", nargs="*", default=ALONE, help="shapes to search one at a time")
+    parser.add_argument("--trials", nargs="+", default=[], help="budgets for searches that start from shipped configs")
     parser.add_argument(
         "--exhaustive", type=Path, help="where the exhaustive search is kept; it runs if that is missing"
     )
@@ -100,6 +107,7 @@ def main() -> None:
     if options.landscape:
         exhaustive = from_landscape(options.landscape, runs[0]["results"])
     runs += [json.loads(path.read_text()) for path in options.also]
+    runs += [search(options.gpu, "--trials", trials) for trials in options.trials]
     runs += [search(options.gpu, "--shape", shape) for shape in options.alone]
     race(options.gpu, [*runs, *([exhaustive] if exhaustive else [])])
     report(exhaustive, runs)
