@@ -44,7 +44,7 @@ def ceilings(results: Sequence[Result]) -> dict[str, float]:
 
 
 def _speedups(result: Result, trials: Sequence[Trial]) -> dict[str, tuple[float, float, float]]:
-    """Over each rival: the ratio of the medians, and the least and the most that their intervals allow."""
+    """Over each rival: the ratio of the times, and the least and the most that their intervals allow."""
     if not (ours := result.latency_us):
         return {}
     timed = [trial.measurement.latency_us for trial in trials if trial.measurement.latency_us]

@@ -31,8 +31,8 @@ def test_an_entry_must_not_lose_to_the_default_on_a_well_card(entry_us, warning,
 
 
 def test_a_slower_median_within_the_scatter_is_no_loss():
-    assert not loses([9, 10, 11, 12, 12, 13, 14, 15], [8, 9, 9, 10, 10, 11, 12, 13])
-    assert loses([14, 14, 15, 15, 15, 16, 17, 30], [8, 9, 9, 10, 10, 11, 12, 13])
+    assert not loses([9, 10, 11, 12, 12, 13, 14, 15], [8, 9, 9, 10, 10, 11, 12, 13], "cold")
+    assert loses([14, 14, 15, 15, 15, 16, 17, 30], [8, 9, 9, 10, 10, 11, 12, 13], "cold")
 
 
 PROBES = {"product": 24.0, "copy": 14.0, "empty": 4.0}

@@ -4,13 +4,14 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, cycle, islice
 from threading import Timer
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tuner.analysis.verify import judge
 from tuner.bench.interface import Race, Unmeasurable
 from tuner.bench.replay import ReplayBench
 from tuner.core.goal import Goal
@@ -80,6 +81,48 @@ def test_the_objective_decides_the_finals_and_both_figures_are_reported(objectiv
     (result,) = search(Metered(table([30, 10, 12])))
     assert (result.config, result.latency_us) == ({"B": winner}, [30, 10, 12][winner])
     assert (result.energy_j, result.default_energy_j, result.baseline_energy_j) == (joules, 15, 9)
+
+
+# Microseconds and watts of cuBLAS at 4096 x 4096 x 4096, on an H100 at its power cap. A plain loop of 25,000 calls
+# then took 201.1 us and 139.4 mJ for each.
+WINDOW_US = [193, 192, 192, 216, 219, 195, 191, 193, 215, 212, 197, 192]
+WINDOW_WATTS = [760, 769, 768, 623, 566, 749, 762, 759, 623, 606, 724, 672]
+
+
+class AtThePowerCap(Rigged):
+    """Config 0 and the baseline have those windows in a cycle, from the `first`. Config 1 always takes `steady_us`."""
+
+    goal, rounds = Goal("sustained"), 2
+
+    def __init__(self, steady_us, first):
+        super().__init__(table([195, 196]))
+        self.steady_us = steady_us
+        self.windows = islice(cycle(zip(WINDOW_US, WINDOW_WATTS, strict=True)), first, None)
+
+    def race(self, task, configs, rounds, baseline):
+        future, windows = super().race(task, configs, rounds, baseline), [next(self.windows) for _ in range(rounds)]
+        us, joules = [us for us, _ in windows], [us * watts / 1e6 for us, watts in windows]
+        samples = [[self.steady_us] * rounds if config["B"] else us for config in configs]
+        future._result = Race(samples, {}, us, joules={key_of({"B": 0}): joules}, baseline_joules=joules)
+        return future
+
+
+def test_sustained_figures_are_those_of_a_long_loop():
+    (searched,) = search(AtThePowerCap(steady_us=205, first=2))
+    bench = AtThePowerCap(steady_us=205, first=0)
+    verified = judge(bench, bench.problems[0], {"B": 0}, Measurement("ok"), None).result
+    assert (searched.latency_us, searched.baseline_us) == pytest.approx((201.1, 201.1), rel=0.005)
+    assert (searched.energy_j, searched.baseline_energy_j) == pytest.approx((0.1394, 0.1394), rel=0.005)
+    assert searched.contenders[0].latency_us == searched.latency_us
+    assert (verified.latency_us, verified.energy_j) == (198.875, 0.1423)  # the means of the first eight windows
+    for result in (searched, verified):
+        for name, (low, high) in result.intervals.items():
+            assert low < getattr(result, name) < high
+
+
+def test_a_config_with_slow_periods_loses_to_one_that_is_faster_over_all():
+    (result,) = search(AtThePowerCap(steady_us=196, first=2))
+    assert result.config == {"B": 1}
 
 
 def test_finals_start_again_when_their_card_is_lost():
@@ -370,9 +413,10 @@ def test_a_default_that_is_not_gated_spares_no_other_config_the_gate(latencies):
     assert (result.status, result.config) == ("ok", {"B": 0})
 
 
-def test_the_interval_covers_the_median():
-    draws = np.random.default_rng(0).standard_normal((1000, 24))
-    assert 0.94 < np.mean([low <= 0 <= high for low, high in map(interval, draws)]) < 0.995
+@pytest.mark.parametrize(("timing", "samples"), [("cold", 24), ("sustained", 8), ("sustained", 12)])
+def test_the_interval_covers_the_true_average(timing, samples):
+    draws = np.random.default_rng(0).standard_normal((1000, samples))
+    assert 0.94 < np.mean([low <= 0 <= high for low, high in (interval(own, timing) for own in draws)]) < 0.995
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tuner.bench.interface import Bench, Problem, Unmeasurable
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import load_workload
-from tuner.bench.race import PendingRace, loses, rounded_median
+from tuner.bench.race import PendingRace, loses
 from tuner.capture.pin.files import stored_path
 from tuner.core import settings
 from tuner.core.choice import Chooser
@@ -20,11 +20,10 @@ from tuner.core.errors import TunerError
 from tuner.core.gpu import Gpu
 from tuner.core.measurement import Measurement
 from tuner.core.ranges import draw_shapes
-from tuner.core.result import Rejection, Result, energy_fields
+from tuner.core.result import Rejection, Result, energy_fields, time_fields
 from tuner.core.shape_rules import ShapeRules
 from tuner.core.source_hash import same_source
 from tuner.core.space import facts_of
-from tuner.core.stats import interval
 from tuner.core.task import Config, Shape, Task, key_of, text_of
 from tuner.core.text import energy_text, time_text
 from tuner.formats.capture import older_key, read_capture, split_target
@@ -209,7 +208,7 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
     if failure := pending.race.failures.get(pending.position(config)):
         return _wrong(task, config, failure)
     ours, theirs = pending.samples(config), pending.samples(default)
-    series = {"latency_us": ours, "default_us": theirs, "baseline_us": pending.race.baseline}
+    times, intervals = time_fields(ours, theirs, pending.race.baseline, bench.goal.timing)
     energy, energy_intervals = energy_fields(
         pending.joules(config), pending.joules(default), pending.race.baseline_joules
     )
@@ -217,18 +216,15 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
         task,
         "ok",
         config,
-        latency_us=rounded_median(ours),
-        default_us=rounded_median(theirs),
-        baseline_us=rounded_median(pending.race.baseline),
         timing=bench.timing,
         warning=pending.race.warning,
-        intervals={name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if samples}
-        | energy_intervals,
+        intervals=intervals | energy_intervals,
         flops=problem.flops,
         traffic_bytes=pending.race.traffic_bytes,
         ceilings=pending.race.ceilings,
         baseline_name=pending.race.baseline_name,
         probes_us={name: round(median(samples), 3) for name, samples in pending.race.probes.items()},
+        **times,
         **energy,
     )
     figures = f"{result.latency_us} us against {result.default_us} us"
@@ -236,7 +232,7 @@ def judge(bench: Bench, problem: Problem, config: Config, gate: Measurement, def
         ours, theirs = pending.joules(config), pending.joules(default)
         figures = f"{energy_text(result.energy_j)} against {energy_text(result.default_energy_j)}"
     # An unwell card ranks configs wrongly, so it fails none for being slow.
-    if default and loses(ours, theirs) and not result.warning:
+    if default and loses(ours, theirs, bench.goal.timing) and not result.warning:
         reason = f"it loses to the default {text_of(default)}: {figures}"
         return Verified(replace(result, status="failed", reason=reason), "slower")
     return Verified(result, "ok")

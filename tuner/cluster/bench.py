@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 from tuner.bench.description import Description
@@ -20,6 +19,7 @@ from tuner.cluster.placement import Device, Placement
 from tuner.cluster.protocol import NodeLost
 from tuner.cluster.quarantine import KilledNode, Quarantine
 from tuner.core.measurement import Measurement, Trial
+from tuner.core.stats import average
 from tuner.core.task import Config, Task
 from tuner.workload.plan import Job
 
@@ -144,7 +144,7 @@ class ClusterBench(Bench):
         with suppress(NodeLost, Unmeasurable):
             race: Race = await device.node.call(device.card, "race", task, [config], self.rounds, False)
             if race.samples[0] and not race.warning:
-                return median(race.samples[0])
+                return average(race.samples[0], self.goal.timing)
         return None
 
 

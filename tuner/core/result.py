@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from statistics import median
 from typing import Any, Literal
 
 from tuner.core.choice import Choice, Sample, held_out_loss
@@ -10,7 +9,7 @@ from tuner.core.dtypes import ITEMSIZE
 from tuner.core.explanation import Contender, Edge, Roofline
 from tuner.core.goal import Goal
 from tuner.core.measurement import Status
-from tuner.core.stats import interval
+from tuner.core.stats import average, interval
 from tuner.core.task import Config, Shape, Task
 
 FORMAT = 1
@@ -64,7 +63,7 @@ class Result:
     rejected: list[Rejection] = field(default_factory=list)
     reason: str | None = None  # why a failed result has no winner
     warning: str | None = None  # why its timings are in doubt
-    # 95% intervals of the medians, under the keys `latency_us`, `default_us` and `baseline_us`.
+    # 95% intervals of the averages, under the keys `latency_us`, `default_us` and `baseline_us`.
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     flops: float | None = None  # of one call
     traffic_bytes: int | None = None  # the least that one call must read and write
@@ -183,11 +182,26 @@ def baseline_of(results: Sequence[Result]) -> str:
     return names.pop() if len(names) == 1 else "the baseline"
 
 
+def time_fields(
+    ours: Sequence[float], default: Sequence[float], baseline: Sequence[float], timing: str
+) -> tuple[dict[str, Any], dict[str, tuple[float, float]]]:
+    """These series of microseconds as a result's averages and intervals. A single timing has no interval."""
+    named = {"latency_us": ours, "default_us": default, "baseline_us": baseline}
+    spans = {name: interval(own, timing) for name, own in named.items() if len(own) > 1}
+    averages = {name: round(average(own, timing), 3) for name, own in named.items() if own}
+    return averages, {name: (round(low, 3), round(high, 3)) for name, (low, high) in spans.items()}
+
+
 def energy_fields(
     ours: Sequence[float], default: Sequence[float], baseline: Sequence[float]
 ) -> tuple[dict[str, Any], dict[str, tuple[float, float]]]:
-    """These series of joules as a result's medians and intervals."""
+    """These series of joules as a result's means and intervals. Only sustained load has any."""
     named = {"energy_j": ours, "default_energy_j": default, "baseline_energy_j": baseline}
-    series = {name: [float(f"{joules:.5g}") for joules in own] for name, own in named.items() if own}
-    medians = {name: float(f"{median(own):.5g}") for name, own in series.items()}
-    return medians, {name: interval(own) for name, own in series.items()}
+    series = {name: own for name, own in named.items() if own}
+    spans = {name: interval(own, "sustained") for name, own in series.items()}
+    means = {name: _significant(average(own, "sustained")) for name, own in series.items()}
+    return means, {name: (_significant(low), _significant(high)) for name, (low, high) in spans.items()}
+
+
+def _significant(joules: float) -> float:
+    return float(f"{joules:.5g}")

@@ -17,7 +17,7 @@ from tuner.bench.interface import Bench, Problem, Unmeasurable
 from tuner.bench.local import LocalBench
 from tuner.bench.pool import WorkerPool
 from tuner.bench.problems import load_workload
-from tuner.bench.race import PendingRace, loses, rounded_median
+from tuner.bench.race import PendingRace, loses
 from tuner.core.errors import TunerError
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.space import serves
@@ -223,7 +223,7 @@ class Sharing:
             return None
         picks = {task: field[0] for task, field in fields.items()}
         for task, pending in races.items():
-            picks[task] = fields[task][int(np.argmin([np.median(pending.samples(c)) for c in fields[task]]))]
+            picks[task] = min(fields[task], key=lambda config: pending.latency_us(config) or math.inf)
         return picks
 
     def _gate(self, picks: Mapping[Task, Config]) -> bool:
@@ -244,13 +244,10 @@ class Sharing:
         races = self._race({task: [config, *filter(None, rivals[task])] for task, config in picks.items()})
         shares = []
         for task, pending in (races or {}).items():
-            ours, winner, default = map(pending.samples, (picks[task], *rivals[task]))
-            slow = loses(ours, default)
-            shares.append(
-                Share(
-                    task, picks[task], rounded_median(ours) or 0.0, rounded_median(winner), slow, pending.race.warning
-                )
-            )
+            pick, (winner, default) = picks[task], rivals[task]
+            slow = loses(pending.samples(pick), pending.samples(default), self._bench.goal.timing)
+            ours_us, winner_us = pending.latency_us(pick) or 0.0, pending.latency_us(winner)
+            shares.append(Share(task, pick, ours_us, winner_us, slow, pending.race.warning))
         return shares or None
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from tuner.bench.interface import Bench, Race, Unmeasurable
 from tuner.core.explanation import Contender, Launch
 from tuner.core.measurement import Measurement, Trial
-from tuner.core.result import Result, energy_fields
-from tuner.core.stats import interval
+from tuner.core.result import Result, energy_fields, time_fields
+from tuner.core.stats import average, interval
 from tuner.core.task import Config, key_of
 from tuner.search.edges import edges
 from tuner.search.task_state import TaskState
@@ -40,6 +40,7 @@ class _Ranking:
     order: list[_Finalist]  # best first
     default: _Finalist | None
     entrants: list[_Finalist]
+    timing: str
     baseline: list[float] = field(default_factory=list)
     baseline_joules: list[float] = field(default_factory=list)
     probes: dict[str, list[float]] = field(default_factory=dict)
@@ -86,11 +87,12 @@ def _race(
     bench: Bench, state: TaskState, finalists: list[_Finalist], reject: Reject
 ) -> Generator[Future[Any], Any, _Ranking]:
     default = next((finalist for finalist in finalists if finalist.config == state.default), None)
-    ranking, running, eliminated = _Ranking([], default, finalists), finalists, list[_Finalist]()
+    timing = bench.goal.timing
+    ranking, running, eliminated = _Ranking([], default, finalists, timing), finalists, list[_Finalist]()
     for stage, limit in enumerate(_STAGES if bench.rounds else ()):
         if stage:
-            leader_high = interval(running[0].costs)[1]
-            kept = [e for i, e in enumerate(running) if i < limit and interval(e.costs)[0] <= leader_high]
+            leader_high = interval(running[0].costs, timing)[1]
+            kept = [e for i, e in enumerate(running) if i < limit and interval(e.costs, timing)[0] <= leader_high]
             eliminated = [e for e in running if e not in kept and e is not default] + eliminated
             running = [e for e in running if e in kept or e is default]
         if stage > 1 and len(kept) == 1:
@@ -109,14 +111,14 @@ def _race(
         ranking.baseline_joules += race.baseline_joules
         ranking.probes = {name: ranking.probes.get(name, []) + samples for name, samples in race.probes.items()}
         ranking.last, ranking.warning = race, ranking.warning or race.warning
-        running = sorted((finalist for finalist in running if finalist.samples), key=lambda e: median(e.costs))
+        running = sorted((e for e in running if e.samples), key=lambda e: average(e.costs, timing))
         if not running:
             break
     # Those eliminated early still come before the default if they were ahead of it then.
-    ahead = [e for e in eliminated if not default or not default.samples or _beats(e, default)]
+    ahead = [e for e in eliminated if not default or not default.samples or _beats(e, default, timing)]
     order = [e for e in running if e is not default] + ahead
     if default and default.samples:
-        order.insert(next((i for i, e in enumerate(order) if not _beats(e, default)), len(order)), default)
+        order.insert(next((i for i, e in enumerate(order) if not _beats(e, default, timing)), len(order)), default)
     ranking.order = order
     return ranking
 
@@ -127,24 +129,18 @@ def _costs(finalist: _Finalist, objective: str) -> list[float]:
     return finalist.joules if objective == "energy" else finalist.samples
 
 
-def _beats(finalist: _Finalist, default: _Finalist) -> bool:
+def _beats(finalist: _Finalist, default: _Finalist, timing: str) -> bool:
     """The default wins ties, so that noise never replaces it."""
-    rival = default.costs[: len(finalist.costs)]
-    return median(finalist.costs) * _TIE < median(rival) or interval(finalist.costs)[1] < interval(rival)[0]
+    own, rival = finalist.costs, default.costs[: len(finalist.costs)]
+    return average(own, timing) * _TIE < average(rival, timing) or interval(own, timing)[1] < interval(rival, timing)[0]
 
 
 def _result(state: TaskState, winner: _Finalist, ranking: _Ranking) -> Result:
     default = ranking.default
     passed = default is not None and state.trials[key_of(default.config)].measurement.ok
-    series = {
-        "latency_us": winner.samples,
-        "default_us": default.samples if default and passed else [],
-        "baseline_us": ranking.baseline,
-    }
-    # Only rounds that the winner ran in are comparable with it.
-    series = {name: samples[: len(winner.samples)] for name, samples in series.items() if samples}
-    medians: dict[str, Any] = {name: round(median(samples), 3) for name, samples in series.items()}
-    intervals = {name: interval([round(s, 3) for s in samples]) for name, samples in series.items() if len(samples) > 1}
+    rounds = len(winner.samples)  # only those that the winner ran in are comparable with it
+    default_us = default.samples[:rounds] if default and passed else []
+    times, intervals = time_fields(winner.samples, default_us, ranking.baseline[:rounds], ranking.timing)
     rivals = default.joules if default and passed else [], ranking.baseline_joules
     energy, energy_intervals = energy_fields(winner.joules, *(own[: len(winner.joules)] for own in rivals))
     return Result(
@@ -157,10 +153,10 @@ def _result(state: TaskState, winner: _Finalist, ranking: _Ranking) -> Result:
         warning=ranking.warning,
         baseline_error=None if ranking.baseline else ranking.last.baseline_error,
         baseline_name=ranking.last.baseline_name,
-        probes_us={name: round(median(samples[: len(winner.samples)]), 3) for name, samples in ranking.probes.items()},
+        probes_us={name: round(median(samples[:rounds]), 3) for name, samples in ranking.probes.items()},
         contenders=_contenders(state, winner, ranking),
         edges=edges(state.problem.domain, winner.config, state.ranked()),
-        **medians,
+        **times,
         **energy,
     )
 
@@ -174,7 +170,7 @@ def _contenders(state: TaskState, winner: _Finalist, ranking: _Ranking) -> list[
         finalist = raced.get(key_of(config)) or _Finalist(config, [found.latency_us or 0.0])
         compiled = [] if found.registers is None else [Launch(found.registers, found.spills, found.shared_bytes)]
         role: Any = "winner" if finalist is winner else "default" if config == state.default else "rival"
-        latency = round(median(finalist.samples[: len(winner.samples)]), 3)
+        latency = round(average(finalist.samples[: len(winner.samples)], ranking.timing), 3)
         return Contender(role, config, latency, finalist.launches or compiled)
 
     leading = (t for i, t in enumerate(state.ranked()) if i <= _RIVALS + 1 or key_of(t.config) in raced)

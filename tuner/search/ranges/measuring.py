@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tuner.bench.interface import Bench, Unmeasurable
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Rejection
+from tuner.core.stats import average
 from tuner.core.task import Key, Task, key_of, text_of
 from tuner.search.loop import Listener
 from tuner.search.ranges.table import Floats, Indices, TimingTable
@@ -98,17 +99,18 @@ class Measurements:
         return [column for column in ranked[:_RACERS] if timings[column] <= _CLOSE * timings[ranked[0]]]
 
     def _take_race(self, row: int, entrants: Sequence[int], future: Future[Any]) -> None:
-        """The race's medians replace the trials' timings. The row's other timings are scaled as those were."""
+        """The race's averages replace the trials' timings. The row's other timings are scaled as those were."""
         if not (race := self._wait(row, future)):
             return
         for position, failure in race.failures.items():
             self._record(row, entrants[position], failure)
         timings = self._table.timings[row]
-        if raced := {column: median(own) for column, own in zip(entrants, race.samples, strict=True) if own}:
+        timing = self._bench.goal.timing
+        if raced := {column: average(own, timing) for column, own in zip(entrants, race.samples, strict=True) if own}:
             scale = median(raced[column] / timings[column] for column in raced)
             timings.update({column: raced.get(column, scale * latency) for column, latency in timings.items()})
         if race.baseline:
-            self.baselines[row], self.baseline_name = round(median(race.baseline), 2), race.baseline_name
+            self.baselines[row], self.baseline_name = round(average(race.baseline, timing), 2), race.baseline_name
 
     def _wait(self, row: int, future: Future[T]) -> T | None:
         """None if the row cannot be measured. No config counts as usable there from then on."""
