@@ -10,12 +10,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from tuner.analysis.verify import judge
 from tuner.bench.interface import Race, Unmeasurable
+from tuner.bench.race import PendingRace, loses
 from tuner.bench.replay import ReplayBench
 from tuner.core.goal import Goal
 from tuner.core.measurement import Measurement, Trial
+from tuner.core.result import time_fields
 from tuner.core.stats import interval
 from tuner.core.task import Task, key_of
 from tuner.search.culprits import shared_values
@@ -113,8 +116,13 @@ def test_sustained_figures_are_those_of_a_long_loop():
     verified = judge(bench, bench.problems[0], {"B": 0}, Measurement("ok"), None).result
     assert (searched.latency_us, searched.baseline_us) == pytest.approx((201.1, 201.1), rel=0.005)
     assert (searched.energy_j, searched.baseline_energy_j) == pytest.approx((0.1394, 0.1394), rel=0.005)
+    assert searched.intervals["latency_us"] == pytest.approx(
+        stats.t.interval(0.95, 11, 200.583, stats.sem(WINDOW_US)), abs=0.01
+    )
     assert searched.contenders[0].latency_us == searched.latency_us
     assert (verified.latency_us, verified.energy_j) == (198.875, 0.1423)  # the means of the first eight windows
+    assert verified.intervals["latency_us"] == (191, 219)
+    assert PendingRace(AtThePowerCap(205, first=0), TASK, [{"B": 0}]).latency_us({"B": 0}) == 198.875
     for result in (searched, verified):
         for name, (low, high) in result.intervals.items():
             assert low < getattr(result, name) < high
@@ -123,6 +131,21 @@ def test_sustained_figures_are_those_of_a_long_loop():
 def test_a_config_with_slow_periods_loses_to_one_that_is_faster_over_all():
     (result,) = search(AtThePowerCap(steady_us=196, first=2))
     assert result.config == {"B": 1}
+
+
+def test_verify_counts_the_slow_periods_of_a_config_against_it():
+    bench = AtThePowerCap(steady_us=190, first=0)  # the median of config 0 is within 2% of that
+    assert judge(bench, bench.problems[0], {"B": 0}, Measurement("ok"), default={"B": 1}).verdict == "slower"
+
+
+def test_equal_configs_at_the_power_cap_seldom_lose_to_each_other():
+    races = np.random.default_rng(0).choice(WINDOW_US, (2000, 2, 8)).tolist()
+    assert sum(loses(ours, theirs, "sustained") for ours, theirs in races) <= 1
+
+
+def test_a_mean_of_equal_timings_lies_in_its_interval():
+    times, intervals = time_fields([421.6815] * 12, [], [], "sustained")
+    assert intervals["latency_us"] == (times["latency_us"], times["latency_us"])
 
 
 def test_finals_start_again_when_their_card_is_lost():
@@ -413,7 +436,7 @@ def test_a_default_that_is_not_gated_spares_no_other_config_the_gate(latencies):
     assert (result.status, result.config) == ("ok", {"B": 0})
 
 
-@pytest.mark.parametrize(("timing", "samples"), [("cold", 24), ("sustained", 8), ("sustained", 12)])
+@pytest.mark.parametrize(("timing", "samples"), [("cold", 24), ("sustained", 12), ("sustained", 24)])
 def test_the_interval_covers_the_true_average(timing, samples):
     draws = np.random.default_rng(0).standard_normal((1000, samples))
     assert 0.94 < np.mean([low <= 0 <= high for low, high in (interval(own, timing) for own in draws)]) < 0.995
