@@ -11,7 +11,7 @@ from tuner.bench.interface import Bench, Race, Unmeasurable
 from tuner.core.explanation import Contender, Launch
 from tuner.core.measurement import Measurement, Trial
 from tuner.core.result import Result, energy_fields, time_fields
-from tuner.core.stats import average, interval
+from tuner.core.stats import TIE, average, interval
 from tuner.core.task import Config, key_of
 from tuner.search.edges import edges
 from tuner.search.task_state import TaskState
@@ -19,7 +19,6 @@ from tuner.search.task_state import TaskState
 _STAGES = (8, 4, 2)  # the most finalists in each stage of the race, besides the default
 # A trial's timing is usually within 7%, so a config further behind than this will not win, unless it draws less power.
 _REACH = {"time": 1.10, "energy": 1.30}
-_TIE = 1.02
 _RIVALS = 2  # recorded beside the winner and the default
 _MAX_REFUSALS = 48  # by the full gate; a kernel with more has a fault that no config mends
 
@@ -132,7 +131,7 @@ def _costs(finalist: _Finalist, objective: str) -> list[float]:
 def _beats(finalist: _Finalist, default: _Finalist, timing: str) -> bool:
     """The default wins ties, so that noise never replaces it."""
     own, rival = finalist.costs, default.costs[: len(finalist.costs)]
-    return average(own, timing) * _TIE < average(rival, timing) or interval(own, timing)[1] < interval(rival, timing)[0]
+    return average(own, timing) * TIE < average(rival, timing) or interval(own, timing)[1] < interval(rival, timing)[0]
 
 
 def _result(state: TaskState, winner: _Finalist, ranking: _Ranking) -> Result:
